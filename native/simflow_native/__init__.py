@@ -1,0 +1,1 @@
+"""simflow's numba kernels: arrays in, arrays out. Not a public interface."""

@@ -1,0 +1,1 @@
+"""One module a command: parse options, call the API, print."""

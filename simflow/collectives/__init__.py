@@ -1,0 +1,1 @@
+"""What the library does with a collective: its connections, chunks and steps."""

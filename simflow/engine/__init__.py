@@ -1,0 +1,1 @@
+"""Runs workloads, benchmarks and bare flows on a fabric."""

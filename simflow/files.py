@@ -1,0 +1,110 @@
+"""Reading text as people save it, and writing outputs whole or not at all."""
+
+import codecs
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TextIO
+
+from simflow.errors import InputError
+
+StrPath = str | os.PathLike[str]
+STDIN = "-"
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+# What editors, web pages and DOS leave in text that looks clean.
+_INVISIBLE = {"\u00a0": " ", "\u202f": " ", "\ufeff": "", "\u200b": "", "\x1a": ""}
+
+
+def read_text(path: StrPath, limit_mib: int) -> str:
+    """The text of a file, or of stdin for `-`, with plain spaces and `\\n` line ends."""
+    limit_bytes = limit_mib << 20
+    too_large = InputError(f"the file is over the limit of {limit_mib} MiB", path=path)
+    try:
+        if str(path) == STDIN:
+            data = sys.stdin.buffer.read(limit_bytes + 1)
+        elif Path(path).stat().st_size > limit_bytes:
+            raise too_large
+        else:
+            with Path(path).open("rb") as file:
+                data = file.read(limit_bytes + 1)
+    except OSError as error:
+        cause = f"cannot read it: {error.strerror or error}"
+        raise InputError(cause, "Check the path", path) from None
+    if len(data) > limit_bytes:
+        raise too_large
+    text = _decode(data).rstrip("\0")
+    if "\0" in text:
+        raise InputError("this is not a text file", "Unpack it, or save it as plain text", path)
+    for mark, plain in _INVISIBLE.items():
+        text = text.replace(mark, plain)
+    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _decode(data: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if data.startswith(mark):
+            return data.decode(encoding, errors="replace")
+    for zeros, encoding in ((data[1:64:2], "utf-16-le"), (data[0:64:2], "utf-16-be")):
+        if len(zeros) > 1 and not any(zeros):
+            return data.decode(encoding, errors="replace")
+    try:
+        return data.decode("utf-8")
+    except UnicodeDecodeError:
+        return data.decode("cp1252", errors="replace")
+
+
+def check_outputs(outputs: Iterable[StrPath | None], inputs: Iterable[StrPath | None] = ()) -> None:
+    """Refuse, before any work is done, outputs that cannot be written or would destroy a file."""
+    taken = {_identity(path): "an input" for path in inputs if path is not None}
+    for path in outputs:
+        if path is None:
+            continue
+        identity = _identity(path)
+        if identity in taken:
+            cause = f"this output is also {taken[identity]} of the command"
+            raise InputError(cause, "Choose another name", path)
+        taken[identity] = "another output"
+        if os.path.isdir(path):  # noqa: PTH112  (Path.is_dir raises on a name that is too long)
+            raise InputError("this is a folder", "Give a file name", path)
+        if not os.path.isdir(Path(path).parent):  # noqa: PTH112
+            raise InputError("its folder does not exist", "Create the folder first", path)
+
+
+def _identity(path: StrPath) -> object:
+    try:
+        status = Path(path).stat()
+    except OSError:
+        return os.path.realpath(path)
+    return status.st_dev, status.st_ino
+
+
+@contextmanager
+def atomic_write(path: StrPath) -> Iterator[TextIO]:
+    """A text file that takes the place of `path` only if the block ends without an error."""
+    target = Path(os.path.realpath(path))
+    partial = target.with_name(f".{target.name[:100]}.{os.getpid()}.partial")
+    try:
+        if Path(path).exists() and not Path(path).is_file():
+            # A pipe or device, such as /dev/stdout, must be written to and never replaced.
+            with Path(path).open("w", encoding="utf-8", newline="") as stream:
+                yield stream
+            return
+        try:
+            with partial.open("w", encoding="utf-8", newline="") as file:
+                yield file
+            if target.exists():
+                partial.chmod(target.stat().st_mode)
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        cause = f"cannot write it: {error.strerror or error}"
+        raise InputError(cause, "Choose another place", path) from None

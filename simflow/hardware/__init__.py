@@ -1,0 +1,1 @@
+"""The GPU catalogue, and the profiles that turn wire speeds into library behaviour."""

@@ -1,0 +1,95 @@
+"""GPU types and their usual servers: the catalogue, and users' own TOML files."""
+
+import re
+import tomllib
+from functools import cache
+from importlib import resources
+from pathlib import Path
+
+from pydantic import Field
+
+from simflow.errors import located
+from simflow.files import StrPath
+from simflow.hardware.validation import Record, SpeedGbps, TomlFile
+from simflow.names import Intra, Name, NicKind, folded, unknown_name
+
+GPU_FORMAT_VERSION = 1
+DEFAULT_GPU_TYPE = "H100"
+MAX_GPUS_PER_SERVER = 1024
+MAX_NICS_PER_SERVER = 1024
+
+
+class Architecture(Name):
+    """The generation, which sets what the collective library can do."""
+
+    AMPERE = "ampere"
+    HOPPER = "hopper"
+    BLACKWELL = "blackwell"
+    OTHER = "other"
+
+
+class GpuType(Record):
+    """A GPU and the server that it usually comes in. Speeds are per GPU or NIC, one way."""
+
+    name: str = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.+-]{0,63}$")
+    architecture: Architecture = Architecture.OTHER
+    nvlink: SpeedGbps
+    """What kernels can use, which is less than the line rate."""
+    nvlink_line_rate: SpeedGbps | None = None
+    pcie: SpeedGbps = 384.0
+    intra: Intra = Intra.SWITCH
+    gpus_per_server: int = Field(8, ge=1, le=MAX_GPUS_PER_SERVER)
+    nvlink_domain: int | None = Field(None, ge=1)
+    """GPUs that share NVLink, where that is more than one server."""
+    nics_per_server: int = Field(8, ge=1, le=MAX_NICS_PER_SERVER)
+    nic: SpeedGbps = 400.0
+    nic_kind: NicKind = NicKind.IB
+    source: str = ""
+    inferred: tuple[str, ...] = ()
+    """Fields that come from usual practice or from measurements, not from a specification."""
+
+
+@cache
+def catalogue() -> dict[str, GpuType]:
+    """The built-in GPU types by name."""
+    text = resources.files(__package__).joinpath("data/gpus.toml").read_text(encoding="utf-8")
+    return {name: GpuType(name=name, **table) for name, table in tomllib.loads(text).items()}
+
+
+def find_gpu_type(name: str) -> GpuType | None:
+    """The catalogue's type of that name, in any spelling."""
+    return next((gpu for gpu in catalogue().values() if folded(gpu.name) == folded(name)), None)
+
+
+def load_gpu_type(name_or_path: StrPath) -> GpuType:
+    """A catalogue type by name, or the one that a TOML file describes."""
+    text = str(name_or_path)
+    if text.lower().endswith(".toml") and find_gpu_type(text) is None:
+        return _read_gpu_file(Path(text))
+    return _catalogue_type(text)
+
+
+def _catalogue_type(name: str) -> GpuType:
+    gpu = find_gpu_type(name)
+    if gpu is None:
+        raise unknown_name("GPU type", name, [*catalogue(), "FILE.toml"])
+    return gpu
+
+
+def _read_gpu_file(path: Path) -> GpuType:
+    file = TomlFile(path, GPU_FORMAT_VERSION)
+    defaults = {}
+    if "like" in file.values:
+        with located(path, file.line_of("like")):
+            base = _catalogue_type(str(file.values.pop("like")))
+        defaults = base.model_dump(exclude={"source", "inferred"})
+    name = re.sub(r"[^A-Za-z0-9]+", "-", path.stem).strip("-")[:64] or "custom"
+    return file.build(GpuType, defaults | {"name": name})
+
+
+def gpu_type_of_device(device_name: str) -> GpuType | None:
+    """The type behind a driver's name for a GPU, such as `NVIDIA A100-SXM4-40GB`."""
+    words = re.split(r"[^A-Z0-9]+", device_name.upper())
+    if "A100" in words and "40GB" in words:
+        return catalogue()["A100-40"]
+    return next((catalogue()[word] for word in words if word in catalogue()), None)

@@ -1,0 +1,1 @@
+"""Reads measurements and compares them with simulation."""

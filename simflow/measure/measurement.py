@@ -1,0 +1,61 @@
+"""What one run of nccl-tests states about itself."""
+
+from dataclasses import dataclass, field
+
+from simflow.names import Collective
+
+
+@dataclass(frozen=True)
+class MeasuredSize:
+    size_bytes: int
+    out_of_place_us: float | None
+    in_place_us: float | None = None
+
+    @property
+    def time_us(self) -> float:
+        """The smaller of the two times: single out-of-place rows often spike."""
+        return min(time for time in (self.out_of_place_us, self.in_place_us) if time is not None)
+
+
+@dataclass(frozen=True)
+class InfoLine:
+    """One `NCCL INFO` or `NCCL WARN` line."""
+
+    host: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One sweep over sizes. A field is None or empty where the file does not tell."""
+
+    path: str
+    line: int | None
+    """Where the run starts in its file."""
+    sizes: tuple[MeasuredSize, ...]
+    """In increasing order, each size once, none of size 0."""
+    collective: Collective | None = None
+    gpus: int | None = None
+    """All ranks of the run, over all groups."""
+    groups: int = 1
+    """Communicators that ran at once, under a split mask."""
+    group_of_rank: tuple[int, ...] = ()
+    """Each rank's group, where `groups` is above 1."""
+    host_of_rank: tuple[str, ...] = ()
+    """Each rank's host, where the log lists all ranks."""
+    device_name: str | None = None
+    """As the driver names the GPU: `NVIDIA H100 80GB HBM3`."""
+    gpus_per_thread: int | None = None
+    threads_per_process: int | None = None
+    cuda_graph: bool = False
+    nccl_version: str | None = None
+    nccl_settings: dict[str, str] = field(default_factory=dict)
+    """The `NCCL_*` variables that the file shows as set."""
+    info_lines: tuple[InfoLine, ...] = ()
+    fabric_options: dict[str, str] = field(default_factory=dict)
+    """Fabric options that a CSV states in its comments, by their Python names."""
+    wrong_results: bool = False
+    """Whether nccl-tests' own check of the data failed."""
+    assumptions: tuple[str, ...] = ()
+    """What was inferred rather than read, each with its evidence."""
+    warnings: tuple[str, ...] = ()

@@ -1,0 +1,110 @@
+"""The fixed vocabularies of the interface. Names ignore case, `-` and `_`."""
+
+import difflib
+from collections.abc import Iterable
+from enum import StrEnum
+from typing import Self
+
+from simflow.errors import InputError, quoted
+
+
+def folded(name: str) -> str:
+    """The form in which names are compared."""
+    return name.strip().lower().replace("-", "").replace("_", "")
+
+
+def unknown_name(kind: str, name: object, choices: Iterable[str]) -> InputError:
+    """The error for a name that is not among `choices`, with the nearest one if any is near."""
+    by_folded = {folded(choice): choice for choice in choices}
+    nearest = difflib.get_close_matches(folded(str(name))[:64], by_folded, n=1)
+    hint = f"Did you mean {by_folded[nearest[0]]}? " if nearest else ""
+    listed = ", ".join(by_folded.values())
+    return InputError(f"unknown {kind} {quoted(name)}", f"{hint}Choose from {listed}")
+
+
+class Name(StrEnum):
+    """An enumeration that accepts any spelling of its values."""
+
+    @classmethod
+    def _missing_(cls, value: object) -> Self | None:
+        return next((item for item in cls if folded(item) == folded(str(value))), None)
+
+    @classmethod
+    def parse(cls, name: str) -> Self:
+        try:
+            return cls(name)
+        except ValueError:
+            kind = "".join(f" {c}" if c.isupper() else c for c in cls.__name__).strip().lower()
+            raise unknown_name(kind, name, cls) from None
+
+
+class Collective(Name):
+    ALLREDUCE = "allreduce"
+    ALLGATHER = "allgather"
+    REDUCESCATTER = "reducescatter"
+    ALLTOALL = "alltoall"
+    BROADCAST = "broadcast"
+    REDUCE = "reduce"
+    SENDRECV = "sendrecv"
+
+    @classmethod
+    def _missing_(cls, value: object) -> Self | None:
+        # nccl-tests' programs are named all_reduce_perf, or all_reduce_perf_mpi.
+        return super()._missing_(folded(str(value)).removesuffix("mpi").removesuffix("perf"))
+
+    @property
+    def splits_buffer(self) -> bool:
+        """Whether the buffer is one share a rank, which nccl-tests counts and rounds."""
+        return self in (Collective.ALLGATHER, Collective.REDUCESCATTER, Collective.ALLTOALL)
+
+    def bus_factor(self, ranks: int) -> float:
+        """busbw / algbw, as nccl-tests defines it."""
+        if self is Collective.ALLREDUCE:
+            return 2 * (ranks - 1) / ranks
+        return (ranks - 1) / ranks if self.splits_buffer else 1.0
+
+
+class Group(Name):
+    TP = "tp"
+    DP = "dp"
+    EP = "ep"
+    DP_EP = "dp-ep"
+
+
+class Phase(Name):
+    """The three column groups of a SimAI workload row."""
+
+    FORWARD = "fwd"
+    INPUT_GRADIENT = "ig"
+    WEIGHT_GRADIENT = "wg"
+
+
+class NicKind(Name):
+    IB = "ib"
+    ROCE = "roce"
+    EFA = "efa"
+    SLINGSHOT = "slingshot"
+    TCPX = "tcpx"
+
+
+class Intra(Name):
+    """How the GPUs of one server are joined."""
+
+    SWITCH = "switch"
+    MESH = "mesh"
+    PCIE = "pcie"
+
+
+class Family(Name):
+    RAIL = "rail"
+    NON_RAIL = "non-rail"
+
+
+class Routing(Name):
+    ECMP = "ecmp"
+    ADAPTIVE = "adaptive"
+
+
+class Engine(Name):
+    STREAMS = "streams"
+    STEPS = "steps"

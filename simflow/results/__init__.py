@@ -1,0 +1,1 @@
+"""Result types. Their field names are the JSON keys."""

@@ -1,0 +1,1 @@
+"""The fabric as arrays: generators, SimAI files, summaries and networkx export."""
