@@ -4,7 +4,7 @@ import codecs
 import os
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TextIO
 
@@ -90,13 +90,15 @@ def _identity(path: StrPath) -> object:
 def atomic_write(path: StrPath) -> Iterator[TextIO]:
     """A text file that takes the place of `path` only if the block ends without an error."""
     target = Path(os.path.realpath(path))
-    partial = target.with_name(f".{target.name[:100]}.{os.getpid()}.partial")
+    partial = target.parent / f".simflow-{os.urandom(8).hex()}.partial"
     try:
         if Path(path).exists() and not Path(path).is_file():
             # A pipe or device, such as /dev/stdout, must be written to and never replaced.
             with Path(path).open("w", encoding="utf-8", newline="") as stream:
                 yield stream
             return
+        if target.exists() and not os.access(target, os.W_OK):
+            raise InputError("this file is read-only", "Choose another name", path)
         try:
             with partial.open("w", encoding="utf-8", newline="") as file:
                 yield file
@@ -108,3 +110,20 @@ def atomic_write(path: StrPath) -> Iterator[TextIO]:
     except OSError as error:
         cause = f"cannot write it: {error.strerror or error}"
         raise InputError(cause, "Choose another place", path) from None
+
+
+@contextmanager
+def restored_on_error(path: StrPath) -> Iterator[None]:
+    """Put a small file back as it was, or remove a new one, if the block ends with an error."""
+    target, existed, before = Path(path), os.path.lexists(path), None
+    with suppress(OSError):
+        before = target.read_bytes() if target.is_file() else None
+    try:
+        yield
+    except BaseException:
+        with suppress(OSError):
+            if not existed:
+                target.unlink(missing_ok=True)
+            elif before is not None and not (target.exists() and target.read_bytes() == before):
+                target.write_bytes(before)
+        raise

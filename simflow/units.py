@@ -11,7 +11,7 @@ MAX_LADDER_SIZES = 10_000
 BYTES_PER_US_PER_GBPS = 125.0
 
 _QUANTITY = re.compile(
-    r"([+-]?(?:\d{1,30}\.?\d{0,30}|\.\d{1,30})(?:e[+-]?\d{1,3})?)\s*([a-zµμ/]*)",
+    r"([+-]?(?:\d{1,30}(?:\.\d{0,400})?|\.\d{1,400})(?:e[+-]?\d{1,3})?)\s*([a-zµμ/]*)",
     re.IGNORECASE | re.ASCII,
 )
 _SIZE_UNITS = {"": 1, "b": 1}
@@ -37,6 +37,10 @@ def parse_size(size: str | int) -> int:
     size_bytes = parts[0] * _SIZE_UNITS[parts[1].lower()]
     if not 0 <= size_bytes <= MAX_SIZE_BYTES:
         raise InputError(f"size {quoted(size)} is out of range", "Sizes run from 0 to 1 PiB")
+    if size_bytes % 1 and (size_bytes < 1 or parts[1].lower() in ("", "b")):
+        raise InputError(
+            f"size {quoted(size)} is not a whole number of bytes", "Write it like 1500 or 1.5MiB"
+        )
     return int(size_bytes)
 
 
@@ -74,7 +78,7 @@ def parse_time_us(time: str, bare_unit: str = "us") -> float:
             f"{quoted(time)} is not a time",
             "Write it like 0.0005ms or 500ns, from 0 to 1e6s; the units are s, ms, us, ns and ps",
         )
-    return float(parts[0] * Decimal(scale))
+    return abs(float(parts[0] * Decimal(scale)))
 
 
 def size_ladder(begin: str | int, end: str | int, factor: float = 2) -> list[int]:

@@ -38,10 +38,10 @@ class GpuType(Record):
     nvlink_line_rate: SpeedGbps | None = None
     pcie: SpeedGbps = 384.0
     intra: Intra = Intra.SWITCH
-    gpus_per_server: int = Field(8, ge=1, le=MAX_GPUS_PER_SERVER)
-    nvlink_domain: int | None = Field(None, ge=1)
+    gpus_per_server: int = Field(default=8, ge=1, le=MAX_GPUS_PER_SERVER)
+    nvlink_domain: int | None = Field(default=None, ge=1)
     """GPUs that share NVLink, where that is more than one server."""
-    nics_per_server: int = Field(8, ge=1, le=MAX_NICS_PER_SERVER)
+    nics_per_server: int = Field(default=8, ge=1, le=MAX_NICS_PER_SERVER)
     nic: SpeedGbps = 400.0
     nic_kind: NicKind = NicKind.IB
     source: str = ""

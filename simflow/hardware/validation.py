@@ -76,7 +76,7 @@ class TomlFile:
         version = self.values.pop("format_version", 1)
         if version not in range(1, newest_version + 1):
             raise InputError(
-                f"format_version is {quoted(version)}, and this simflow reads 1 to {newest_version}",
+                f"format_version is {quoted(version)}; this simflow reads up to {newest_version}",
                 "Upgrade simflow",
                 path,
                 self.line_of("format_version"),
