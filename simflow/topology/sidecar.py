@@ -1,0 +1,140 @@
+"""The TOML file beside a SimAI topology file, for what that format cannot hold."""
+
+import dataclasses
+import os
+from pathlib import Path
+
+from pydantic import Field
+
+from simflow.errors import InputError
+from simflow.files import STDIN, StrPath, atomic_write
+from simflow.hardware.gpus import GpuType, find_gpu_type
+from simflow.hardware.validation import Record, TomlFile
+from simflow.names import Intra, NicKind, folded
+from simflow.topology.fabric import MAX_GPUS, Fabric
+
+SIDECAR_FORMAT_VERSION = 1
+SIDECAR_SUFFIX = ".simflow.toml"
+
+
+class Sidecar(Record):
+    """The file's keys. One that is left out keeps the value that the topology file implies."""
+
+    gpus: int | None = Field(default=None, ge=1, strict=True)
+    gpus_per_server: int | None = Field(default=None, ge=1, strict=True)
+    nic_kind: NicKind | None = None
+    intra: Intra | None = None
+    shared_nics_per_server: int | None = Field(default=None, ge=1, strict=True)
+    nvlink_domain: int | None = Field(default=None, ge=1, le=MAX_GPUS, strict=True)
+    gpu_type: GpuType | None = None
+
+
+_COMMENTS = {
+    "gpus": "These two must match the topology file. Its links may be edited freely.",
+    "nic_kind": f"One of: {', '.join(NicKind)}.",
+    "intra": f"How the GPUs of a server are joined. One of: {', '.join(Intra)}.",
+    "shared_nics_per_server": "A server's GPUs share this many NICs; each link has its share.",
+    "nvlink_domain": "NVLink joins each run of this many GPUs, across servers.",
+}
+
+
+def sidecar_path(path: StrPath) -> Path:
+    """Where the sidecar of a topology file is. That of a symbolic link is its target's."""
+    target = os.path.realpath(path) if os.path.islink(path) else Path(path)  # noqa: PTH114
+    return Path(f"{target}{SIDECAR_SUFFIX}")
+
+
+def read_sidecar(path: StrPath, fabric: Fabric) -> Sidecar | None:
+    """The sidecar of the topology file `path`, if it has one, checked against that file."""
+    if str(path) == STDIN or not os.path.lexists(sidecar_path(path)):
+        return None
+    file = TomlFile(sidecar_path(path), SIDECAR_FORMAT_VERSION)
+    sidecar = file.build(Sidecar)
+    misfit = _misfit(sidecar, fabric, Path(path).name)
+    if misfit is not None:
+        key, cause = misfit
+        fix = "Correct it, or delete this file if it was written for another topology"
+        raise InputError(f"{key} is {cause}", fix, file.path, file.line_of(key))
+    return sidecar
+
+
+def _misfit(sidecar: Sidecar, fabric: Fabric, name: str) -> tuple[str, str] | None:
+    """The first key that contradicts the topology file, and how."""
+    per_server = fabric.gpus_per_server
+    shared_nics, domain = sidecar.shared_nics_per_server, sidecar.nvlink_domain
+    server = f"the {per_server} GPUs per server of {name}"
+    if sidecar.gpus not in (None, fabric.gpus):
+        return "gpus", f"{sidecar.gpus}, but {name} has {fabric.gpus}"
+    if sidecar.gpus_per_server not in (None, per_server):
+        return "gpus_per_server", f"{sidecar.gpus_per_server}, but {name} has {per_server}"
+    if shared_nics is not None and shared_nics >= per_server:
+        return "shared_nics_per_server", f"{shared_nics}, which is not below {server}"
+    if domain is not None and domain % per_server:
+        return "nvlink_domain", f"{domain}, which is not a multiple of {server}"
+    if sidecar.gpu_type and folded(sidecar.gpu_type.name) != folded(fabric.gpu_type.name):
+        return "gpu_type.name", f"{sidecar.gpu_type.name}, but {name} has {fabric.gpu_type.name}"
+    return None
+
+
+def apply_sidecar(sidecar: Sidecar, fabric: Fabric) -> Fabric:
+    gpu_type = sidecar.gpu_type or fabric.gpu_type
+    return dataclasses.replace(
+        fabric,
+        gpu_type=gpu_type,
+        nic_kind=sidecar.nic_kind or gpu_type.nic_kind,
+        intra=sidecar.intra or fabric.intra,
+        shared_nics_per_server=sidecar.shared_nics_per_server,
+        nvlink_domain=sidecar.nvlink_domain,
+    )
+
+
+def sidecar_of(fabric: Fabric) -> Sidecar:
+    in_catalogue = find_gpu_type(fabric.gpu_type.name) == fabric.gpu_type
+    return Sidecar(
+        gpus=fabric.gpus,
+        gpus_per_server=int(fabric.gpus_per_server),
+        nic_kind=fabric.nic_kind,
+        intra=fabric.intra,
+        shared_nics_per_server=fabric.shared_nics_per_server,
+        nvlink_domain=fabric.nvlink_domain,
+        gpu_type=None if in_catalogue else fabric.gpu_type,
+    )
+
+
+def write_sidecar(sidecar: Sidecar, path: StrPath) -> None:
+    """Write the sidecar of the topology file `path`."""
+    lines = [
+        "# What the SimAI topology file of the same name cannot hold. Keep the two together.",
+        f"format_version = {SIDECAR_FORMAT_VERSION}",
+    ]
+    values = sidecar.model_dump(mode="json", exclude_none=True)
+    gpu_type = values.pop("gpu_type", None)
+    for key, value in values.items():
+        if key in _COMMENTS:
+            lines += ["", f"# {_COMMENTS[key]}"]
+        lines.append(f"{key} = {_toml_value(value)}")
+    if gpu_type is not None:
+        lines += ["", "# A GPU type that is not the catalogue's. Speeds are in Gbps.", "[gpu_type]"]
+        lines += [f"{key} = {_toml_value(value)}" for key, value in gpu_type.items()]
+    with atomic_write(sidecar_path(path)) as file:
+        file.write("\n".join(lines) + "\n")
+
+
+def _toml_value(value: object) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_toml_value, value))}]"
+    if isinstance(value, str):
+        escaped = (c if c.isprintable() and c not in '"\\' else f"\\U{ord(c):08X}" for c in value)
+        return f'"{"".join(escaped)}"'
+    return repr(value)
+
+
+def remove_sidecar(path: StrPath) -> None:
+    """Remove the sidecar of the topology file `path`, if it has one."""
+    stale = sidecar_path(path)
+    try:
+        if os.path.lexists(stale):
+            stale.unlink()
+    except OSError as error:
+        cause = f"cannot remove this out-of-date sidecar: {error.strerror or error}"
+        raise InputError(cause, "Remove it, or choose another name", stale) from None
