@@ -22,7 +22,10 @@ class InfoLine:
     """One `NCCL INFO` or `NCCL WARN` line."""
 
     host: str
+    """Empty where the line does not start with one."""
     message: str
+    """What follows `NCCL INFO` or `NCCL WARN`."""
+    is_warning: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class Measurement:
     groups: int = 1
     """Communicators that ran at once, under a split mask."""
     group_of_rank: tuple[int, ...] = ()
-    """Each rank's group, where `groups` is above 1."""
+    """Each rank's group, counted from 0, where `groups` is above 1."""
     host_of_rank: tuple[str, ...] = ()
     """Each rank's host, where the log lists all ranks."""
     device_name: str | None = None
@@ -59,3 +62,7 @@ class Measurement:
     assumptions: tuple[str, ...] = ()
     """What was inferred rather than read, each with its evidence."""
     warnings: tuple[str, ...] = ()
+    data_type: str | None = None
+    reduction: str | None = None
+    root: int | None = None
+    """With the two fields above, what tells the sweeps of `-d all`, `-o all` or `-r all` apart."""
