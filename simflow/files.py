@@ -2,13 +2,14 @@
 
 import codecs
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TextIO
 
-from simflow.errors import InputError
+from simflow.errors import InputError, quoted
 
 StrPath = str | os.PathLike[str]
 STDIN = "-"
@@ -21,10 +22,13 @@ _MARKS = (
 )
 # What editors, web pages and DOS leave in text that looks clean.
 _INVISIBLE = {"\u00a0": " ", "\u202f": " ", "\ufeff": "", "\u200b": "", "\x1a": ""}
+_TERMINAL_COLOUR = re.compile(r"\x1b\[[0-9;]{0,40}[mK]")
 
 
 def read_text(path: StrPath, limit_mib: int) -> str:
     """The text of a file, or of stdin for `-`, with plain spaces and `\\n` line ends."""
+    if "\0" in str(path):
+        raise InputError(f"{quoted(path)} is not a file name", "Check the path")
     limit_bytes = limit_mib << 20
     too_large = InputError(f"the file is over the limit of {limit_mib} MiB", path=path)
     try:
@@ -41,10 +45,13 @@ def read_text(path: StrPath, limit_mib: int) -> str:
     if len(data) > limit_bytes:
         raise too_large
     text = _decode(data).rstrip("\0")
+    del data  # Each step below may copy a text of hundreds of MiB.
     if "\0" in text:
         raise InputError("this is not a text file", "Unpack it, or save it as plain text", path)
     for mark, plain in _INVISIBLE.items():
         text = text.replace(mark, plain)
+    if "\x1b" in text:
+        text = _TERMINAL_COLOUR.sub("", text)
     return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
 
 

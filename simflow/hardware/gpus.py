@@ -6,9 +6,9 @@ from functools import cache
 from importlib import resources
 from pathlib import Path
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
-from simflow.errors import located
+from simflow.errors import InputError, located, quoted
 from simflow.files import StrPath
 from simflow.hardware.validation import Record, SpeedGbps, TomlFile
 from simflow.names import Intra, Name, NicKind, folded, unknown_name
@@ -31,7 +31,7 @@ class Architecture(Name):
 class GpuType(Record):
     """A GPU and the server that it usually comes in. Speeds are per GPU or NIC, one way."""
 
-    name: str = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.+-]{0,63}$")
+    name: str
     architecture: Architecture = Architecture.OTHER
     nvlink: SpeedGbps
     """What kernels can use, which is less than the line rate."""
@@ -47,6 +47,16 @@ class GpuType(Record):
     source: str = ""
     inferred: tuple[str, ...] = ()
     """Fields that come from usual practice or from measurements, not from a specification."""
+
+    @field_validator("name")
+    @classmethod
+    def _fits_a_topology_header(cls, name: str) -> str:
+        if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.+-]{0,63}", name):
+            raise InputError(
+                f"{quoted(name)} cannot be a GPU type's name, which goes in file names and headers",
+                "Write one word of up to 64 ASCII letters, digits and -_.+, like H100-PCIe",
+            )
+        return name
 
 
 @cache

@@ -12,6 +12,7 @@ from simflow.files import StrPath, read_text
 from simflow.units import parse_speed_gbps
 
 MAX_TOML_MIB = 1
+_CODE_FENCE = re.compile(r"\A(\s*)```\w*[ \t]*(\n.*\n)```\s*\Z", re.DOTALL)
 
 SpeedGbps = Annotated[float, BeforeValidator(lambda speed: parse_speed_gbps(speed))]
 """A link speed, given as a number of Gbps or as text such as `50GB/s`."""
@@ -68,16 +69,16 @@ class TomlFile:
 
     def __init__(self, path: StrPath, newest_version: int) -> None:
         self.path = path
-        self._text = read_text(path, MAX_TOML_MIB)
+        self._text = _CODE_FENCE.sub(r"\1\2", read_text(path, MAX_TOML_MIB))
         try:
             self.values = _lower_keys(tomllib.loads(self._text))
         except (ValueError, RecursionError) as error:
             raise InputError(f"this is not valid TOML: {error}", path=path) from None
         version = self.values.pop("format_version", 1)
-        if version not in range(1, newest_version + 1):
+        if str(version).removesuffix(".0") not in map(str, range(1, newest_version + 1)):
             raise InputError(
                 f"format_version is {quoted(version)}; this simflow reads up to {newest_version}",
-                "Upgrade simflow",
+                "Correct it, or upgrade simflow",
                 path,
                 self.line_of("format_version"),
             )
