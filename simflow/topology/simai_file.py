@@ -155,22 +155,23 @@ def _node_kinds(id_lines: list[Line], header: _Header) -> NDArray[np.int8]:
     if found != declared:
         at = id_lines[-1].number if id_lines else header.line
         raise count_mismatch("switch ids", declared, found, at)
-    node_kind = np.full(header.nodes, NodeKind.GPU, np.int8)
-    seen: set[int] = set()
+    gpus = header.gpus
+    listed: dict[int, None] = {}
     for line in id_lines:
         with located(None, line.number):
             for field in line.fields:
                 node = parse_node_id(field, header.nodes)
-                if node in seen:
+                if node in listed:
                     raise InputError(f"switch id {node} is listed twice", "List each switch once")
-                if node < header.gpus:
+                if node < gpus:
                     raise InputError(
-                        f"switch id {node} is among the GPUs' ids, which are 0-{header.gpus - 1}",
-                        f"Give switches the ids {header.gpus}-{header.nodes - 1}",
+                        f"switch id {node} is among the GPUs' ids, which are 0-{gpus - 1}",
+                        f"Give switches the ids {gpus}-{header.nodes - 1}",
                     )
-                is_nvswitch = len(seen) < header.nvswitches
-                node_kind[node] = NodeKind.NVSWITCH if is_nvswitch else NodeKind.SWITCH
-                seen.add(node)
+                listed[node] = None
+    node_kind = np.full(header.nodes, NodeKind.SWITCH, np.int8)
+    node_kind[:gpus] = NodeKind.GPU
+    node_kind[list(islice(listed, header.nvswitches))] = NodeKind.NVSWITCH
     return node_kind
 
 

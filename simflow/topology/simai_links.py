@@ -1,14 +1,13 @@
 """The link lines of a SimAI topology file, to and from arrays, a block at a time."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from typing import TextIO
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import NamedTuple, TextIO
 
 import numpy as np
-from numpy.typing import NDArray
 
-from simflow.errors import InputError, quoted
+from simflow.errors import InputError, located, quoted
 from simflow.topology.fabric import MAX_CABLES, Cables
 from simflow.topology.simai_text import (
     MAX_NOISE_LINES,
@@ -24,26 +23,32 @@ from simflow.units import counted, format_decimal, format_speed, parse_speed_gbp
 _BLOCK_CHARACTERS = 1 << 18
 _BLOCK_LINKS = 1 << 14
 _FIELDS = 5
+_INT64_DIGITS = 18
 _LINK_FORM = "Write a link as: node node rate delay error-rate, like 0 16 400Gbps 0.0005ms 0"
+_PLAIN_ENDS = re.compile(r"\n[ \t]*+([0-9]{1,9}+[ \t]++[0-9]{1,9}+)[ \t]")
+_COMMENT = re.compile(r"#(?<!\S#).*")
 _SPACE_BEFORE_UNIT = re.compile(r"(?<=\d) (?=[a-zµμ/]+ )", re.IGNORECASE)
 
-_Columns = list[list[str]]
+
+class _LinkTexts(NamedTuple):
+    """Link lines cut in two, because thousands of them share the same second part."""
+
+    ends: list[str]
+    """Two node ids, in digits."""
+    properties: list[str]
+    """Rate, delay and error rate."""
+    line_numbers: Sequence[int]
 
 
 def read_links(text: str, first: Line | None, nodes: int) -> tuple[Cables, Line | None]:
     """The links from line `first` on, and the first line of any other text that follows them."""
-    parts = [_cables([[]] * _FIELDS, [], nodes)]
+    parts = [_cables(_LinkTexts([], [], []), nodes)]
     noise: list[Line] = []
     found = 0
     for block, first_number in _blocks(text, first):
-        columns = None if noise else _plain_columns(block)
-        numbers: Sequence[int]
-        if columns is None:
-            columns, numbers = _edited_columns(block, first_number, noise)
-        else:
-            numbers = range(first_number, first_number + len(columns[0]))
-        parts.append(_cables(columns, numbers, nodes))
-        found += len(numbers)
+        links = None if noise else _plain_links(block, first_number)
+        parts.append(_cables(links or _edited_links(block, first_number, nodes, noise), nodes))
+        found += len(parts[-1])
         if found > MAX_CABLES:
             raise InputError(f"the file has more links than the limit of {MAX_CABLES:,}")
     cables = Cables(
@@ -67,29 +72,26 @@ def _blocks(text: str, first: Line | None) -> Iterator[tuple[str, int]]:
         start = end
 
 
-def _plain_columns(block: str) -> _Columns | None:
-    """The fast path, for a block with five fields on every line and nothing else."""
-    if "#" in block or len(block) > 2 * _BLOCK_CHARACTERS:
+def _plain_links(block: str, first_number: int) -> _LinkTexts | None:
+    """The fast path, for a block with two ids and three more fields on every line."""
+    if len(block) > 2 * _BLOCK_CHARACTERS:
         return None
-    # NUL, which text cannot hold, marks the line ends, so that one split serves the whole block.
-    block = block.rstrip() + "\n"
-    fields = block.replace("\n", " \0 ").split()
-    if fields[_FIELDS :: _FIELDS + 1] != ["\0"] * block.count("\n"):
+    block = "\n" + (_COMMENT.sub("", block) if "#" in block else block).rstrip()
+    pieces = _PLAIN_ENDS.split(block)
+    ends, properties = pieces[1::2], pieces[2::2]
+    if len(ends) != block.count("\n") or any(len(text.split()) != 3 for text in set(properties)):
         return None
-    columns = [fields[column :: _FIELDS + 1] for column in range(_FIELDS)]
-    # Log output after the links can have five words too.
-    return columns if "".join(columns[0] + columns[1]).isdigit() else None
+    return _LinkTexts(ends, properties, range(first_number, first_number + len(ends)))
 
 
-def _edited_columns(block: str, first_number: int, noise: list[Line]) -> tuple[_Columns, list[int]]:
-    """A block's links and their line numbers. Lines that are no links are added to `noise`."""
-    rows, numbers = [], []
+def _edited_links(block: str, first_number: int, nodes: int, noise: list[Line]) -> _LinkTexts:
+    """A block's links, a line at a time. Lines that are no links are added to `noise`."""
+    ends, properties, line_numbers = [], [], []
     for line in content_lines(block, first_number):
         fields = line.fields
-        is_link = (len(fields) == _FIELDS and (fields[0] + fields[1]).isdigit()) or resembles_link(
-            line
-        )
-        if not is_link and len(noise) < MAX_NOISE_LINES:
+        ids = "".join(fields[:2])
+        is_plain = len(fields) == _FIELDS and ids.isascii() and ids.isdigit()
+        if not (is_plain or resembles_link(line)) and len(noise) < MAX_NOISE_LINES:
             noise.append(line)
             continue
         if noise:
@@ -103,51 +105,40 @@ def _edited_columns(block: str, first_number: int, noise: list[Line]) -> tuple[_
         if len(fields) != _FIELDS:
             cause = f"{quoted(line.text)} has {counted(len(fields), 'field')} where 5 are needed"
             raise InputError(cause, _LINK_FORM, line=line.number)
-        rows.append(fields)
-        numbers.append(line.number)
-    return [[row[column] for row in rows] for column in range(_FIELDS)], numbers
+        if not is_plain or len(ids) > _INT64_DIGITS:
+            with located(None, line.number):
+                fields = [str(parse_node_id(field, nodes)) for field in fields[:2]] + fields[2:]
+        ends.append(" ".join(fields[:2]))
+        properties.append(" ".join(fields[2:]))
+        line_numbers.append(line.number)
+    return _LinkTexts(ends, properties, line_numbers)
 
 
-def _cables(columns: _Columns, numbers: Sequence[int], nodes: int) -> Cables:
-    ends = np.column_stack([_node_ids(column, numbers, nodes) for column in columns[:2]])
-    loops = np.flatnonzero(ends[:, 0] == ends[:, 1])
-    if len(loops):
-        raise InputError(
-            f"this link joins node {ends[loops[0], 0]} to itself",
-            "Correct one of its ends",
-            line=numbers[loops[0]],
-        )
-    return Cables(
-        ends=ends,
-        gbps=_values(columns[2], numbers, _parse_rate_gbps),
-        latency_us=_values(columns[3], numbers, _parse_delay_us),
-        error_rate=_values(columns[4], numbers, _parse_error_rate),
-    )
-
-
-def _node_ids(column: list[str], numbers: Sequence[int], nodes: int) -> NDArray[np.int32]:
-    digits = "".join(column)
-    if digits.isascii() and digits.isdigit() and max(map(len, column)) < 10:
-        ids = np.fromiter(map(int, column), np.int32, len(column))
-        if ids.max() < nodes:
-            return ids
-    return _values(column, numbers, partial(parse_node_id, nodes=nodes)).astype(np.int32)
-
-
-def _values(
-    column: list[str], numbers: Sequence[int], parse: Callable[[str], float]
-) -> NDArray[np.float64]:
-    """Parse each distinct field once: a column of thousands usually has two or three."""
-    parsed = dict.fromkeys(column, 0.0)
-    for field in parsed:
+def _cables(links: _LinkTexts, nodes: int) -> Cables:
+    ends = np.fromstring(" ".join(links.ends), np.int64, sep=" ").reshape(-1, 2)
+    is_bad = (ends[:, 0] == ends[:, 1]) | (ends[:, 0] >= nodes) | (ends[:, 1] >= nodes)
+    if is_bad.any():
+        link = int(is_bad.argmax())
+        with located(None, links.line_numbers[link]):
+            node, _ = (parse_node_id(field, nodes) for field in links.ends[link].split())
+            raise InputError(f"this link joins node {node} to itself", "Correct one of its ends")
+    distinct = {text: index for index, text in enumerate(dict.fromkeys(links.properties))}
+    table = np.empty((3, len(distinct)))
+    for text, index in distinct.items():
+        rate, delay, error_rate = text.split()
         try:
-            parsed[field] = parse(field)
+            values = _parse_rate_gbps(rate), _parse_delay_us(delay), _parse_error_rate(error_rate)
         except InputError as error:
-            raise InputError(error.cause, error.fix, line=numbers[column.index(field)]) from None
-    return np.fromiter(map(parsed.__getitem__, column), np.float64, len(column))
+            line = links.line_numbers[links.properties.index(text)]
+            raise InputError(error.cause, error.fix, line=line) from None
+        table[:, index] = values
+    indices = np.fromiter(map(distinct.__getitem__, links.properties), np.intp, len(ends))
+    return Cables(ends.astype(np.int32), *table[:, indices])
 
 
 def parse_node_id(field: str, nodes: int) -> int:
+    if field.isascii() and field.isdigit() and len(field) < 10 and int(field) < nodes:
+        return int(field)
     if is_number(field) and not 0 <= float(field) < nodes:
         raise InputError(
             f"node {field} does not exist; valid ids are 0-{nodes - 1}",
@@ -156,6 +147,7 @@ def parse_node_id(field: str, nodes: int) -> int:
     return parse_whole(field, "a node id", 0, nodes - 1)
 
 
+@lru_cache(maxsize=1024)
 def _parse_rate_gbps(field: str) -> float:
     if is_number(field) and float(field) > 0:
         raise InputError(
@@ -165,6 +157,7 @@ def _parse_rate_gbps(field: str) -> float:
     return parse_speed_gbps(field)
 
 
+@lru_cache(maxsize=1024)
 def _parse_delay_us(field: str) -> float:
     if is_number(field) and float(field) > 0:
         raise InputError(
@@ -174,6 +167,7 @@ def _parse_delay_us(field: str) -> float:
     return parse_time_us(field)
 
 
+@lru_cache(maxsize=1024)
 def _parse_error_rate(field: str) -> float:
     if not is_number(field) or not 0 <= float(field) <= 1:
         raise InputError(f"the error rate is {quoted(field)}", "Give a number from 0 to 1")
@@ -183,19 +177,17 @@ def _parse_error_rate(field: str) -> float:
 def write_links(cables: Cables, file: TextIO) -> None:
     for start in range(0, len(cables), _BLOCK_LINKS):
         block = slice(start, start + _BLOCK_LINKS)
-        rows = zip(
-            cables.ends[block, 0].tolist(),
-            cables.ends[block, 1].tolist(),
-            _texts(cables.gbps[block], format_speed),
-            _texts(cables.latency_us[block], lambda us: f"{format_decimal(us, -3)}ms"),
-            _texts(cables.error_rate[block], format_decimal),
-            strict=True,
-        )
-        file.write(
-            "".join([f"{a} {b} {rate} {delay} {loss}\n" for a, b, rate, delay, loss in rows])
-        )
+        columns = cables.gbps[block], cables.latency_us[block], cables.error_rate[block]
+        # Equal codes mean equal properties, which are then formatted once.
+        codes = np.zeros(len(columns[0]), np.int64)
+        for column in columns:
+            codes = codes * _BLOCK_LINKS + np.searchsorted(np.sort(column), column)
+        _, firsts, indices = np.unique(codes, return_index=True, return_inverse=True)
+        templates = [_line_template(*(column[link] for column in columns)) for link in firsts]
+        template = "".join(map(templates.__getitem__, indices.tolist()))
+        file.write(template % tuple(cables.ends[block].ravel().tolist()))
 
 
-def _texts(column: NDArray[np.float64], format_value: Callable[[float], str]) -> Iterator[str]:
-    values = column.tolist()
-    return map({value: format_value(value) for value in set(values)}.__getitem__, values)
+def _line_template(gbps: float, latency_us: float, error_rate: float) -> str:
+    delay = f"{format_decimal(latency_us, -3)}ms"
+    return f"%d %d {format_speed(gbps)} {delay} {format_decimal(error_rate)}\n"
