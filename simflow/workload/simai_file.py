@@ -58,17 +58,13 @@ def _find_header(lines: Iterator[Line]) -> tuple[Line, Line]:
     for line in islice(lines, MAX_NOISE_LINES + 2):
         if before and _is_count(line) and _resembles_header(before[-1]):
             return before[-1], line
-        if resembles_row(line) and not _resembles_header(line) and not _is_topology(before, line):
-            if len(before) >= 2 and _is_count(before[-1]):
-                # What stands in the header's place gets the header's own error.
-                with located(None, before[-2].number):
-                    parse_header(before[-2])
-            raise _missing_header(before, line)
         if _is_topology(before, line):
             raise InputError(
                 "this is a SimAI topology, not a workload",
                 "Give a workload file here; `simflow workload` writes one",
             )
+        if resembles_row(line) and not _resembles_header(line):
+            raise _missing_header(before, line)
         before.append(line)
     raise _missing_header(before, None)
 
@@ -94,6 +90,9 @@ def _missing_header(before: list[Line], first_row: Line | None) -> InputError:
                 line=(following or line).number,
             )
     if first_row is not None:
+        if len(before) >= 2 and _is_count(before[-1]):
+            cause = f"{quoted(before[-2].text)} is not a workload header"
+            return InputError(cause, HEADER_FORM, line=before[-2].number)
         return InputError("there is no header before this row", HEADER_FORM, line=first_row.number)
     return InputError("this is not a SimAI workload: it has no header", HEADER_FORM)
 

@@ -13,7 +13,7 @@ from simflow.workload.trace import Communication, Layer, LayerPhase
 MAX_TIME_NS = 10**15
 _COLUMNS = 12
 _ROW_FORM = (
-    "A row is one line: a name with no spaces, -1, then time, collective and size for each of "
+    "A row is one line: a name, -1, then time, collective and size for each of "
     "forward, input gradient and weight gradient, then the update time"
 )
 _NONE = "NONE"
@@ -39,7 +39,7 @@ _TOKENS = {
 
 def resembles_row(line: Line) -> bool:
     """True also for a damaged row, so that it is reported and not skipped as log output."""
-    if line.fields[1:2] == ["-1"]:
+    if "-1" in line.fields[1:2] + line.fields[-_COLUMNS:][1:2]:
         return True
     fields = line.loose_fields
     tokens = sum(folded(field) in _TOKENS or field.upper() == _NONE for field in fields)
@@ -48,6 +48,10 @@ def resembles_row(line: Line) -> bool:
 
 
 def parse_row(fields: list[str]) -> Layer:
+    name, rest = fields[: 1 - _COLUMNS], fields[1 - _COLUMNS :]
+    # Extra words are part of the name only where nothing suggests two rows run together.
+    if len(name) > 1 and rest[0] == "-1" and "-1" not in name:
+        fields = [" ".join(name), *rest]
     if len(fields) != _COLUMNS:
         cause = f"this row has {counted(len(fields), 'column')} where {_COLUMNS} are needed"
         raise InputError(cause, _ROW_FORM)
@@ -94,6 +98,7 @@ def _unknown_token(token: str, phase: Phase) -> InputError:
 
 def has_unused_size(fields: list[str]) -> bool:
     """Whether a valid row gives a size beside NONE."""
+    fields = fields[-_COLUMNS:]
     return any(
         fields[column + 1].upper() == _NONE and float(fields[column + 2]) > 0
         for column in _PHASE_COLUMNS.values()
