@@ -32,10 +32,12 @@ _NUMBER_COLUMNS = ("bytes", "time_us", "time_inplace_us")
 _COMMENT_KEYS = {folded(key): key for key in (*_RUN_KEYS, *FABRIC_KEYS)}
 _COLUMNS = {folded(name): name for name in (*_NUMBER_COLUMNS, *_RUN_KEYS)}
 _DELIMITERS = ",;\t|"
-_COMMENT = re.compile(r'\s*+"?#')
+# A comment or a Markdown fence, but not a spreadsheet's error such as #REF! in the first cell.
+_COMMENT = re.compile(r'\s*+(?:```|"?#(?!N/A|[A-Z/0]{3,6}[!?]))')
 _STATEMENT = re.compile(r'\s*+"?#++([\w\s-]{1,40}+)[:=](.*)')
 _CATALOGUE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9 _-]{0,63}")
 _GPU_COUNT = re.compile(r"(\d{1,7}|\d{1,3}[, ]\d{3})(?:[.,]00?)?", re.ASCII)
+_UNITS = {"", "b", "byte", "bytes", "us", "usec", "microseconds"}
 _NO_VALUE = ("", "-", "n/a", "na", "#n/a", "null", "none")
 
 
@@ -109,8 +111,16 @@ def read_csv_table(
 
 def _column_name(cell: str) -> str | None:
     """`Time (µs)` is `time_us` too."""
-    letters = re.sub(r"[\W_]", "", cell.lower().replace("\u00b5", "u").replace("\u03bc", "u"))
-    return _COLUMNS.get(letters)
+    return _COLUMNS.get(_letters(cell))
+
+
+def _letters(cell: str) -> str:
+    return re.sub(r"[\W_]", "", cell.lower().replace("\u00b5", "u").replace("\u03bc", "u"))
+
+
+def _holds_only_units(cells: dict[str, str]) -> bool:
+    """Other units, such as ms, contradict the column names and so stay an error."""
+    return all(_letters(cells.get(name, "")) in _UNITS for name in _NUMBER_COLUMNS)
 
 
 def _is_header(cells: Sequence[str]) -> bool:
@@ -129,11 +139,11 @@ class _TableReader:
         self.names: list[str | None] = []
 
     def records(self) -> list[_Record]:
-        records = []
+        records: list[_Record] = []
         for cells in self._rows():
             if not self.names or (not cells[0].isdigit() and _is_header(cells)):
                 self._set_names(cells)
-            else:
+            elif records or not _holds_only_units(self._by_name(cells)):
                 records.append(_Record(self.line, self._by_name(cells), self.comments))
                 check_count(len(records), MAX_ROWS, "rows", self.line)
         # What is stated only once holds for the whole file, wherever it stands.

@@ -10,7 +10,8 @@ from simflow.measure.printed import Invocation, Rank, Rounded, Row, Timing, vers
 from simflow.measure.settings import flag_options
 from simflow.units import MAX_SIZE_BYTES
 
-_START = re.compile(r'\s*+\{\s*+"')
+# Pasted JSON may have a Markdown fence around it or a comment above it.
+_START = re.compile(r'(?:\s*+(?:```|//|#)[^\n]*+){0,20}+\s*+(?=\{\s*+")')
 _RESULTS = re.compile(r'"results"\s*+:\s*+\[')
 _SEPARATOR = re.compile(r"\s*+,?\s*+")
 _OPTION_BY_KEY = {
@@ -35,7 +36,9 @@ def is_json(text: str) -> bool:
 
 def read_json_log(text: str) -> Invocation:
     run = Invocation()
-    document = _decode(text, run.warnings)
+    start = opening.end() if (opening := _START.match(text)) else 0
+    body = "\n" * text.count("\n", 0, start) + text[start:].rstrip().removesuffix("```")
+    document = _decode(body, run.warnings)
     if not isinstance(document.get("results"), list):
         raise InputError("this JSON has no list of `results`, so it is not from nccl-tests", _FIX)
     results = _list(document["results"])
@@ -129,8 +132,8 @@ def _read_result(number: int, result: dict[str, object], run: Invocation) -> Non
         None,
         size_bytes,
         _integer(result.get("count")) or 0,
-        _text(result.get("type")),
-        _text(result.get("redop")) or None,
+        _text(result.get("type")).lower(),
+        _text(result.get("redop")).lower() or None,
         _integer(result.get("root")),
         _timing(groups[0]),
         _timing(groups[1]),

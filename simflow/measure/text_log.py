@@ -50,12 +50,11 @@ class _LogReader:
 
     def read(self, number: int, line: str) -> None:
         self.line = number
-        debug = split_debug_line(line, self.hosts, self.open_row is not None)
+        debug = split_debug_line(line, self.hosts)
         if debug is None:
             self._read_output(line)
             return
-        # Most debug lines have only a launcher's prefix before them, and logs hold millions.
-        if " " in debug.before.strip():
+        if debug.before:
             self._read_output(debug.before)
         self._read_debug(debug)
         if debug.after:
@@ -95,11 +94,12 @@ class _LogReader:
             self._end_run()
         message = debug.info.message
         self.run.info_lines.append(debug.info)
-        self.run.nccl_settings |= environment_setting(message)
         if not debug.before:
             self.hosts.add(debug.info.host)
-        if version := _LIBRARY_VERSION.search(message):
-            self.run.nccl_version = version[1]
+        if "NCCL" in message:
+            self.run.nccl_settings |= environment_setting(message)
+            if version := _LIBRARY_VERSION.search(message):
+                self.run.nccl_version = version[1]
 
     def _read_output(self, line: str) -> None:
         if start := ROW_START.search(line):

@@ -130,16 +130,22 @@ def _layout(columns: tuple[str, ...], texts: Sequence[RowText]) -> _Layout:
 
 
 def _parse(text: RowText, layout: _Layout) -> Row | None:
-    """The row that the most pieces make up: stray numbers may follow a row that is whole."""
-    for end in range(len(text.pieces), 1, -1):
-        pieces = text.pieces[:end]
-        if row := _parse_cells(text, " ".join(pieces).split(), layout):
+    """The row that the fewest pieces complete: stray numbers may follow a row that is whole."""
+    without_in_place = None
+    for end in range(1, len(text.pieces) + 1):
+        row = _parse_pieces(text, text.pieces[:end], layout)
+        if row and row.in_place:
             return row
-        # A full output buffer can split a row in the middle of a number.
-        row = _parse_cells(text, "".join(pieces).split(), layout)
-        if row and all(timing.agrees_with(row.size_bytes) for timing in row.timings):
-            return row
-    return _parse_cells(text, text.pieces[0].split(), layout)
+        without_in_place = without_in_place or row
+    return without_in_place
+
+
+def _parse_pieces(text: RowText, pieces: list[str], layout: _Layout) -> Row | None:
+    if row := _parse_cells(text, " ".join(pieces).split(), layout):
+        return row
+    # A full output buffer can split a row in the middle of a number.
+    row = _parse_cells(text, "".join(pieces).split(), layout)
+    return row if row and all(t.agrees_with(row.size_bytes) for t in row.timings) else None
 
 
 def _parse_cells(text: RowText, cells: list[str], layout: _Layout) -> Row | None:
