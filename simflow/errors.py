@@ -28,6 +28,12 @@ class InputError(ValueError):
         return f"{message} {self.fix}." if self.fix else message
 
 
+class FieldError(InputError):
+    """An InputError about one named value, so that a caller can point to its flag or line."""
+
+    key: str = ""
+
+
 @contextmanager
 def located(path: str | PathLike[str] | None, line: int | None = None) -> Iterator[None]:
     """Give a place to any InputError raised inside that has none yet."""

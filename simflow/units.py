@@ -8,6 +8,7 @@ from simflow.errors import InputError, quoted
 MAX_SIZE_BYTES = 1 << 50
 MIN_SPEED_GBPS, MAX_SPEED_GBPS = 1e-9, 1e9
 MAX_LADDER_SIZES = 10_000
+BENCH_SIZE_RANGE = (8, 8 << 30)
 BYTES_PER_US_PER_GBPS = 125.0
 
 _QUANTITY = re.compile(

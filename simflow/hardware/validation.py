@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
-from simflow.errors import InputError, located, quoted
+from simflow.errors import FieldError, InputError, located, quoted
 from simflow.files import StrPath, read_text
 from simflow.units import parse_speed_gbps
 
@@ -38,12 +38,6 @@ class Record(BaseModel):
 
 
 R = TypeVar("R", bound=Record)
-
-
-class FieldError(InputError):
-    """An InputError about one named value, so that a caller can point to its flag or line."""
-
-    key: str = ""
 
 
 def _first_problem(error: ValidationError) -> FieldError:

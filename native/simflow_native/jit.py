@@ -1,0 +1,92 @@
+"""How kernels are compiled, and where the compiled code is kept."""
+
+import hashlib
+import logging
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from numba.core import event
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int32]
+Longs = NDArray[np.int64]
+Flags = NDArray[np.bool_]
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_PACKAGE = Path(__file__).parent
+# Kernels allocate nothing, so they can do without numba's reference counts, which otherwise cost
+# more than the work of a small helper that is handed a tuple of arrays.
+_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+
+def kernel(function: F) -> F:
+    """Compile a function that Python calls, and keep the result on disk."""
+    folder = _cache_folder()
+    users_setting = numba.config.CACHE_DIR
+    numba.config.CACHE_DIR = str(folder or "")
+    try:
+        return cast(F, numba.njit(cache=folder is not None, nogil=True, **_OPTIONS)(function))
+    finally:
+        numba.config.CACHE_DIR = users_setting
+
+
+def inlined(function: F) -> F:
+    """Compile a helper into the kernels that call it."""
+    return cast(F, numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function))
+
+
+def outlined(function: F) -> F:
+    """Compile a helper that is too large to repeat in each of its callers."""
+    return cast(F, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+
+
+@cache
+def _cache_folder() -> Path | None:
+    # numba notices a change to a kernel's own file, but not to the helpers that it inlines from
+    # another. A folder for each state of the whole package does.
+    sources = b"".join(path.read_bytes() for path in sorted(_PACKAGE.glob("*.py")))
+    name = f"kernels-{hashlib.sha256(sources).hexdigest()[:16]}"
+    for parent in _cache_parents():
+        try:
+            (parent / name).mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=parent / name).close()
+        except OSError:
+            continue
+        return parent / name
+    return None
+
+
+def _cache_parents() -> Iterator[Path]:
+    if numba.config.CACHE_DIR:
+        yield Path(numba.config.CACHE_DIR)
+    yield _PACKAGE / "__pycache__"
+    user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    if Path(user_cache).is_absolute():
+        yield Path(user_cache) / "simflow"
+
+
+class _CompileNotice(event.Listener):  # type: ignore[misc]
+    """Explains the pause, once, when a kernel is not in the cache."""
+
+    given = False
+
+    def on_start(self, started: Any) -> None:
+        if self.given or not started.data["dispatcher"].py_func.__module__.startswith(__package__):
+            return
+        self.given = True
+        kept = "this happens once" if _cache_folder() else "set NUMBA_CACHE_DIR to keep them"
+        logging.getLogger(__package__).warning("Compiling simflow's kernels; %s.", kept)
+
+    def on_end(self, ended: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _CompileNotice())

@@ -1,0 +1,3 @@
+from simflow.cli.main import main
+
+main()

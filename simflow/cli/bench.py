@@ -1,0 +1,52 @@
+"""`simflow bench`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import simflow
+from simflow.cli.options import FabricFlags, FlowsFile, Json, MatrixFile, SimulationFlags, SizeFlags
+from simflow.cli.output import progress, show, write_tables
+from simflow.files import check_outputs
+
+EXAMPLE = "simflow bench allreduce --gpus 64 --gpu-type H100 -b 8 -e 16G -f 2"
+
+
+def main(
+    collective: Annotated[
+        str,
+        Argument(help="allreduce, allgather, reducescatter, alltoall, broadcast, reduce, sendrecv"),
+    ],
+    size_flags: SizeFlags,
+    fabric_flags: FabricFlags,
+    simulation_flags: SimulationFlags,
+    output: Annotated[
+        Path | None, Option("-o", "--output", metavar="CSV", help="Write a row for each size.")
+    ] = None,
+    flows_file: FlowsFile = None,
+    matrix_file: MatrixFile = None,
+    as_json: Json = False,
+) -> None:
+    """Print the table that nccl-tests would print on all the GPUs.
+
+    With no size given, the sizes are 8 B to 8 GiB.
+    """
+    from simflow.report.nccl_table import nccl_table
+    from simflow.units import BENCH_SIZE_RANGE
+
+    inputs = [*fabric_flags.inputs, simulation_flags.profile]
+    check_outputs([output, flows_file, matrix_file], inputs)
+    sizes, settings = size_flags.sizes(*BENCH_SIZE_RANGE), simulation_flags.settings()
+    fabric, record = fabric_flags.fabric(), bool(flows_file or matrix_file)
+    with progress() as report:
+        result = simflow.bench(
+            collective, fabric, sizes, settings, record_traffic=record, on_progress=report
+        )
+    write_tables(
+        {output: result.to_frame, flows_file: result.flows, matrix_file: result.traffic_matrix}
+    )
+    # Parsers count the ranks in the device list; a reader would only scroll past it.
+    table = nccl_table(result, size_flags.factor, list_ranks=not sys.stdout.isatty())
+    show(result, result.warnings, None if as_json else table)

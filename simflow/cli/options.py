@@ -1,0 +1,168 @@
+"""Groups of options that several commands take."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, is_dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, cast
+
+from typer import Option
+
+import simflow
+from simflow.errors import FieldError, InputError
+
+if TYPE_CHECKING:
+    from simflow.topology.options import FabricOptions
+
+Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
+FlowsFile = Annotated[
+    Path | None,
+    Option("--flows", metavar="CSV", help="Write each connection's bytes, start and finish."),
+]
+MatrixFile = Annotated[
+    Path | None,
+    Option("--traffic-matrix", metavar="CSV", help="Write the bytes between each pair of GPUs."),
+]
+
+
+def _option(metavar: str, text: str, *names: str) -> Any:
+    return Option(*names, metavar=metavar, help=text, show_default=False)
+
+
+@dataclass(frozen=True)
+class FabricFlags:
+    topo: Annotated[Path | None, _option("FILE", "A SimAI topology file, instead of --gpus.")] = (
+        None
+    )
+    gpus: Annotated[int | None, _option("N", "GPUs in the fabric.")] = None
+    gpu_type: Annotated[
+        str | None,
+        _option(
+            "TYPE",
+            "A100, A100-40, A800, H100 (default), H200, H800, H20, GH200, B200, GB200, GB300, 910B "
+            "or a TOML file. Its usual server gives the defaults below.",
+        ),
+    ] = None
+    gpus_per_server: Annotated[int | None, _option("N", "GPUs in a server.")] = None
+    nics_per_server: Annotated[int | None, _option("N", "NICs in a server.")] = None
+    nic: Annotated[str | None, _option("SPEED", "A NIC's line rate: 400Gbps, 50GB/s.")] = None
+    nic_kind: Annotated[str | None, _option("KIND", "ib, roce, efa, slingshot or tcpx.")] = None
+    nvlink: Annotated[
+        str | None, _option("SPEED", "What a GPU's kernels can send inside the server.")
+    ] = None
+    intra: Annotated[str | None, _option("KIND", "In a server: switch, mesh or pcie.")] = None
+    nvlink_domain: Annotated[int | None, _option("N", "GPUs that share NVLink.")] = None
+    switch_ports: Annotated[int | None, _option("N", "Ports of a switch (128).")] = None
+    oversubscription: Annotated[
+        float | None, _option("R", "A leaf's bandwidth down over its bandwidth up (1).")
+    ] = None
+    family: Annotated[str | None, _option("NAME", "rail (default) or non-rail.")] = None
+
+    @property
+    def options(self) -> "FabricOptions":
+        """Those given, other than --topo and --gpus."""
+        given = {name: value for name, value in asdict(self).items() if value is not None}
+        return cast("FabricOptions", {k: v for k, v in given.items() if k not in ("topo", "gpus")})
+
+    @property
+    def inputs(self) -> list[Path]:
+        """The files that these options may name."""
+        from simflow.topology.sidecar import sidecar_path
+
+        files = [self.topo, Path(sidecar_path(self.topo))] if self.topo else []
+        return [*files, Path(self.gpu_type)] if self.gpu_type else files
+
+    def from_file(self) -> "simflow.Fabric | None":
+        if self.topo is None:
+            return None
+        if self.options:
+            flags = ", ".join(_flag(name) for name in self.options)
+            raise InputError(
+                f"--topo describes the whole fabric, so {flags} cannot apply", "Drop one"
+            )
+        return simflow.read_topology(self.topo)
+
+    def fabric(self) -> "simflow.Fabric":
+        fabric = self.from_file()
+        if fabric is None:
+            return simflow.build_fabric(self.required_gpus(), **self.options)
+        if self.gpus not in (None, fabric.gpus):
+            cause = f"the file has {fabric.gpus} GPUs, but --gpus is {self.gpus}"
+            raise InputError(cause, "Drop --gpus", self.topo)
+        return fabric
+
+    def required_gpus(self) -> int:
+        if self.gpus is None:
+            raise InputError("no fabric was given", "Give --gpus N, or --topo FILE")
+        return self.gpus
+
+
+@dataclass(frozen=True)
+class SimulationFlags:
+    routing: Annotated[str | None, _option("NAME", "ecmp (default) or adaptive.")] = None
+    seed: Annotated[int | None, _option("N", "Seed of the ECMP hash (0).")] = None
+    profile: Annotated[str | None, _option("NAME", "nccl (default) or a TOML file.")] = None
+    engine: Annotated[
+        str | None, _option("NAME", "streams (default), or steps: slower, message by message.")
+    ] = None
+
+    def settings(self) -> "simflow.Settings":
+        return simflow.Settings(**{k: v for k, v in asdict(self).items() if v is not None})
+
+
+@dataclass(frozen=True)
+class SizeFlags:
+    size: Annotated[
+        list[str] | None, _option("SIZE", "A buffer size: 1024, 64K, 16M, 1G. May repeat.")
+    ] = None
+    minbytes: Annotated[str | None, _option("SIZE", "First size.", "-b", "--minbytes")] = None
+    maxbytes: Annotated[str | None, _option("SIZE", "Last size.", "-e", "--maxbytes")] = None
+    stepfactor: Annotated[
+        float | None, _option("F", "Factor between sizes (2).", "-f", "--stepfactor")
+    ] = None
+
+    @property
+    def factor(self) -> float:
+        return 2 if self.stepfactor is None else self.stepfactor
+
+    def sizes(self, first: int, last: int) -> list[int] | None:
+        """None if no size was asked for. `first` and `last` stand in for a missing -b or -e."""
+        from simflow.units import parse_size, size_ladder
+
+        if (self.minbytes, self.maxbytes, self.stepfactor) == (None, None, None):
+            return [parse_size(size) for size in self.size] if self.size else None
+        if self.size:
+            raise InputError("--size and -b, -e or -f were both given", "Use one or the other")
+        end = None if self.maxbytes is None else parse_size(self.maxbytes)
+        begin = min(first, end or first) if self.minbytes is None else parse_size(self.minbytes)
+        return size_ladder(begin, max(last, begin) if end is None else end, self.factor)
+
+
+def command(function: Callable[..., None]) -> Callable[..., None]:
+    """For typer: show each dataclass parameter as its fields, and name flags in errors."""
+    own = inspect.signature(function).parameters
+    groups = {name: p.annotation for name, p in own.items() if is_dataclass(p.annotation)}
+    members = {name: inspect.signature(group).parameters for name, group in groups.items()}
+    flat = {key: p for name in own for key, p in members.get(name, {name: own[name]}).items()}
+
+    @functools.wraps(function)
+    def call(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{key: values.pop(key) for key in members[name]})
+        try:
+            function(**values)
+        except InputError as error:
+            if not isinstance(error, FieldError) or error.key not in flat:
+                raise
+            cause = _flag(error.key) + error.cause.removeprefix(error.key)
+            raise InputError(cause, error.fix) from None
+
+    keywords = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in flat.values()]
+    call.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
+    call.__annotations__ = {parameter.name: parameter.annotation for parameter in keywords}
+    return call
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

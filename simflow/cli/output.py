@@ -1,0 +1,73 @@
+"""Results to stdout and files; notes and progress to stderr."""
+
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from simflow.files import atomic_write
+from simflow.report.csv_file import write_csv
+from simflow.report.table import printable
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from pydantic import BaseModel
+    from rich.progress import Progress
+
+_QUIET_START_S = 1.5
+_LOG_INTERVAL_S = 10.0
+
+
+def say(message: str) -> None:
+    print(printable(message), file=sys.stderr)
+
+
+def show(result: "BaseModel", warnings: Sequence[str], lines: Iterable[str] | None) -> None:
+    """Print `lines`, or the result as JSON if there are none, and then the warnings."""
+    print(result.model_dump_json(indent=2) if lines is None else "\n".join(lines), flush=True)
+    for warning in warnings:
+        say(f"note: {warning}")
+
+
+def write_tables(tables: Mapping[Path | None, Callable[[], "pd.DataFrame"]]) -> None:
+    """Write the tables that have a path: all of them, or none."""
+    with ExitStack() as stack:
+        for path, make_table in tables.items():
+            if path is not None:
+                write_csv(make_table(), stack.enter_context(atomic_write(path)))
+
+
+@contextmanager
+def progress() -> Iterator[Callable[[str, float], None]]:
+    """Report long work: with a bar on a terminal, and elsewhere with a line now and then."""
+    on_terminal, bar = sys.stderr.isatty(), None
+    due = time.monotonic() + (_QUIET_START_S if on_terminal else _LOG_INTERVAL_S)
+
+    def report(activity: str, fraction: float) -> None:
+        nonlocal bar, due
+        if time.monotonic() < due:
+            return
+        if on_terminal:
+            bar = bar or _started_bar()
+            bar.update(bar.task_ids[0], description=activity, completed=min(fraction, 0.999))
+        else:
+            say(f"{activity}: {fraction:.0%}")
+            due = time.monotonic() + _LOG_INTERVAL_S
+
+    try:
+        yield report
+    finally:
+        if bar:
+            bar.stop()
+
+
+def _started_bar() -> "Progress":
+    from rich.console import Console
+    from rich.progress import Progress
+
+    bar = Progress(console=Console(stderr=True), transient=True)
+    bar.add_task("", total=1)
+    bar.start()
+    return bar

@@ -1,0 +1,51 @@
+"""`simflow run`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import simflow
+from simflow.cli.options import FabricFlags, FlowsFile, Json, MatrixFile, SimulationFlags
+from simflow.cli.output import progress, show, write_tables
+from simflow.files import check_outputs
+
+EXAMPLE = (
+    "simflow run allreduce_dp_tp1_dp2048.txt --topo Rail_Opti_SingleToR_2048g_8gps_400Gbps_H100"
+)
+
+
+def main(
+    workload_file: Annotated[Path, Argument(metavar="WORKLOAD", help="A SimAI workload file.")],
+    fabric_flags: FabricFlags,
+    simulation_flags: SimulationFlags,
+    output: Annotated[
+        Path | None,
+        Option("-o", "--output", metavar="CSV", help="Write a row for each collective."),
+    ] = None,
+    flows_file: FlowsFile = None,
+    matrix_file: MatrixFile = None,
+    as_json: Json = False,
+) -> None:
+    """Simulate a SimAI workload.
+
+    With neither --topo nor --gpus, it runs on the default fabric for its GPU count.
+    """
+    from simflow.report.text import run_text
+
+    inputs = [workload_file, *fabric_flags.inputs, simulation_flags.profile]
+    check_outputs([output, flows_file, matrix_file], inputs)
+    workload, settings = simflow.read_workload(workload_file), simulation_flags.settings()
+    if fabric_flags.topo is None and fabric_flags.gpus is None:
+        from simflow.engine.run import fabric_for_workload
+
+        fabric = fabric_for_workload(workload, **fabric_flags.options)
+    else:
+        fabric = fabric_flags.fabric()
+    record = bool(flows_file or matrix_file)
+    with progress() as report:
+        result = simflow.run(workload, fabric, settings, record_traffic=record, on_progress=report)
+    write_tables(
+        {output: result.to_frame, flows_file: result.flows, matrix_file: result.traffic_matrix}
+    )
+    show(result, result.warnings, None if as_json else run_text(result))

@@ -1,0 +1,52 @@
+"""`simflow topo`."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+import simflow
+from simflow.cli.options import FabricFlags, Json
+from simflow.cli.output import say, show
+from simflow.files import check_outputs
+
+EXAMPLE = "simflow topo --gpus 2048 --gpu-type H100"
+
+
+def main(
+    fabric_flags: FabricFlags,
+    output: Annotated[
+        Path | None,
+        Option("-o", "--output", metavar="FILE", help="Where to write; by default, SimAI's name."),
+    ] = None,
+    graphml: Annotated[
+        Path | None, Option(metavar="FILE", help="Also write GraphML, for networkx or Gephi.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Write a fabric as a SimAI topology file, or check one given with --topo."""
+    from simflow.report.text import fabric_text
+    from simflow.topology.export import write_graphml
+    from simflow.topology.generate import simai_file_name
+    from simflow.topology.options import design_of
+    from simflow.topology.sidecar import sidecar_path
+
+    if output is None and fabric_flags.topo is None:
+        design = design_of(fabric_flags.required_gpus(), fabric_flags.options)
+        output = Path(simai_file_name(design))
+    check_outputs([output, output and sidecar_path(output), graphml], fabric_flags.inputs)
+    fabric = fabric_flags.fabric()
+    path = str(output or fabric_flags.topo)
+    summary = simflow.summarize(fabric).model_copy(update={"path": path})
+    if graphml:
+        write_graphml(fabric, graphml)
+    if output:
+        simflow.write_topology(fabric, output)
+        if (sidecar := Path(sidecar_path(output))).exists():
+            summary.warnings.append(
+                f"What SimAI's format cannot hold is in {sidecar}; keep the two files together."
+            )
+    show(summary, summary.warnings, None if as_json else fabric_text(summary))
+    say(f"Next: simflow bench allreduce --topo {shlex.quote(path)}")
+    say(f"  or: simflow workload --dp {fabric.gpus} allreduce")

@@ -1,0 +1,59 @@
+"""`simflow workload`."""
+
+import json
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import simflow
+from simflow.cli.options import Json, SizeFlags
+from simflow.cli.output import say
+from simflow.files import check_outputs
+
+EXAMPLE = "simflow workload --dp 2048 allreduce"
+_FIRST_SIZE, _LAST_SIZE = 1 << 20, 1 << 30
+
+
+def main(
+    collective: Annotated[
+        str,
+        Argument(help="allreduce, allgather, reducescatter, alltoall, broadcast, reduce, sendrecv"),
+    ],
+    size_flags: SizeFlags,
+    dp: Annotated[int | None, Option(metavar="N", help="Data-parallel ranks (1).")] = None,
+    tp: Annotated[int, Option(metavar="N", help="Tensor-parallel ranks.")] = 1,
+    ep: Annotated[int, Option(metavar="N", help="Expert-parallel ranks, out of the DP ones.")] = 1,
+    group: Annotated[
+        str | None,
+        Option(metavar="KIND", help="Who runs it: tp, dp, ep or dp-ep. With --dp, it is dp."),
+    ] = None,
+    output: Annotated[
+        Path | None, Option("-o", "--output", metavar="FILE", help="Where to write.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Write a SimAI workload of one collective for TP x DP GPUs, a row for each size.
+
+    With no size given, the sizes are 1 MiB to 1 GiB.
+    """
+    from simflow.report.table import printable
+    from simflow.units import counted
+    from simflow.workload.micro import default_workload_name
+
+    sizes = size_flags.sizes(_FIRST_SIZE, _LAST_SIZE)
+    workload = simflow.collective_workload(
+        collective, dp=dp, tp=tp, ep=ep, group=group, sizes=sizes
+    )
+    path = str(output or default_workload_name(workload))
+    check_outputs([path])
+    warnings = [*workload.warnings, *simflow.write_workload(workload, path)]
+    gpus, ops = workload.gpus, len(workload.layers)
+    if as_json:
+        print(json.dumps({"path": path, "gpus": gpus, "ops": ops, "warnings": warnings}, indent=2))
+    else:
+        print(f"{printable(path)}\n  {counted(ops, 'collective')} for {counted(gpus or 0, 'GPU')}")
+    for warning in warnings:
+        say(f"note: {warning}")
+    say(f"Next: simflow run {shlex.quote(path)}    # add --topo FILE to choose the fabric")

@@ -1,0 +1,98 @@
+"""Where the ranks of some groups are, and which NICs they can use."""
+
+from functools import cached_property
+
+import numpy as np
+
+from simflow.routing.router import Router
+from simflow_native.distances import offsets
+from simflow_native.jit import Flags, Ints, Longs
+
+
+class Communicator:
+    """Groups of one size that run the same collective at once.
+
+    A *segment* is the members of one group in one NVLink domain: as a rule, in one server.
+    Segments are numbered over all groups, and `members` keeps each one's GPUs together.
+    """
+
+    def __init__(self, router: Router, members: Ints) -> None:
+        self.router = router
+        self.by_rank = members
+        self.groups, self.ranks = members.shape
+        order = np.argsort(router.domain[members], axis=1, kind="stable")
+        self.members: Ints = np.take_along_axis(members, order, axis=1).ravel()
+        starts = np.diff(router.domain[self.members], prepend=-1) != 0
+        starts[:: self.ranks] = True
+        self.segment_of_member: Longs = np.cumsum(starts) - 1
+        self.first_member: Longs = np.flatnonzero(starts)
+        self.segment_size: Longs = np.diff(self.first_member, append=len(self.members))
+        self.group_of_segment: Longs = self.first_member // self.ranks
+        self.first_segment = offsets(self.group_of_segment, self.groups)
+        self.segments_in_group: Longs = np.diff(self.first_segment)
+        self.spans_domains = bool(self.segments_in_group.max() > 1)
+
+    @cached_property
+    def servers_spanned(self) -> int:
+        """By the most widely spread group."""
+        servers = np.sort(self.by_rank // self.router.fabric.gpus_per_server, axis=1)
+        return int(np.count_nonzero(np.diff(servers, axis=1), axis=1).max()) + 1
+
+    @cached_property
+    def in_full_mesh(self) -> Flags:
+        """Per segment: whether its GPUs are each wired to all the others of their domain."""
+        graph, gpus = self.router.nvlink, self.router.fabric.gpus
+        first = self.members[self.first_member]
+        has_peers = np.diff(graph.first_link)[first] > 0
+        to_gpu = np.append(graph.neighbour, gpus)[graph.first_link[first]] < gpus
+        result: Flags = has_peers & to_gpu & ~graph.forwards[first]
+        return result
+
+    @cached_property
+    def in_partial_mesh(self) -> Flags:
+        """Per segment: whether GPUs of its domain must relay for each other."""
+        return self.router.nvlink.forwards[self.members[self.first_member]]
+
+    @cached_property
+    def nics(self) -> "SegmentNics":
+        return SegmentNics(self)
+
+    def sender_table(self, pxn: bool) -> Ints:
+        """table[g, i]: the GPU whose NIC takes g's traffic to GPUs of index i in their server.
+
+        With PXN that is the GPU of the same index in g's own server, so that traffic stays on its
+        rail, provided that it is in g's group and NVLink domain. Otherwise it is g.
+        """
+        fabric = self.router.fabric
+        gpu = np.arange(fabric.gpus, dtype=np.int32)[:, None]
+        if not pxn:
+            return gpu.repeat(fabric.gpus_per_server, axis=1)
+        segment = np.full(fabric.servers * fabric.gpus_per_server, -1)
+        segment[self.members] = self.segment_of_member
+        same_index = gpu - gpu % fabric.gpus_per_server + np.arange(fabric.gpus_per_server)
+        return np.where(segment[same_index] == segment[gpu], same_index, gpu).astype(np.int32)
+
+
+class SegmentNics:
+    """The distinct NICs of each segment: every member's first, then every member's second."""
+
+    def __init__(self, communicator: Communicator) -> None:
+        nics, members = communicator.router.nics, communicator.members
+        counts = np.diff(nics.first_nic)[members]
+        member = np.repeat(np.arange(len(members)), counts)
+        lane = np.arange(len(member)) - np.repeat(np.cumsum(counts) - counts, counts)
+        nic = nics.nic[nics.first_nic[members[member]] + lane]
+        segment = communicator.segment_of_member[member]
+        # A NIC that several members use goes to the first that is attached to it.
+        order = np.lexsort((lane, nics.borrows[members[member]], segment))
+        first_uses = np.unique((segment * len(nics.head) + nic)[order], return_index=True)[1]
+        kept = order[np.sort(first_uses)]
+        segments = len(communicator.segment_size)
+        self.first = offsets(segment[kept], segments)
+        self.count: Longs = np.diff(self.first)
+        self.owners: Longs = np.bincount(segment[kept][lane[kept] == 0], minlength=segments)
+        """Per segment: how many members have a NIC to themselves or come first on a shared one."""
+        # One spare entry lets segments with no NIC be indexed like the others.
+        self.nic: Ints = np.append(nic[kept], -1).astype(np.int32)
+        self.position: Longs = np.append(member[kept] - communicator.first_member[segment[kept]], 0)
+        """Each NIC's member, counted within the segment."""

@@ -1,0 +1,144 @@
+"""Rings, and the chains that broadcast and reduce make of them.
+
+A ring enters each server by one NIC, visits its GPUs over NVLink and leaves by the NIC of the last
+one. There are as many rings as the servers have NICs. Every other server is crossed backwards, so
+the NIC that sends and the NIC that receives are on the same rail. Only the hop that closes a ring
+over an odd number of servers changes rails.
+"""
+
+import numpy as np
+
+from simflow.collectives.communicator import Communicator
+from simflow.collectives.layout import Layout
+from simflow.routing.router import connect
+from simflow_native.connections import ANY_NIC, Connections
+from simflow_native.jit import Ints, Longs
+
+MAX_RINGS = 32
+
+
+def ring_counts(communicator: Communicator) -> Longs:
+    """Per group: how many rings it takes to use all its NICs, or all the links of its mesh."""
+    first = communicator.first_segment[:-1]
+    peers = communicator.ranks - 1
+    # An odd number of GPUs splits into `peers` rings that share no link; an even number needs two
+    # rings on each link.
+    mesh_rings = peers if communicator.ranks % 2 or peers == 1 else 2 * peers
+    counts = np.select(
+        [communicator.in_full_mesh[first], communicator.in_partial_mesh[first]], [mesh_rings, 2], 1
+    )
+    if communicator.spans_domains:
+        fewest_nics = np.minimum.reduceat(communicator.nics.count, first).clip(1, MAX_RINGS)
+        counts = np.where(communicator.segments_in_group > 1, fewest_nics, counts)
+    return counts
+
+
+def lay_out_rings(communicator: Communicator, channels: Longs) -> Layout:
+    """One ring a channel, with channels[g] of them in group g."""
+    connections = _ring_connections(communicator, channels)
+    ranks, hops = communicator.ranks, len(connections.source)
+    before = np.roll(np.arange(hops, dtype=np.int32).reshape(-1, ranks), 1, axis=1)
+    return _layout(communicator, connections, ranks, np.arange(hops + 1), before.ravel(), True)
+
+
+def lay_out_chains(communicator: Communicator, channels: Longs, to_root: bool) -> Layout:
+    """The rings, cut open so that they start at rank 0 of each group, or end there."""
+    ranks = communicator.ranks
+    rings = _ring_connections(communicator, channels)
+    root = np.repeat(communicator.by_rank[:, 0], channels)
+    from_root = np.argmax(rings.source.reshape(-1, ranks) == root[:, None], axis=1)
+    kept = (from_root[:, None] + np.arange(ranks - 1) + to_root) % ranks
+    kept = (kept + ranks * np.arange(len(root))[:, None]).ravel()
+    follows = np.arange(len(kept)) % (ranks - 1) > 0
+    upstream = (np.flatnonzero(follows) - 1).astype(np.int32)
+    chains = Connections._make(column[kept] for column in rings)
+    return _layout(communicator, chains, ranks - 1, np.r_[0, np.cumsum(follows)], upstream, False)
+
+
+def _layout(
+    communicator: Communicator,
+    connections: Connections,
+    hops_per_stream: int,
+    first_upstream: Longs,
+    upstream: Ints,
+    cyclic: bool,
+) -> Layout:
+    domain = communicator.router.domain
+    return Layout(
+        connections,
+        communicator.router.route(connections),
+        domain[connections.source] != domain[connections.destination],
+        np.arange(0, len(connections.source) + 1, hops_per_stream),
+        first_upstream,
+        upstream,
+        cyclic,
+    )
+
+
+def _ring_connections(communicator: Communicator, channels: Longs) -> Connections:
+    """Group by group and channel by channel, each ring's connections in the order of travel."""
+    ranks, rings = communicator.ranks, ring_counts(communicator)
+    first_stream = np.cumsum(channels) - channels
+    gpu, nic_in, nic_out = np.empty((3, channels.sum(), ranks), np.int32)
+    for ring in range(min(rings.max(), channels.max())):
+        visit = _visit(communicator, ring % rings, rings)
+        for channel in range(channels.max()):
+            groups = np.flatnonzero((channel % rings == ring) & (channel < channels))
+            for column, values in zip((gpu, nic_in, nic_out), visit, strict=True):
+                column[first_stream[groups] + channel] = values.reshape(-1, ranks)[groups]
+    next_nic = np.roll(nic_in, -1, axis=1)
+    no_nic = (nic_out == ANY_NIC) | (next_nic == ANY_NIC)
+    nic_out[no_nic] = next_nic[no_nic] = ANY_NIC
+    channel_of_stream = np.arange(len(gpu)) - np.repeat(first_stream, channels)
+    load = np.repeat(channels.min() / channels, channels)
+    next_gpu = np.roll(gpu, -1, axis=1)
+    return connect(gpu, next_gpu, nic_out, next_nic, channel_of_stream[:, None], load[:, None])
+
+
+def _visit(communicator: Communicator, ring: Longs, rings: Longs) -> tuple[Ints, Ints, Ints]:
+    """For ring[g] of each group g: the GPUs in order, and the NICs by which it comes and goes."""
+    group, size = communicator.group_of_segment, communicator.segment_size
+    ring, rings = ring[group], rings[group]
+    alone = communicator.segments_in_group[group] == 1
+    mesh = communicator.in_full_mesh
+    entry, exit_, entry_nic, exit_nic = _ends(communicator, ring, rings)
+    index_in_group = np.arange(len(size)) - communicator.first_segment[group]
+    # Alone in a mesh, the last GPU closes every ring and the others zigzag (Walecki's rings).
+    path_size = np.where(alone & mesh, np.maximum(size - 1, 1), size)
+    entry = np.where(alone, ring % path_size, entry)
+    backwards = np.where(alone, ring >= np.where(mesh, path_size, 1), index_in_group % 2 == 1)
+
+    segment = communicator.segment_of_member
+    first = communicator.first_member[segment]
+    turn = np.arange(len(segment)) - first
+    turn = np.where(backwards[segment], size[segment] - 1 - turn, turn)
+    zigzag = np.where(turn % 2, (turn + 1) // 2, -(turn // 2))
+    position = (entry[segment] + np.where(mesh[segment], zigzag, turn)) % path_size[segment]
+    position = np.where(turn >= path_size[segment], turn, position)
+
+    # The GPU at the exit NIC swaps places with whichever would have come last.
+    is_last = turn == size[segment] - 1
+    swaps = (~alone & (exit_ != entry))[segment]
+    displaced = position[is_last][segment]
+    position = np.where(swaps & (position == exit_[segment]), displaced, position)
+    position = np.where(swaps & is_last, exit_[segment], position)
+
+    nic_in, nic_out = np.full((2, len(segment)), ANY_NIC, np.int32)
+    starts = communicator.first_member[~alone]
+    nic_in[starts] = np.where(backwards, exit_nic, entry_nic)[~alone]
+    nic_out[starts + size[~alone] - 1] = np.where(backwards, entry_nic, exit_nic)[~alone]
+    return communicator.members[first + position], nic_in, nic_out
+
+
+def _ends(communicator: Communicator, ring: Longs, rings: Longs) -> tuple[Longs, Longs, Ints, Ints]:
+    """Per segment: the positions of the GPUs at the ring's two ends, and their NICs."""
+    nics = communicator.nics
+    # Where a segment has NICs to spare, those in use are evenly spaced among them.
+    spacing = np.maximum(nics.count // rings, 1)
+    owners = np.maximum(nics.owners // spacing, 1)
+    shift = np.where(communicator.in_full_mesh, (owners + 1) // 2, -1) * (owners > 1)
+    entry, exit_ = (
+        np.where(nics.count > 0, nics.first[:-1] + turn % rings * spacing, -1)
+        for turn in (ring, ring + shift)
+    )
+    return nics.position[entry], nics.position[exit_], nics.nic[entry], nics.nic[exit_]

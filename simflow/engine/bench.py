@@ -1,0 +1,99 @@
+"""Simulates nccl-tests: one collective over all GPUs, at each of some sizes."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from simflow.collectives.communicator import Communicator
+from simflow.engine.cluster import Cluster
+from simflow.engine.settings import OnProgress, Settings, ignore_progress
+from simflow.engine.simulate import Timeline, simulate_ops
+from simflow.errors import InputError
+from simflow.names import Collective, Group
+from simflow.results.collectives import BenchResult, BenchRow
+from simflow.topology.fabric import Fabric
+from simflow.units import (
+    BENCH_SIZE_RANGE,
+    MAX_LADDER_SIZES,
+    counted,
+    format_size,
+    parse_size,
+    size_ladder,
+)
+from simflow.workload.graph import Op
+from simflow.workload.trace import Communication
+
+_ELEMENT_BYTES = 4  # float, nccl-tests' default type
+_SHARE_ALIGNMENT_BYTES = 16
+
+
+def bench(
+    collective: str,
+    fabric: Fabric,
+    sizes: Sequence[int | str] | None = None,
+    settings: Settings | None = None,
+    *,
+    record_traffic: bool = False,
+    on_progress: OnProgress = ignore_progress,
+) -> BenchResult:
+    """What nccl-tests would measure on all the GPUs of `fabric`.
+
+    Sizes default to 8 B to 8 GiB, and are rounded down as nccl-tests rounds them.
+    `record_traffic` keeps what the result's `flows` and `traffic_matrix` need.
+    """
+    kind, gpus = Collective.parse(collective), fabric.gpus
+    if sizes is None:
+        sizes = size_ladder(*BENCH_SIZE_RANGE)
+    if isinstance(sizes, str) or not 0 < len(sizes) <= MAX_LADDER_SIZES:
+        raise InputError(f"sizes must be a list of 1 to {MAX_LADDER_SIZES:,} sizes")
+    unit = _SHARE_ALIGNMENT_BYTES * gpus if kind.splits_buffer else _ELEMENT_BYTES
+    rounded = [parse_size(size) // unit * unit for size in sizes]
+    cluster = Cluster(fabric, settings or Settings(), on_progress)
+    communicator = Communicator(cluster.router, np.arange(gpus, dtype=np.int32)[None])
+    timeline = simulate_sizes(cluster, communicator, kind, rounded, record_traffic)
+    fields = set(BenchRow.model_fields)
+    return BenchResult(
+        collective=kind,
+        gpus=gpus,
+        gpu_type=fabric.gpu_type.name,
+        gpus_per_server=fabric.gpus_per_server,
+        servers=fabric.servers,
+        rows=[BenchRow(**op.model_dump(include=fields)) for op in timeline.collectives.values()],
+        traffic=timeline.traffic,
+        warnings=[*fabric.warnings, *timeline.warnings, *_notes(communicator, rounded, unit)],
+    )
+
+
+def simulate_sizes(
+    cluster: Cluster,
+    communicator: Communicator,
+    collective: Collective,
+    sizes: Sequence[int],
+    record_traffic: bool = False,
+) -> Timeline:
+    """One collective at each size, one after another."""
+    ops = [
+        Op(
+            after=(index - 1,) if index else (),
+            communication=Communication(collective, Group.DP, size),
+            name=f"{collective}_{size}",
+        )
+        for index, size in enumerate(sizes)
+    ]
+    return simulate_ops(cluster, ops, {Group.DP: communicator}, record_traffic)
+
+
+def _notes(communicator: Communicator, sizes: list[int], unit: int) -> Iterable[str]:
+    fabric = communicator.router.fabric
+    if not communicator.spans_domains:
+        place = "server" if fabric.servers == 1 else "NVLink domain"
+        cause = f"All {fabric.gpus} ranks are inside one {place}"
+        yield (
+            f"{cause if fabric.gpus > 1 else 'The group has one rank'}, so the network carried "
+            f"nothing. To test the network, use more GPUs than one {place} holds."
+        )
+    if empty := sizes.count(0):
+        yield (
+            f"As in nccl-tests, sizes are rounded down to a multiple of {format_size(unit)}, which "
+            f"leaves {counted(empty, 'row')} with nothing to send."
+        )

@@ -1,0 +1,79 @@
+"""Simulates bare transfers at wire speed."""
+
+import numpy as np
+import pandas as pd
+
+from simflow.engine.settings import OnProgress, Settings, ignore_progress
+from simflow.engine.transfer import independent_messages
+from simflow.files import StrPath
+from simflow.results.flows import FlowsResult
+from simflow.routing.router import Router, connect
+from simflow.topology.fabric import Fabric
+from simflow.topology.links import describe_link
+from simflow.units import BYTES_PER_US_PER_GBPS, counted
+from simflow.workload.flow_file import read_flows
+from simflow.workload.flow_list import checked_flows
+from simflow_native import events
+from simflow_native.jit import Ints
+from simflow_native.maxmin import Streams
+
+
+def run_flows(
+    flows: pd.DataFrame | StrPath,
+    fabric: Fabric,
+    settings: Settings | None = None,
+    *,
+    on_progress: OnProgress = ignore_progress,
+) -> FlowsResult:
+    """Simulate transfers that share links max-min fairly, with no library overhead.
+
+    `flows` is a frame or a CSV file with `src`, `dst`, `bytes` and optionally `start_us`. A flow
+    ends its path's latency after its last byte is sent.
+    """
+    settings = settings or Settings()
+    if isinstance(flows, pd.DataFrame):
+        given = checked_flows(flows, fabric.gpus)
+    else:
+        given = checked_flows(read_flows(flows), fabric.gpus, str(flows))
+    router = Router(
+        fabric, settings.routing, settings.seed, False, lambda done: on_progress("Routing", done)
+    )
+    routes = router.route(connect(given.source, given.destination))
+    to_itself, count = given.source == given.destination, len(given.source)
+    outcome = events.simulate(
+        router.links.gbps * BYTES_PER_US_PER_GBPS,
+        Streams(
+            routes.first_entry, routes.link, routes.load, np.ones(count), np.full(count, np.inf)
+        ),
+        independent_messages(np.where(to_itself, 0.0, given.size_bytes), routes.latency),
+        given.start_us,
+        lambda done: on_progress("Simulating", done),
+    )
+    warnings = list(fabric.warnings)
+    if to_itself.any():
+        warnings.append(
+            f"No time is taken by {counted(int(to_itself.sum()), 'flow')} from a GPU to itself."
+        )
+    if settings.profile != Settings().profile:
+        warnings.append("Bare flows run at wire speed, so the profile has no effect.")
+    whole_bytes = not (given.size_bytes % 1).any()
+    table = {
+        "src": given.source,
+        "dst": given.destination,
+        "bytes": given.size_bytes.astype(np.int64) if whole_bytes else given.size_bytes,
+        "start_us": given.start_us,
+        "finish_us": outcome.arrival,
+        "bottleneck": _link_names(router, outcome.tightest_link),
+    }
+    return FlowsResult(flows=pd.DataFrame(table), total_us=outcome.arrival.max(), warnings=warnings)
+
+
+def _link_names(router: Router, links: Ints) -> "pd.Categorical":
+    distinct, index = np.unique(links, return_inverse=True)
+    names = [
+        describe_link(router.fabric, router.links, link) if link >= 0 else "none: nothing to send"
+        for link in distinct
+    ]
+    # Parallel links have the same name.
+    unique_names, name_index = np.unique(names, return_inverse=True)
+    return pd.Categorical.from_codes(name_index[index], pd.Index(unique_names))

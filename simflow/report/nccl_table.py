@@ -1,0 +1,77 @@
+"""A benchmark in the layout of nccl-tests, so that its parsers read ours."""
+
+from collections.abc import Iterator
+from statistics import fmean
+
+from simflow.names import Collective
+from simflow.report.text import limits_by_size
+from simflow.results.collectives import BenchResult, BenchRow
+from simflow.units import counted
+
+_ELEMENT_BYTES = 4
+# Each collective's program, reduction and root.
+_COLUMNS = {
+    Collective.ALLREDUCE: ("all_reduce_perf", "sum", -1),
+    Collective.ALLGATHER: ("all_gather_perf", "none", -1),
+    Collective.REDUCESCATTER: ("reduce_scatter_perf", "sum", -1),
+    Collective.ALLTOALL: ("alltoall_perf", "none", -1),
+    Collective.BROADCAST: ("broadcast_perf", "none", 0),
+    Collective.REDUCE: ("reduce_perf", "sum", 0),
+    Collective.SENDRECV: ("sendrecv_perf", "sum", -1),
+}
+_PREFIX = "{:>12}  {:>12}  {:>8}  {:>6}  {:>6}"
+_GROUP = "  {:>7}  {:>6}  {:>6}  {:>6}"
+
+
+def nccl_table(result: BenchResult, factor: float, list_ranks: bool) -> Iterator[str]:
+    """`factor` is shown in the header as the step between sizes."""
+    program = _COLUMNS[result.collective][0]
+    sizes = [row.bytes for row in result.rows]
+    yield (
+        f"# Simulated by simflow: one group of {result.gpus} x {result.gpu_type}, spanning "
+        f"{counted(result.servers, 'server')}"
+    )
+    yield f"# Collective test starting: {program}"
+    yield (
+        f"# nThread 1 nGpus 1 minBytes {min(sizes)} maxBytes {max(sizes)} step: {factor:g}(factor) "
+        "warmup iters: 0 iters: 1 agg iters: 1 validation: 1 graph: 0"
+    )
+    yield "#"
+    if list_ranks:
+        yield from _rank_lines(result)
+    yield f"#{'out-of-place':>75}{'in-place':>31}"
+    for prefix, group in (
+        (("size", "count", "type", "redop", "root"), ("time", "algbw", "busbw", "#wrong")),
+        (("(B)", "(elements)", "", "", ""), ("(us)", "(GB/s)", "(GB/s)", "")),
+    ):
+        yield "#" + (_PREFIX.format(*prefix) + 2 * _GROUP.format(*group))[1:].rstrip()
+    yield from (_row(result, row) for row in result.rows)
+    yield "# Out of bounds values : 0 OK"
+    yield f"# Avg bus bandwidth    : {fmean(row.busbw_gbs for row in result.rows):g}"
+    yield "#"
+    yield f"# Collective test concluded: {program}"
+    yield "#"
+    yield from (f"# {line}" for line in limits_by_size(result.rows))
+
+
+def _rank_lines(result: BenchResult) -> Iterator[str]:
+    yield "# Using devices"
+    for rank in range(result.gpus):
+        server, device = divmod(rank, result.gpus_per_server)
+        yield (
+            f"#  Rank {rank:2} Group  0 Pid {rank + 1:6} on {f'server{server}':>10} "
+            f"device {device:2} [0000:{device:02x}:00] {result.gpu_type}"
+        )
+    yield "#"
+
+
+def _row(result: BenchResult, row: BenchRow) -> str:
+    collective = result.collective
+    _, reduction, root = _COLUMNS[collective]
+    count = row.bytes // _ELEMENT_BYTES // (result.gpus if collective.splits_buffer else 1)
+    decimals = 2 if row.time_us < 1e4 else 1 if row.time_us < 1e5 else 0
+    figures = (f"{row.time_us:.{decimals}f}", f"{row.algbw_gbs:.2f}", f"{row.busbw_gbs:.2f}")
+    # nccl-tests cannot check these two in place, and parsers tell them from the others by that.
+    in_place = "N/A" if collective in (Collective.ALLTOALL, Collective.SENDRECV) else 0
+    prefix = _PREFIX.format(row.bytes, count, "float", reduction, root)
+    return prefix + _GROUP.format(*figures, 0) + _GROUP.format(*figures, in_place)

@@ -1,0 +1,137 @@
+"""Results as text for people."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import TYPE_CHECKING
+
+from simflow.report.table import printable, table
+from simflow.results.collectives import BenchRow, OpResult, RunResult
+from simflow.results.comparison import ComparedRun, ComparedSize
+from simflow.topology.summary import FabricSummary
+from simflow.units import counted, format_size, format_speed, format_time
+
+if TYPE_CHECKING:
+    from simflow.results.flows import FlowsResult
+
+_MOST_OP_ROWS = 40
+_MOST_FLOW_ROWS = 50
+_MOST_SPEEDS = 4
+
+
+def fabric_text(summary: FabricSummary) -> list[str]:
+    speeds = [format_speed(gbps) for gbps in summary.nic_gbps]
+    shown = " or ".join(speeds) if len(speeds) <= _MOST_SPEEDS else f"{speeds[0]} to {speeds[-1]}"
+    inside = {"switch": "NVSwitch", "mesh": "direct links", "pcie": "PCIe"}[summary.intra]
+    if summary.nvlink_domain > summary.gpus_per_server:
+        inside += f", in domains of {summary.nvlink_domain} GPUs"
+    per_tier = " + ".join(f"{count:,}" for count in summary.switches_per_tier)
+    servers = f"{counted(summary.servers, 'server')} of {summary.gpus_per_server}"
+    rows = {
+        "GPUs": f"{summary.gpus:,} x {summary.gpu_type}, in {servers}",
+        "In a server": inside,
+        "NICs": f"{summary.nics:,} x {shown} {summary.nic_kind}" if summary.nics else "none",
+        "Switches": f"{summary.switches:,} in {counted(summary.tiers, 'tier')}"
+        + (f" ({per_tier})" if summary.tiers > 1 else ""),
+        "Links": f"{summary.links:,}",
+        "Oversubscription": f"{summary.oversubscription:.3g}:1",
+    }
+    return [
+        printable(summary.path or ""),
+        *(f"  {name:<18}{value}" for name, value in rows.items()),
+    ]
+
+
+def run_text(result: RunResult) -> list[str]:
+    """One line a collective; in a long workload, one line for those that are alike."""
+    alike: dict[object, list[OpResult]] = {}
+    for index, op in enumerate(result.ops):
+        key = (op.phase, op.collective, op.group, op.bytes)
+        alike.setdefault(key if len(result.ops) > _MOST_OP_ROWS else index, []).append(op)
+    header = ["name", "phase", "collective", "groups x ranks", ">servers", ">size", ">time (us)"]
+    header += [">wait (us)", ">algbw", ">busbw", "algorithm", "limited by"]
+    lines = table(header, (_op_row(ops) for ops in alike.values())) if alike else []
+    if len(alike) < len(result.ops):
+        lines.append("Alike collectives (x N) show their slowest; -o and --json list each.")
+    network_bytes = sum(op.network_bytes for op in result.ops)
+    return [
+        *lines,
+        f"Total {format_time(result.total_us)} on {counted(result.gpus, 'GPU')}, of which compute "
+        f"{format_time(result.compute_us)}. NICs sent {format_size(network_bytes)}. "
+        "Bandwidths are GB/s.",
+    ]
+
+
+def _op_row(ops: Sequence[OpResult]) -> tuple[str, ...]:
+    op = max(ops, key=lambda each: each.time_us)
+    return (
+        printable(op.name) + (f" (x {len(ops)})" if ops[1:] else ""),
+        op.phase,
+        op.collective,
+        f"{op.groups} x {op.group} {op.group_size}",
+        str(op.servers_spanned),
+        format_size(op.bytes),
+        f"{op.time_us:.2f}",
+        f"{op.wait_us:.2f}",
+        f"{op.algbw_gbs:.2f}",
+        f"{op.busbw_gbs:.2f}",
+        f"{op.algorithm} x {op.channels}" if op.channels > 1 else op.algorithm,
+        op.bottleneck,
+    )
+
+
+def limits_by_size(rows: Sequence[BenchRow] | Sequence[ComparedSize]) -> list[str]:
+    """The algorithm and what limits it, for each run of sizes that share them."""
+    ranges = []
+    sending = (row for row in rows if row.bytes)
+    for (algorithm, protocol, limit), same in groupby(
+        sending, lambda row: (row.algorithm, row.protocol, row.bottleneck.partition(";")[0])
+    ):
+        sizes = [format_size(row.bytes) for row in same]
+        span = sizes[0] if len(sizes) == 1 else f"{sizes[0]} to {sizes[-1]}"
+        ranges.append((span, algorithm, protocol, limit))
+    return table(("sizes", "algorithm", "protocol", "limited by"), ranges)
+
+
+def compared_run_text(run: ComparedRun) -> list[str]:
+    place = printable(run.path) + (f", line {run.line}" if (run.line or 1) > 1 else "")
+    groups = f", in groups of {run.group_size}" if run.group_size < run.gpus else ""
+    header = (">size", ">measured us", ">simulated us", ">error", ">measured busbw")
+    rows = (
+        (
+            format_size(row.bytes),
+            f"{row.measured_us:.1f}",
+            f"{row.simulated_us:.1f}",
+            f"{row.error:+.0%}",
+            f"{row.measured_busbw_gbs:.2f}",
+            f"{row.simulated_busbw_gbs:.2f}",
+        )
+        for row in run.rows
+    )
+    return [
+        f"{place}: {run.collective} on {run.gpus:,} x {run.gpu_type} in "
+        f"{counted(run.servers, 'server')}{groups}",
+        *(f"  - {printable(assumption)}" for assumption in run.assumptions),
+        "",
+        *table((*header, ">simulated busbw"), rows),
+        "",
+        *limits_by_size(run.rows),
+        "",
+        f"Median error {run.median_abs_error:.1%} over {counted(len(run.rows), 'size')}. "
+        "Bandwidths are GB/s.",
+    ]
+
+
+def flows_text(result: "FlowsResult") -> list[str]:
+    flows = result.flows
+    shown = flows.head(_MOST_FLOW_ROWS).itertuples(index=False)
+    rows = (
+        (str(src), str(dst), f"{size:.0f}", f"{start_us:.3f}", f"{finish_us:.3f}", link)
+        for src, dst, size, start_us, finish_us, link in shown
+    )
+    lines = table((">src", ">dst", ">bytes", ">start_us", ">finish_us", "limited by"), rows)
+    if len(flows) > _MOST_FLOW_ROWS:
+        lines.append(f"... and {len(flows) - _MOST_FLOW_ROWS:,} more; -o and --json list them all.")
+    return [
+        *lines,
+        f"{counted(len(flows), 'flow')}; the last ends at {format_time(result.total_us)}.",
+    ]

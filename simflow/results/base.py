@@ -1,0 +1,20 @@
+"""What all results have in common."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from pydantic import BaseModel, ConfigDict
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Result(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True, arbitrary_types_allowed=True)
+
+
+def frame_of(rows: Sequence[Result], row_type: type[Result]) -> "pd.DataFrame":
+    import pandas as pd
+
+    columns = list(row_type.model_fields)
+    return pd.DataFrame([row.model_dump(mode="json") for row in rows], columns=columns)

@@ -1,0 +1,139 @@
+"""Finds the links that connections load."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from simflow.errors import InputError
+from simflow.names import Routing
+from simflow.routing.planes import network_graph, nics_of_gpus, nvlink_graph
+from simflow.topology.connectivity import no_route
+from simflow.topology.fabric import Fabric
+from simflow.topology.links import links_of
+from simflow_native import connections as native
+from simflow_native.all_pairs import AllPairs, route_all_pairs
+from simflow_native.connections import ANY_NIC, NO_ROUTE, Connections, Routes
+from simflow_native.jit import Ints
+from simflow_native.paths import new_link_loads, new_walker
+
+MAX_ROUTE_ENTRIES = 1 << 27
+_CONNECTIONS_PER_CALL = 1 << 20  # Python gets control back this often, for progress and Ctrl-C.
+
+
+def connect(
+    source: ArrayLike,
+    destination: ArrayLike,
+    source_nic: ArrayLike = ANY_NIC,
+    destination_nic: ArrayLike = ANY_NIC,
+    queue_pair: ArrayLike = 0,
+    load: ArrayLike = 1.0,
+) -> Connections:
+    """Connections from arrays that broadcast against each other."""
+    *ids, loads = np.broadcast_arrays(
+        source, destination, source_nic, destination_nic, queue_pair, load
+    )
+    flat: list[Ints] = [array.astype(np.int32, order="C").ravel() for array in ids]
+    return Connections(*flat[:5], load=loads.astype(np.float64, order="C").ravel())  # type: ignore[misc]
+
+
+class Router:
+    """Shortest paths over a fabric.
+
+    GPUs never forward on their own. With `gpus_relay`, a collective library may hand data to
+    another GPU of the same NVLink domain, to use its NIC or to cross a partial mesh.
+    """
+
+    def __init__(
+        self,
+        fabric: Fabric,
+        routing: Routing,
+        seed: int,
+        gpus_relay: bool,
+        on_progress: Callable[[float], None] = lambda fraction: None,
+    ) -> None:
+        self.fabric = fabric
+        self.links = links_of(fabric)
+        self.nvlink = nvlink_graph(fabric, self.links, gpus_relay)
+        self.domain = self.nvlink.component[: fabric.gpus]
+        """Each GPU's NVLink domain, named by its lowest GPU."""
+        self.nics = nics_of_gpus(fabric, self.links, self.nvlink.component, gpus_relay)
+        self.network = network_graph(fabric, self.links, self.nics)
+        self._on_progress = on_progress
+        self._native = native.Router(
+            new_walker(self.nvlink),
+            new_walker(self.network),
+            self.nics,
+            new_link_loads(self.links.latency_us),
+            routing is Routing.ADAPTIVE,
+            np.uint64(seed),
+        )
+
+    def route(self, connections: Connections) -> Routes:
+        """One route a connection."""
+        count, done = len(connections.source), 0
+        routes = _empty_routes(count, 3 * count)
+        while done < count:
+            last = min(count, done + _CONNECTIONS_PER_CALL)
+            done = native.route_connections(self._native, connections, routes, done, last)
+            if done < last:
+                routes = _grown(routes)
+            self._on_progress(done / count)
+        for stuck in np.flatnonzero(routes.latency == NO_ROUTE)[:1]:
+            raise self.no_route(connections.source[stuck], connections.destination[stuck])
+        return _trimmed(routes)
+
+    def route_all_pairs(self, members: Ints, sender: Ints) -> Routes:
+        """One route for each row of `members`: the sum of the routes between all its pairs.
+
+        sender[g, i] is the GPU whose NIC takes g's traffic to GPUs of index i in their server.
+        """
+        first_nic = self.nics.first_nic[members]
+        leaf = np.append(self.links.head[self.nics.nic], 0)[first_nic]
+        pairs = AllPairs(
+            members,
+            np.take_along_axis(members, np.argsort(leaf, axis=1, kind="stable"), axis=1),
+            sender,
+            np.zeros(sender.shape),
+            np.zeros((len(members), 2)),
+            np.full(2, -1, np.int64),
+        )
+        routes, done = _empty_routes(len(members), 4 * members.size + len(self.links.head)), 0
+        while done < members.size:
+            done = route_all_pairs(self._native, pairs, routes, done)
+            if pairs.stuck[0] >= 0:
+                self._native.loads.load[:] = self._native.loads.loaded_count[:] = 0
+                raise self.no_route(*pairs.stuck)
+            if routes.first_entry.max() > len(routes.link):
+                routes = _grown(routes)
+            self._on_progress(done / members.size)
+        return _trimmed(routes._replace(latency=pairs.longest.max(axis=1)))
+
+    def no_route(self, one: int, other: int) -> InputError:
+        return no_route(self.fabric, self.links, int(one), int(other))
+
+
+def _empty_routes(count: int, entries: int) -> Routes:
+    return Routes(
+        np.zeros(count + 1, np.int64),
+        np.empty(entries, np.int32),
+        np.empty(entries),
+        np.empty(count),
+    )
+
+
+def _grown(routes: Routes) -> Routes:
+    if len(routes.link) >= MAX_ROUTE_ENTRIES:
+        raise InputError(
+            f"these routes cross links more than {MAX_ROUTE_ENTRIES:,} times, which is the limit",
+            "Use --routing ecmp, which gives each connection one path, or a smaller case",
+        )
+    entries = min(2 * len(routes.link), MAX_ROUTE_ENTRIES)
+    return routes._replace(
+        link=np.resize(routes.link, entries), load=np.resize(routes.load, entries)
+    )
+
+
+def _trimmed(routes: Routes) -> Routes:
+    entries = routes.first_entry[-1]
+    return routes._replace(link=routes.link[:entries], load=routes.load[:entries])

@@ -1,0 +1,62 @@
+"""Which GPUs can reach which, and how to say so."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from simflow.errors import InputError
+from simflow.topology.fabric import Fabric
+from simflow.topology.links import Links, Tier
+
+_MOST_RANGES_SHOWN = 6
+
+
+def components(node_count: int, a: NDArray[np.int32], b: NDArray[np.int32]) -> NDArray[np.int32]:
+    """The lowest node of each node's connected component, where a[i] is joined to b[i]."""
+    root = np.arange(node_count, dtype=np.int32)
+    while len(a):
+        np.minimum.at(root, np.maximum(a, b), np.minimum(a, b))
+        while not np.array_equal(root, above := root[root]):
+            root = above
+        apart = root[a] != root[b]
+        a, b = root[a[apart]], root[b[apart]]
+    return root
+
+
+def name_gpus(gpus: NDArray[np.integer]) -> str:
+    """`GPU 3`, or `GPUs 0-7, 16`, for sorted ids."""
+    breaks = np.flatnonzero(np.diff(gpus) != 1)
+    firsts, lasts = gpus[np.r_[0, breaks + 1]], gpus[np.r_[breaks, -1]]
+    shown = zip(firsts[:_MOST_RANGES_SHOWN], lasts, strict=False)
+    text = ", ".join(f"{first}" if first == last else f"{first}-{last}" for first, last in shown)
+    if len(firsts) > _MOST_RANGES_SHOWN:
+        text += f", ... ({len(gpus):,} in all)"
+    return f"GPU {text}" if len(gpus) == 1 else f"GPUs {text}"
+
+
+def check_connected(fabric: Fabric, links: Links) -> None:
+    island = _islands(fabric, links)
+    if island.any():
+        raise no_route(fabric, links, 0, int(np.argmax(island > 0)))
+
+
+def no_route(fabric: Fabric, links: Links, one: int, other: int) -> InputError:
+    """The error for two GPUs that have no route, with the likeliest cause."""
+    low, high = sorted((one, other))
+    island = _islands(fabric, links)
+    fix = "Add the missing links"
+    for gpu in (low, high):
+        if not (fabric.cables.ends == gpu).any():
+            return InputError(f"GPU {gpu} has no links", fix, fabric.path)
+    if island[low] != island[high]:
+        near, far = (name_gpus(np.flatnonzero(island == island[gpu])) for gpu in (low, high))
+        return InputError(f"{far} cannot reach {near}", fix, fabric.path)
+    cause = f"GPU {high} can reach GPU {low} only through another GPU, and GPUs do not forward"
+    for gpu in (low, high):
+        if (links.tier == Tier.NIC).any() and gpu not in links.nic_user:
+            cause = f"GPU {gpu} has no NIC, so it cannot reach GPU {low + high - gpu}"
+    return InputError(cause, fix, fabric.path)
+
+
+def _islands(fabric: Fabric, links: Links) -> NDArray[np.int32]:
+    ends = np.concatenate([fabric.cables.ends, links.head.reshape(-1, 2)])
+    return components(len(fabric.node_kind), ends[:, 0], ends[:, 1])[: fabric.gpus]

@@ -1,0 +1,50 @@
+"""A fabric as a networkx graph."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from simflow.files import StrPath, atomic_write
+from simflow.topology.fabric import Fabric, NodeKind
+from simflow.topology.links import Tier, links_of
+from simflow.topology.summary import switch_tiers
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+
+def to_networkx(fabric: Fabric) -> "nx.MultiGraph[int]":
+    """The nodes and links of the fabric's SimAI file.
+
+    Nodes have `kind` (gpu, nvswitch or switch) and `tier`, and GPUs `server`. Edges have `gbps` and
+    `latency_us`. An edge from a GPU to a switch also has `nic`, a number that GPUs which share a
+    NIC have in common; `gbps` is then the GPU's share.
+    """
+    import networkx as nx
+
+    links, cables = links_of(fabric), fabric.cables
+    graph: nx.MultiGraph[int] = nx.MultiGraph(
+        gpu_type=fabric.gpu_type.name,
+        nic_kind=str(fabric.nic_kind),
+        nvlink_domain=fabric.nvlink_domain or fabric.gpus_per_server,
+    )
+    for node, tier in enumerate(switch_tiers(fabric, links).tolist()):
+        kind = NodeKind(fabric.node_kind[node])
+        server = {"server": node // fabric.gpus_per_server} if kind is NodeKind.GPU else {}
+        graph.add_node(node, kind=kind.name.lower(), tier=tier, **server)
+    nic_cables = np.flatnonzero(np.isin(links.tier[::2], (Tier.NIC, Tier.FOLDED)))
+    nic_cables = nic_cables[np.argsort(cables.ends[nic_cables].min(1), kind="stable")]
+    numbers = np.unique(links.nic, return_inverse=True)[1]
+    nic_of_cable = dict(zip(nic_cables.tolist(), numbers.tolist(), strict=True))
+    rows = zip(cables.ends.tolist(), cables.gbps.tolist(), cables.latency_us.tolist(), strict=True)
+    for cable, ((a, b), gbps, latency_us) in enumerate(rows):
+        nic = {"nic": nic_of_cable[cable]} if cable in nic_of_cable else {}
+        graph.add_edge(a, b, cable, gbps=gbps, latency_us=latency_us, **nic)
+    return graph
+
+
+def write_graphml(fabric: Fabric, path: StrPath) -> None:
+    import networkx as nx
+
+    with atomic_write(path) as file:
+        file.writelines(f"{line}\n" for line in nx.generate_graphml(to_networkx(fabric)))

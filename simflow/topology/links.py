@@ -1,0 +1,90 @@
+"""A fabric's directed links, with shared NICs and NVLink domains applied."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+from numpy.typing import NDArray
+
+from simflow.names import Intra
+from simflow.topology.fabric import Fabric, NodeKind
+
+
+class Tier(IntEnum):
+    INTRA = 0
+    """Among GPUs and NVSwitches."""
+    NIC = 1
+    UPLINK = 2
+    """From a network switch to another switch."""
+    FOLDED = 3
+    """A GPU's share of a NIC, counted in the link of the NIC's first GPU."""
+
+
+@dataclass(frozen=True, eq=False)
+class Links:
+    """Cable c is link 2c, from its first end, and link 2c + 1 back."""
+
+    head: NDArray[np.int32]
+    """The node that each link leads to. One NVSwitch stands for all those of an NVLink domain."""
+    gbps: NDArray[np.float64]
+    latency_us: NDArray[np.float64]
+    tier: NDArray[np.int8]
+    nic_user: NDArray[np.int32]
+    """GPU nic_user[i] is attached to the NIC whose link to its switch is nic[i]. Sorted."""
+    nic: NDArray[np.int32]
+
+    @property
+    def tail(self) -> NDArray[np.int32]:
+        return self.head.reshape(-1, 2)[:, ::-1].ravel()
+
+
+def links_of(fabric: Fabric) -> Links:
+    ends, gbps = fabric.cables.ends, fabric.cables.gbps.copy()
+    kinds = fabric.node_kind[ends]
+    to_network, from_gpu = (kinds == NodeKind.SWITCH).any(1), (kinds == NodeKind.GPU).any(1)
+    tier = np.select([~to_network, from_gpu], [Tier.INTRA, Tier.NIC], Tier.UPLINK).astype(np.int8)
+    nic_cables = np.flatnonzero(tier == Tier.NIC)
+    nic_cables = nic_cables[np.argsort(ends[nic_cables].min(1), kind="stable")]
+    users, switches = ends[nic_cables].min(1), ends[nic_cables].max(1)
+    if fabric.shared_nics_per_server:
+        nic_number = (
+            users.astype(np.int64) * fabric.shared_nics_per_server // fabric.gpus_per_server
+        )
+        port = nic_number * len(fabric.node_kind) + switches
+        _, first, nic = np.unique(port, return_index=True, return_inverse=True)
+        # Rounded, so that three thirds of a NIC are exactly its speed.
+        gbps[nic_cables[first]] = np.bincount(nic, gbps[nic_cables]).round(9)
+        tier[nic_cables] = Tier.FOLDED
+        nic_cables = nic_cables[first][nic]
+        tier[nic_cables] = Tier.NIC
+    return Links(
+        head=_domain_switches(fabric, tier)[ends[:, ::-1].ravel()],
+        gbps=gbps.repeat(2),
+        latency_us=fabric.cables.latency_us.repeat(2),
+        tier=tier.repeat(2),
+        nic_user=users,
+        nic=(2 * nic_cables + (ends[nic_cables, 0] >= fabric.gpus)).astype(np.int32),
+    )
+
+
+def _domain_switches(fabric: Fabric, tier: NDArray[np.int8]) -> NDArray[np.int32]:
+    """The node that stands for each node."""
+    stand_in = np.arange(len(fabric.node_kind), dtype=np.int32)
+    if fabric.nvlink_domain:
+        low, high = np.sort(fabric.cables.ends[tier == Tier.INTRA], axis=1).T
+        to_switch = (low < fabric.gpus) & (high >= fabric.gpus)
+        domain, switch = low[to_switch] // fabric.nvlink_domain, high[to_switch]
+        lowest = np.full(fabric.gpus, len(stand_in), np.int32)
+        np.minimum.at(lowest, domain, switch)
+        stand_in[switch] = lowest[domain]
+    return stand_in
+
+
+def describe_link(fabric: Fabric, links: Links, link: int) -> str:
+    """`NIC link 11-18 (GPU 11 to switch 18, 100Gbps)`, with the node ids of the topology file."""
+    ends = fabric.cables.ends[link // 2]
+    pcie = fabric.intra is Intra.PCIE
+    nouns = ("GPU", "PCIe switch" if pcie else "NVSwitch", "switch")
+    tail, head = (f"{nouns[fabric.node_kind[end]]} {end}" for end in ends[:: -1 if link % 2 else 1])
+    kind = ("PCIe link" if pcie else "NVLink", "NIC link", "switch link")[links.tier[link]]
+    return f"{kind} {ends[0]}-{ends[1]} ({tail} to {head}, {links.gbps[link]:g}Gbps)"

@@ -1,0 +1,127 @@
+"""The options that describe a fabric, and their defaults."""
+
+from dataclasses import dataclass
+from os import PathLike
+from typing import TypedDict
+
+from pydantic import Field
+
+from simflow.errors import InputError
+from simflow.hardware.gpus import (
+    DEFAULT_GPU_TYPE,
+    MAX_GPUS_PER_SERVER,
+    MAX_NICS_PER_SERVER,
+    GpuType,
+    load_gpu_type,
+)
+from simflow.hardware.validation import Record, SpeedGbps
+from simflow.names import Family, Intra, NicKind
+from simflow.topology.fabric import MAX_GPUS
+from simflow.units import counted
+
+
+class FabricOptions(TypedDict, total=False):
+    """What is left out or None comes from the GPU type's usual server.
+
+    Speeds are Gbps, or text such as `50GB/s`.
+    """
+
+    gpu_type: str | PathLike[str] | None
+    gpus_per_server: int | None
+    nics_per_server: int | None
+    nic: float | str | None
+    nic_kind: str | None
+    nvlink: float | str | None
+    intra: str | None
+    nvlink_domain: int | None
+    switch_ports: int | None
+    oversubscription: float | None
+    family: str | None
+
+
+class _Given(Record):
+    gpus: int = Field(ge=1, le=MAX_GPUS)
+    gpus_per_server: int | None = Field(None, ge=1, le=MAX_GPUS_PER_SERVER)
+    nics_per_server: int | None = Field(None, ge=1, le=MAX_NICS_PER_SERVER)
+    nic: SpeedGbps | None = None
+    nic_kind: NicKind | None = None
+    nvlink: SpeedGbps | None = None
+    intra: Intra | None = None
+    nvlink_domain: int | None = Field(None, ge=1, le=MAX_GPUS)
+    switch_ports: int = Field(128, ge=2, le=MAX_GPUS)
+    oversubscription: float = Field(1.0, ge=1, le=MAX_GPUS)
+    family: Family = Family.RAIL
+
+
+@dataclass(frozen=True)
+class Design:
+    """Fabric options with every default filled in."""
+
+    gpus: int
+    gpu_type: GpuType
+    gpus_per_server: int
+    nics_per_server: int
+    nic_gbps: float
+    nic_kind: NicKind
+    intra: Intra
+    intra_link_gbps: float
+    """Of one link: to the server's switch, or to one peer in a mesh."""
+    nvlink_domain: int
+    switch_ports: int
+    oversubscription: float
+    family: Family
+
+    @property
+    def servers(self) -> int:
+        return self.gpus // self.gpus_per_server
+
+
+def design_of(gpus: int, options: FabricOptions, fill_servers: bool = False) -> Design:
+    """Check the options. `fill_servers` rounds `gpus` up to whole servers instead of refusing."""
+    values = {name: value for name, value in options.items() if value is not None}
+    gpu = load_gpu_type(str(values.pop("gpu_type", DEFAULT_GPU_TYPE)))
+    given = _Given(gpus=gpus, **values)
+    server_size = given.gpus_per_server or gpu.gpus_per_server
+    gpus_per_server = min(server_size, given.gpus)
+    whole_servers = -(-given.gpus // gpus_per_server) * gpus_per_server
+    if whole_servers != given.gpus and not fill_servers:
+        raise InputError(
+            f"{given.gpus:,} GPUs do not fill servers of {gpus_per_server}",
+            f"Use {whole_servers - gpus_per_server} or {whole_servers}, or set --gpus-per-server",
+        )
+    intra = given.intra or gpu.intra
+    gbps = given.nvlink or (gpu.pcie if intra is Intra.PCIE else gpu.nvlink)
+    usual_nics = max(1, gpu.nics_per_server * gpus_per_server // gpu.gpus_per_server)
+    return Design(
+        gpus=whole_servers,
+        gpu_type=gpu,
+        gpus_per_server=gpus_per_server,
+        nics_per_server=given.nics_per_server or usual_nics,
+        nic_gbps=given.nic or gpu.nic,
+        nic_kind=given.nic_kind or gpu.nic_kind,
+        intra=intra,
+        # A mesh is wired for the whole server, however few of its GPUs take part.
+        intra_link_gbps=gbps / max(1, server_size - 1) if intra is Intra.MESH else gbps,
+        nvlink_domain=_nvlink_domain(given, gpu, intra, gpus_per_server),
+        switch_ports=given.switch_ports,
+        oversubscription=given.oversubscription,
+        family=given.family,
+    )
+
+
+def _nvlink_domain(given: _Given, gpu: GpuType, intra: Intra, gpus_per_server: int) -> int:
+    domain = given.nvlink_domain
+    if domain is None:
+        usual = (gpu.nvlink_domain or 0) if intra is Intra.SWITCH else 0
+        return max(1, usual // max(gpu.gpus_per_server, gpus_per_server)) * gpus_per_server
+    if domain >= given.gpus == gpus_per_server:
+        return gpus_per_server
+    if domain % gpus_per_server:
+        raise InputError(
+            f"an NVLink domain of {counted(domain, 'GPU')} is not whole servers of "
+            f"{gpus_per_server}",
+            f"Make --nvlink-domain a multiple of {gpus_per_server}",
+        )
+    if domain > gpus_per_server and intra is not Intra.SWITCH:
+        raise InputError(f"--intra {intra} cannot span servers", "Drop --nvlink-domain")
+    return domain

@@ -1,0 +1,51 @@
+"""Lists of bare transfers."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from simflow.errors import InputError, quoted
+from simflow.units import MAX_SIZE_BYTES
+
+MAX_FLOWS = 20_000_000
+MAX_START_US = 1e12
+COLUMNS = ("src", "dst", "bytes", "start_us")
+
+
+@dataclass(frozen=True, eq=False)
+class FlowList:
+    source: NDArray[np.int32]
+    destination: NDArray[np.int32]
+    size_bytes: NDArray[np.float64]
+    start_us: NDArray[np.float64]
+
+
+def checked_flows(table: pd.DataFrame, gpus: int, path: str | None = None) -> FlowList:
+    """The flows of a table. `start_us` may be left out. With `path`, its index is line numbers."""
+    table = table if "start_us" in table else table.assign(start_us=0.0)
+    for name in COLUMNS:
+        if name not in table:
+            raise InputError(f"there is no {name} column", f"Give {','.join(COLUMNS)}", path)
+    if not 0 < len(table) <= MAX_FLOWS:
+        raise InputError(f"there are {len(table):,} flows", f"Give 1 to {MAX_FLOWS:,}", path)
+
+    def column(name: str, highest: float, whole: bool, fix: str) -> NDArray[np.float64]:
+        values = pd.to_numeric(table[name], errors="coerce").to_numpy(np.float64, copy=True)
+        good = (values >= 0) & (values <= highest) & ((values == np.floor(values)) | (not whole))
+        if good.all():
+            return values
+        row = int(np.argmin(good))
+        cause = f"{name} is {quoted(str(table[name].iloc[row]).removesuffix('.0'))}"
+        if path is None:
+            raise InputError(f"in row {table.index[row]}, {cause}", fix)
+        raise InputError(cause, fix, path, int(table.index[row]))
+
+    gpu_fix = f"The fabric's GPUs are 0-{gpus - 1}"
+    return FlowList(
+        column("src", gpus - 1, True, gpu_fix).astype(np.int32),
+        column("dst", gpus - 1, True, gpu_fix).astype(np.int32),
+        column("bytes", MAX_SIZE_BYTES, False, "Sizes run from 0 to 1 PiB"),
+        column("start_us", MAX_START_US, False, f"Start times run from 0 to {MAX_START_US:g}"),
+    )
