@@ -1,19 +1,21 @@
 """Tables with the columns `bytes` and `time_us`, typed by hand or saved by a spreadsheet."""
 
-import csv
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from simflow.errors import InputError, located, quoted
 from simflow.measure.assembly import nothing_to_compare, with_warnings
-from simflow.measure.csv_numbers import find_decimal_mark, is_rounded_size, read_size, read_time_us
+from simflow.measure.csv_numbers import is_rounded_size, read_size, read_time_us
 from simflow.measure.identify import is_simulated
-from simflow.measure.limits import MAX_GPUS, MAX_LINE_CHARACTERS, MAX_ROWS, MAX_RUNS, check_count
+from simflow.measure.limits import MAX_GPUS, MAX_ROWS, MAX_RUNS, check_count
 from simflow.measure.measurement import MeasuredSize, Measurement
 from simflow.measure.sweeps import best_times
 from simflow.names import Collective, folded
+from simflow.tables.header import are_units, first_header, letters, top_lines
+from simflow.tables.numbers import find_decimal_mark
+from simflow.tables.rows import DELIMITERS, Header, Rows, check_width
 
 FABRIC_KEYS = (
     "gpu_type",
@@ -25,25 +27,15 @@ FABRIC_KEYS = (
     "intra",
     "nvlink_domain",
 )
-MAX_LINES_ABOVE_HEADER = 1000
 
 _RUN_KEYS = ("collective", "gpus")
 _NUMBER_COLUMNS = ("bytes", "time_us", "time_inplace_us")
 _COMMENT_KEYS = {folded(key): key for key in (*_RUN_KEYS, *FABRIC_KEYS)}
 _COLUMNS = {folded(name): name for name in (*_NUMBER_COLUMNS, *_RUN_KEYS)}
-_DELIMITERS = ",;\t|"
-# A comment or a Markdown fence, but not a spreadsheet's error such as #REF! in the first cell.
-_COMMENT = re.compile(r'\s*+(?:```|"?#(?!N/A|[A-Z/0]{3,6}[!?]))')
 _STATEMENT = re.compile(r'\s*+"?#++([\w\s-]{1,40}+)[:=](.*)')
 _CATALOGUE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9 _-]{0,63}")
 _GPU_COUNT = re.compile(r"(\d{1,7}|\d{1,3}[, ]\d{3})(?:[.,]00?)?", re.ASCII)
-_UNITS = {"", "b", "byte", "bytes", "us", "usec", "microseconds"}
 _NO_VALUE = ("", "-", "n/a", "na", "#n/a", "null", "none")
-
-
-class Header(NamedTuple):
-    line: int
-    delimiter: str
 
 
 class _Stated(NamedTuple):
@@ -72,14 +64,8 @@ class _RunKey(NamedTuple):
 
 def find_header(text: str) -> Header | None:
     """The line that names both `bytes` and `time_us`, if the text starts like such a table."""
-    lines = text.split("\n", MAX_LINES_ABOVE_HEADER)[:MAX_LINES_ABOVE_HEADER]
-    for number, line in enumerate(lines, start=1):
-        if len(line) > MAX_LINE_CHARACTERS or "bytes" not in line.lower():
-            continue
-        for delimiter in _DELIMITERS:
-            if _is_header(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))):
-                return Header(number, delimiter)
-    return None
+    lines = ((number, line) for number, line in top_lines(text) if "bytes" in line.lower())
+    return first_header(lines, _is_header)
 
 
 def read_csv_table(
@@ -110,17 +96,11 @@ def read_csv_table(
 
 
 def _column_name(cell: str) -> str | None:
-    """`Time (µs)` is `time_us` too."""
-    return _COLUMNS.get(_letters(cell))
-
-
-def _letters(cell: str) -> str:
-    return re.sub(r"[\W_]", "", cell.lower().replace("\u00b5", "u").replace("\u03bc", "u"))
+    return _COLUMNS.get(letters(cell))
 
 
 def _holds_only_units(cells: dict[str, str]) -> bool:
-    """Other units, such as ms, contradict the column names and so stay an error."""
-    return all(_letters(cells.get(name, "")) in _UNITS for name in _NUMBER_COLUMNS)
+    return are_units(cells.get(name, "") for name in _NUMBER_COLUMNS)
 
 
 def _is_header(cells: Sequence[str]) -> bool:
@@ -131,73 +111,42 @@ class _TableReader:
     """Parts the comments from the rows, and gives each row the comments that apply to it."""
 
     def __init__(self, text: str, header: Header) -> None:
-        self.lines = text.split("\n")
-        self.header = header
-        self.line = 0
+        self.rows = Rows(text, header, self._read_comment)
+        self.delimiter = header.delimiter
         self.comments: dict[str, _Stated] = {}
         self.restated: set[str] = set()
         self.names: list[str | None] = []
 
     def records(self) -> list[_Record]:
         records: list[_Record] = []
-        for cells in self._rows():
+        for _, cells in self.rows:
             if not self.names or (not cells[0].isdigit() and _is_header(cells)):
                 self._set_names(cells)
             elif records or not _holds_only_units(self._by_name(cells)):
-                records.append(_Record(self.line, self._by_name(cells), self.comments))
-                check_count(len(records), MAX_ROWS, "rows", self.line)
+                records.append(_Record(self.rows.line, self._by_name(cells), self.comments))
+                check_count(len(records), MAX_ROWS, "rows", self.rows.line)
         # What is stated only once holds for the whole file, wherever it stands.
         everywhere = {key: self.comments[key] for key in self.comments.keys() - self.restated}
         return [record._replace(comments=everywhere | record.comments) for record in records]
-
-    def _rows(self) -> Iterator[list[str]]:
-        delimiter = self.header.delimiter
-        last_line = self.header.line - 1
-        try:
-            for cells in csv.reader(self._table(), delimiter=delimiter, skipinitialspace=True):
-                if self.line > len(self.lines) and cells:
-                    raise csv.Error("a quote is never closed")
-                last_line = self.line
-                cells = [cell.strip() for cell in cells]
-                if any(cells):
-                    yield cells
-        except csv.Error as error:
-            cause = f"this is not valid CSV ({error})"
-            raise InputError(cause, "Check the quotes", line=last_line + 1) from None
-
-    def _table(self) -> Iterator[str]:
-        # The extra last line ends up inside a cell if a quote is left open.
-        for number, line in enumerate([*self.lines, ""], start=1):
-            self.line = number
-            if self.line != self.header.line and _COMMENT.match(line):
-                self._read_comment(line)
-            elif self.line >= self.header.line:
-                yield line + "\n"
 
     def _read_comment(self, line: str) -> None:
         match = _STATEMENT.match(line)
         key = _COMMENT_KEYS.get(folded(match[1]).replace(" ", "")) if match else None
         # A spreadsheet pads a comment with delimiters, and may quote it.
-        value = match[2].partition(" #")[0].strip(f"{_DELIMITERS} \"'") if match else ""
+        value = match[2].partition(" #")[0].strip(f"{DELIMITERS} \"'") if match else ""
         if key and value:
             if key in self.comments and self.comments[key].value != value:
                 self.restated.add(key)
-            self.comments = self.comments | {key: _Stated(value, self.line)}
+            self.comments = self.comments | {key: _Stated(value, self.rows.line)}
 
     def _set_names(self, cells: list[str]) -> None:
         self.names = [_column_name(cell) for cell in cells]
         for name in _COLUMNS.values():
             if self.names.count(name) > 1:
-                raise InputError(f"there are two {name} columns", "Remove one", line=self.line)
+                raise InputError(f"there are two {name} columns", "Remove one", line=self.rows.line)
 
     def _by_name(self, cells: list[str]) -> dict[str, str]:
-        if any(cells[len(self.names) :]):
-            raise InputError(
-                f"the row {quoted(self.header.delimiter.join(cells))} has more cells than the "
-                "header",
-                "Put quotes around numbers that hold a comma",
-                line=self.line,
-            )
+        check_width(cells, len(self.names), self.delimiter, self.rows.line)
         return {name: cell for name, cell in zip(self.names, cells, strict=False) if name}
 
 

@@ -1,18 +1,218 @@
-"""Reads a CSV file of bare transfers."""
+"""Reads a CSV file of bare transfers.
+
+Runs of plain rows go to pandas' C parser. It forgives too much, so a pattern decides what is plain,
+and every other row is read a cell at a time.
+"""
 
 import io
+import re
+from array import array
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import islice
 
+import numpy as np
 import pandas as pd
 
+from simflow.errors import InputError, located, quoted
 from simflow.files import StrPath, read_text
+from simflow.tables.header import MAX_LINES_ABOVE_HEADER, are_units
+from simflow.tables.numbers import find_decimal_mark, plain_number, split_number
+from simflow.tables.rows import SPACES, Rows, check_width
+from simflow.units import parse_size, parse_time_us
+from simflow.workload.flow_columns import (
+    Layout,
+    column_names,
+    find_layout,
+    is_header,
+    resembles_a_flow,
+)
+from simflow.workload.flow_list import COLUMNS, MAX_FLOWS
 
 MAX_FLOW_FILE_MIB = 2048
+MAX_FLOW_FILE_LINES = MAX_FLOWS + MAX_LINES_ABOVE_HEADER
+CELLS_THAT_SETTLE_THE_DECIMAL_MARK = 200
+
+_ROWS_PER_MATCH = 1000  # The pattern's memory grows with each row.
+_WHOLE_NUMBER = r"[0-9]{1,20}+"
+_PLAIN_NUMBER = {
+    mark: re.compile(rf"{_WHOLE_NUMBER}(?:[{mark}][0-9]{{1,30}}+|)(?:[eE][-+]?[0-9]{{1,2}}+|)")
+    for mark in ".,"
+}
+# From 3.1 on, pandas reads floats exactly by default and warns of the option.
+_IS_EXACT_BY_DEFAULT = tuple(map(int, pd.__version__.split(".")[:2])) >= (3, 1)
+_EXPONENT = re.compile(r"(?:[eE][-+]?[0-9]{1,3})?")
+_TRAILING_COMMENT = re.compile(r"(?:^|\s)#")
+_EXAMPLES = {"src": "0 or 7", "dst": "0 or 7", "bytes": "1024 or 16M", "start_us": "0, 12.5 or 2ms"}
 
 
 def read_flows(path: StrPath) -> pd.DataFrame:
-    """The file's `src`, `dst`, `bytes` and `start_us` columns, indexed by line number."""
-    table = pd.read_csv(
-        io.StringIO(read_text(path, MAX_FLOW_FILE_MIB)), float_precision="round_trip"
-    )
-    table.index += 2
-    return table
+    """The file's `src`, `dst`, `bytes` and any `start_us` as floats, indexed by line number."""
+    with located(path):
+        text = read_text(path, MAX_FLOW_FILE_MIB)
+        if text.count("\n") > MAX_FLOW_FILE_LINES:
+            cause = f"the file is over the limit of {MAX_FLOW_FILE_LINES:,} lines"
+            raise InputError(cause, f"Give at most {MAX_FLOWS:,} flows")
+        return _FlowReader(text, find_layout(text)).table()
+
+
+class _FlowReader:
+    def __init__(self, text: str, layout: Layout) -> None:
+        self.text = text
+        self.first_row, self.has_header, self.names = layout
+        self.delimiter = self.first_row.delimiter
+        self.columns = {name: self.names.index(name) for name in COLUMNS if name in self.names}
+
+    def table(self) -> pd.DataFrame:
+        marked_cells = islice(self._cells_with_marks(), CELLS_THAT_SETTLE_THE_DECIMAL_MARK)
+        mark = find_decimal_mark(marked_cells, self.delimiter)
+        number = _PLAIN_NUMBER[mark].pattern if mark and mark != self.delimiter else _WHOLE_NUMBER
+        plain_text, plain_lines = io.BytesIO(), array("q")
+        values, lines = array("d"), array("q")
+        for line, row in self._rows(self._plain_rows(number)):
+            if isinstance(row, str):
+                plain_text.write(row.encode())
+                plain_lines.extend(range(line, line + row.count("\n")))
+                continue
+            try:
+                values.extend([_number(name, cell, mark) for name, cell in row.items()])
+            except InputError as error:
+                raise InputError(error.cause, error.fix, line=line) from None
+            lines.append(line)
+        if not lines and not plain_lines:
+            raise InputError("it holds no flows", "Add a row for each", line=self.first_row.line)
+        by_row = np.asarray(values).reshape(-1, len(self.columns))
+        table = pd.DataFrame(by_row, np.asarray(lines), list(self.columns))
+        if plain_lines:
+            plain = self._parsed(plain_text, mark).set_axis(pd.Index(np.asarray(plain_lines)))
+            table = pd.concat([table, plain]).sort_index(kind="stable") if lines else plain
+        return table
+
+    def _cells_with_marks(self) -> Iterator[str]:
+        sign_of_a_comma = '"' if self.delimiter == "," else ","
+        if "." not in self.text and sign_of_a_comma not in self.text:
+            return
+        for _, row in self._rows(self._plain_rows(rf'[^\s.,"{self.delimiter}]++')):
+            if not isinstance(row, str):
+                yield from (cell for cell in row.values() if "." in cell or "," in cell)
+
+    def _plain_rows(self, number: str) -> re.Pattern[str]:
+        """Matches a run of whole, uncommented rows with `number` in each column of ours."""
+        if self.delimiter == SPACES:
+            between, extra = " ++", r'[^\s"#]++'
+        else:
+            between = f"[{self.delimiter}] *+"
+            extra = rf'(?:"[^"\n]*+"|[^"\n{self.delimiter}]*+)'
+        if '"' in self.text:
+            number = f'(?:{number}|"{number}")'
+        row = between.join(number if name else extra for name in self.names)
+        start = r'(?![\s"]{0,100}+[#`]) *+'
+        return re.compile(rf"(?:{start}{row}[{self.delimiter}]*+\n){{1,{_ROWS_PER_MATCH}}}")
+
+    def _parsed(self, plain_text: io.BytesIO, decimal_mark: str | None) -> pd.DataFrame:
+        plain_text.seek(0)
+        with plain_text:
+            table = pd.read_csv(
+                plain_text,
+                sep=r"\s+" if self.delimiter == SPACES else self.delimiter,
+                header=None,
+                usecols=list(self.columns.values()),
+                dtype=np.float64,
+                decimal="," if decimal_mark == "," != self.delimiter else ".",
+                float_precision=None if _IS_EXACT_BY_DEFAULT else "round_trip",
+                na_filter=False,
+                skipinitialspace=True,
+                skip_blank_lines=False,
+            )
+        return table[list(self.columns.values())].set_axis(list(self.columns), axis="columns")
+
+    def _rows(self, plain_rows: re.Pattern[str]) -> Iterator[tuple[int, str | dict[str, str]]]:
+        """The line and the text of each run of plain rows, or the named cells of another row."""
+        rows = Rows(self.text, self.first_row, lambda line: self._check_comment(line, rows.line))
+        has_flows = False
+        for line, cells in rows:
+            if rows.line > line:
+                _check_line_breaks(cells, line)
+            cells = self._without_comment(cells)
+            named = {name: cells[i] if i < len(cells) else "" for name, i in self.columns.items()}
+            if not named["src"].isdigit() and is_header(cells):
+                self._check_header(cells, line)
+            elif has_flows or not _are_units(named):
+                self._check_width(cells, line)
+                has_flows = True
+                yield line, named
+            while True:
+                line = rows.line + 1
+                if not (run := rows.take(plain_rows)):
+                    break
+                has_flows = True
+                yield line, run
+
+    def _without_comment(self, cells: list[str]) -> list[str]:
+        for index in range(len(self.names) - 1, len(cells)):
+            comment = _TRAILING_COMMENT.search(cells[index])
+            # A last cell that starts with # is a value, such as #REF!.
+            if comment and (comment.start() or index >= len(self.names)):
+                return [*cells[:index], cells[index][: comment.start()].strip()]
+        return cells
+
+    def _check_header(self, cells: list[str], line: int) -> None:
+        if {name: i for i, name in enumerate(column_names(cells)) if name} != self.columns:
+            cause = "this header has other columns than the table above"
+            raise InputError(cause, "Give all rows the same columns in one order", line=line)
+
+    def _check_width(self, cells: list[str], line: int) -> None:
+        if not self.has_header and any(cells[len(self.names) :]):
+            cause = f"the row has more cells than the first flow, in line {self.first_row.line}"
+            raise InputError(cause, "Give every row the same columns", line=line)
+        check_width(cells, len(self.names), self.delimiter, line)
+        # Between spaces, a missing cell moves the later ones into the wrong columns.
+        if self.delimiter == SPACES and sum(map(bool, cells)) < len(self.names):
+            cause = f"the row {quoted(' '.join(cells))} has fewer than {len(self.names)} cells"
+            raise InputError(cause, "Fill in every column, or use commas", line=line)
+
+    def _check_comment(self, comment: str, line: int) -> None:
+        is_in_a_label_column = self.names[0] is None and line > self.first_row.line
+        if is_in_a_label_column and re.match(r'\s*"?#\S', comment) and resembles_a_flow(comment):
+            raise InputError(
+                f"{quoted(comment)} could be a flow or a comment",
+                "Remove the # from a flow, or put a space after it in a comment",
+                line=line,
+            )
+
+
+def _are_units(named: dict[str, str]) -> bool:
+    """True for a rule of dashes too."""
+    return are_units(named.values()) and any(c.isalpha() or c == "-" for c in named["bytes"])
+
+
+def _check_line_breaks(cells: list[str], line: int) -> None:
+    """Two stray quotes make one cell of all the rows between them."""
+    if any(resembles_a_flow(part) for cell in cells for part in cell.split("\n")[1:]):
+        raise InputError("a quote that opens here takes in later flows", "Close it", line=line)
+
+
+@lru_cache(maxsize=4096)
+def _number(name: str, cell: str, decimal_mark: str | None) -> float:
+    """Ranges are left to `checked_flows`, so a negative number is read."""
+    if cell.isascii() and cell.isdigit():
+        return float(cell)
+    if decimal_mark and _PLAIN_NUMBER[decimal_mark].fullmatch(cell):
+        return float(cell.replace(",", "."))
+    sign = -1 if cell.startswith("-") else 1
+    readings, unit = split_number(cell.removeprefix("-"))
+    if readings and decimal_mark and decimal_mark not in readings:
+        raise InputError(
+            f"{name} is {quoted(cell)}, but the decimal mark of earlier rows is {decimal_mark!r}",
+            "Write all numbers in one way",
+        )
+    if readings:
+        number = plain_number(cell, readings, decimal_mark) + unit
+        if _EXPONENT.fullmatch(unit):
+            return sign * float(number)
+        if name == "bytes":
+            return sign * float(parse_size(number))
+        if name == "start_us":
+            return sign * parse_time_us(number)
+    cause = f"{name} is {quoted(cell)}, which is not a number" if cell else f"{name} is missing"
+    raise InputError(cause, f"Write it like {_EXAMPLES[name]}, or remove the row")

@@ -1,0 +1,1 @@
+"""Tables typed by hand or saved by a spreadsheet: their headers, rows and numbers."""
