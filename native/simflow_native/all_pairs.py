@@ -10,12 +10,11 @@ from simflow_native.connections import (
     connection_key,
     gpu_at_nic,
     hops_between_nics,
-    nic_count,
     over_nvlink,
     store_loads,
 )
 from simflow_native.distances import UNREACHABLE
-from simflow_native.jit import Floats, Ints, Longs, inlined, kernel
+from simflow_native.jit import Floats, Ints, Longs, inlined, kernel, widened
 from simflow_native.paths import add_load, pour, spread, walk
 
 _PAIRS_PER_CALL = 5_000_000  # Python gets control back this often, for progress and Ctrl-C.
@@ -48,7 +47,7 @@ def route_all_pairs(router: Router, pairs: AllPairs, routes: Routes, done: int) 
     last = min(pairs.members.size, done + max(1, _PAIRS_PER_CALL // ranks))
     for number in range(done, last):
         group, rank = number // ranks, number % ranks
-        _load_destination(router, pairs, group, pairs.destinations[group, rank])
+        _load_destination(router, pairs, group, widened(pairs.destinations[group, rank]))
         if rank == ranks - 1:
             pairs.longest[group, 1] += _load_relays(router, pairs, group)
             if not store_loads(router.loads, routes, group):
@@ -59,62 +58,62 @@ def route_all_pairs(router: Router, pairs: AllPairs, routes: Routes, done: int) 
 
 @inlined
 def _load_destination(router: Router, pairs: AllPairs, group: int, destination: int) -> None:
-    nics, loads, domain = router.nics, router.loads, router.nvlink.graph.component
-    remote = 0
-    for source in pairs.members[group]:
-        if domain[source] != domain[destination]:
-            remote += 1
-            if nic_count(nics, source) == 0 or nic_count(nics, destination) == 0:
+    nodes, remote = router.nvlink.nodes, False
+    lanes = router.gpus[destination]["end_nic"] - router.gpus[destination]["first_nic"]
+    for rank in range(pairs.members.shape[1]):
+        source = widened(pairs.members[group, rank])
+        if nodes[source]["component"] != nodes[destination]["component"]:
+            remote = True
+            if lanes == 0 or router.gpus[source]["first_nic"] == router.gpus[source]["end_nic"]:
                 pairs.stuck[0], pairs.stuck[1] = source, destination
                 return
         elif source != destination:
             pour(router.nvlink, source, 1.0, 0.0)
-    local_latency = spread(router.nvlink, loads, destination)
+    local_latency = spread(router.nvlink, router.loads, destination)
     pairs.longest[group, 0] = max(pairs.longest[group, 0], local_latency)
-    if remote:
-        for lane in range(nic_count(nics, destination)):
-            latency = _load_nic(router, pairs, group, destination, lane)
-            pairs.longest[group, 1] = max(pairs.longest[group, 1], latency)
+    for lane in range(lanes if remote else 0):
+        latency = _load_nic(router, pairs, group, destination, lane, 1.0 / lanes)
+        pairs.longest[group, 1] = max(pairs.longest[group, 1], latency)
 
 
 @inlined
-def _load_nic(router: Router, pairs: AllPairs, group: int, destination: int, lane: int) -> float:
+def _load_nic(
+    router: Router, pairs: AllPairs, group: int, destination: int, lane: int, load: float
+) -> float:
     """Load the paths into one of a GPU's NICs. Returns the longest latency."""
-    nics, loads, domain = router.nics, router.loads, router.nvlink.graph.component
-    destination_nic = nics.nic[nics.first_nic[destination] + lane]
-    target, load = nics.head[destination_nic], 1.0 / nic_count(nics, destination)
-    index = destination % pairs.sender.shape[1]
+    loads, nodes, receiver = router.loads, router.nvlink.nodes, router.gpus[destination]
+    destination_nic = router.nics[receiver["first_nic"] + lane]
+    target, index = loads.links[destination_nic]["head"], destination % pairs.sender.shape[1]
     longest, longest_detour, arriving = 0.0, 0.0, 0.0
-    for source in pairs.members[group]:
-        if domain[source] == domain[destination]:
+    for rank in range(pairs.members.shape[1]):
+        source = widened(pairs.members[group, rank])
+        if nodes[source]["component"] == nodes[destination]["component"]:
             continue
-        sender = pairs.sender[source, index]
-        first_nic, lanes = nics.first_nic[sender], nic_count(nics, sender)
-        source_nic = nics.nic[first_nic + (lane if lane < lanes else lane % lanes)]
-        key = connection_key(router, source, destination, lane)
+        sender = router.gpus[pairs.sender[source, index]]
+        lanes = sender["end_nic"] - sender["first_nic"]
+        source_nic = router.nics[sender["first_nic"] + (lane if lane < lanes else lane % lanes)]
+        key = connection_key(router.seed, source, destination, lane)
         if (
-            nics.borrows[destination]
-            or nics.borrows[sender]
+            receiver["borrows"]
+            or sender["borrows"]
             or hops_between_nics(router, source_nic, destination_nic) == UNREACHABLE
         ):
             # Spreading moves all that is poured, so what is waiting must go first.
             longest = max(longest, spread(router.network, loads, target))
-            latency = between_given_nics(
-                router, source, destination, source_nic, destination_nic, key, load
-            )
+            nics = source_nic, destination_nic
+            latency = between_given_nics(router, source, destination, nics, key, load)
             if latency == NO_ROUTE:
                 pairs.stuck[0], pairs.stuck[1] = source, destination
             longest_detour = max(longest_detour, latency)
             continue
-        if gpu_at_nic(nics, source, source_nic) != source:
+        if gpu_at_nic(router, source, source_nic) != source:
             pairs.relayed[source, index] += load
         arriving += load
-        latency = add_load(loads, source_nic, load)
+        latency, leaf = add_load(loads, source_nic, load), loads.links[source_nic]["head"]
         if router.adaptive:
-            pour(router.network, nics.head[source_nic], load, latency)
+            pour(router.network, leaf, load, latency)
         else:
-            latency += walk(router.network, loads, nics.head[source_nic], target, key, load)
-            longest = max(longest, latency)
+            longest = max(longest, latency + walk(router.network, loads, leaf, target, key, load))
     if arriving:
         longest = max(longest, spread(router.network, loads, target))
         longest += add_load(loads, destination_nic ^ 1, arriving)
@@ -123,13 +122,16 @@ def _load_nic(router: Router, pairs: AllPairs, group: int, destination: int, lan
 
 @inlined
 def _load_relays(router: Router, pairs: AllPairs, group: int) -> float:
-    nics, longest = router.nics, 0.0
-    for source in pairs.members[group]:
+    longest = 0.0
+    for rank in range(pairs.members.shape[1]):
+        source = widened(pairs.members[group, rank])
         for index in range(pairs.sender.shape[1]):
-            if pairs.relayed[source, index]:
-                first_nic = nics.nic[nics.first_nic[pairs.sender[source, index]]]
-                relay = gpu_at_nic(nics, source, first_nic)
-                latency = over_nvlink(router, source, relay, pairs.relayed[source, index])
-                longest = max(longest, latency)
+            load = pairs.relayed[source, index]
+            if load:
+                nic = router.nics[router.gpus[pairs.sender[source, index]]["first_nic"]]
+                relay = gpu_at_nic(router, source, nic)
+                longest = max(
+                    longest, over_nvlink(router.nvlink, router.loads, source, relay, load)
+                )
                 pairs.relayed[source, index] = 0
     return longest

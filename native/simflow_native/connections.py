@@ -7,13 +7,38 @@ from typing import NamedTuple
 
 import numpy as np
 
-from simflow_native.distances import UNREACHABLE, hops_between
-from simflow_native.jit import Flags, Floats, Ints, Longs, inlined, kernel, outlined
-from simflow_native.paths import LinkLoads, Walker, add_load, mix, pick, pour, spread, walk
+from simflow_native.distances import UNREACHABLE, Graph
+from simflow_native.jit import (
+    Flags,
+    Floats,
+    Ints,
+    Longs,
+    Records,
+    inlined,
+    kernel,
+    outlined,
+    records,
+    widened,
+)
+from simflow_native.paths import (
+    LinkLoads,
+    Walker,
+    add_load,
+    hops_between,
+    mix,
+    new_link_loads,
+    new_walker,
+    pick,
+    pour,
+    spread,
+    walk,
+)
 
 ANY_NIC = -1
 NO_ROUTE = -1.0
 """In place of a latency."""
+
+_GPU = np.dtype([("first_nic", "i4"), ("end_nic", "i4"), ("next", "i4"), ("borrows", "i4")])
 
 
 class Nics(NamedTuple):
@@ -23,8 +48,6 @@ class Nics(NamedTuple):
     nic: Ints
     borrows: Flags
     """Per GPU: it has no NIC, and those listed are a neighbour's."""
-    head: Ints
-    """Per link: the node that it leads to."""
     next_in_domain: Ints
     """Per GPU: links the GPUs of an NVLink domain in a cycle."""
 
@@ -32,8 +55,9 @@ class Nics(NamedTuple):
 class Router(NamedTuple):
     nvlink: Walker
     network: Walker
-    nics: Nics
     loads: LinkLoads
+    gpus: Records
+    nics: Longs
     adaptive: bool
     seed: np.uint64
 
@@ -59,27 +83,45 @@ class Routes(NamedTuple):
     latency: Floats
 
 
+def new_router(
+    nvlink: Graph,
+    network: Graph,
+    nics: Nics,
+    head: Ints,
+    latency: Floats,
+    adaptive: bool,
+    seed: int,
+) -> Router:
+    """Link l leads to node head[l] in latency[l]."""
+    gpus = records(
+        _GPU,
+        len(nics.borrows),
+        first_nic=nics.first_nic[:-1],
+        end_nic=nics.first_nic[1:],
+        next=nics.next_in_domain,
+        borrows=nics.borrows,
+    )
+    walkers, loads = (new_walker(nvlink), new_walker(network)), new_link_loads(head, latency)
+    return Router(*walkers, loads, gpus, nics.nic.astype(np.int64), adaptive, np.uint64(seed))
+
+
 @kernel
 def route_connections(
     router: Router, connections: Connections, routes: Routes, first: int, last: int
 ) -> int:
     """Route connections `first` to `last` - 1 while there is room. Returns the next to do."""
     for index in range(first, last):
-        source, destination = connections.source[index], connections.destination[index]
-        key = connection_key(router, source, destination, connections.queue_pair[index])
-        load, source_nic = connections.load[index], connections.source_nic[index]
-        if source_nic != ANY_NIC:
-            latency = between_given_nics(
-                router,
-                source,
-                destination,
-                source_nic,
-                connections.destination_nic[index],
-                key,
-                load,
-            )
-        elif hops_between(router.nvlink.graph, source, destination) != UNREACHABLE:
-            latency = over_nvlink(router, source, destination, load)
+        source = widened(connections.source[index])
+        destination = widened(connections.destination[index])
+        key = connection_key(
+            router.seed, source, destination, widened(connections.queue_pair[index])
+        )
+        nics = widened(connections.source_nic[index]), widened(connections.destination_nic[index])
+        load = connections.load[index]
+        if nics[0] != ANY_NIC:
+            latency = between_given_nics(router, source, destination, nics, key, load)
+        elif hops_between(router.nvlink, source, destination) != UNREACHABLE:
+            latency = over_nvlink(router.nvlink, router.loads, source, destination, load)
         else:
             latency = _between_nearest_nics(router, source, destination, key, load)
         routes.latency[index] = latency
@@ -89,94 +131,49 @@ def route_connections(
 
 
 @inlined
-def connection_key(router: Router, source: int, destination: int, queue_pair: int) -> np.uint64:
-    return mix(router.seed, (queue_pair << 42) + (source << 21) + destination)
+def connection_key(seed: np.uint64, source: int, destination: int, queue_pair: int) -> np.uint64:
+    return mix(seed, (queue_pair << 42) + (source << 21) + destination)
 
 
 @inlined
 def store_loads(loads: LinkLoads, routes: Routes, index: int) -> bool:
     """Move the summed loads into route `index`. Returns whether they fitted."""
-    first, count = routes.first_entry[index], loads.loaded_count[0]
+    first, count = routes.first_entry[index], loads.loaded[0]
     fits = first + count <= len(routes.link)
     for offset in range(count):
-        link = loads.loaded[offset]
+        link = loads.loaded[1 + offset]
         if fits:
-            routes.link[first + offset], routes.load[first + offset] = link, loads.load[link]
-        loads.load[link] = 0
-    loads.loaded_count[0] = 0
+            routes.link[first + offset] = link
+            routes.load[first + offset] = loads.links[link]["load"]
+        loads.links[link]["load"] = 0
+    loads.loaded[0] = 0
     routes.first_entry[index + 1] = first + count
     return bool(fits)
 
 
-@outlined
-def over_nvlink(router: Router, source: int, destination: int, load: float) -> float:
-    """NVLink stripes a transfer over all its paths, whatever the network's routing."""
-    pour(router.nvlink, source, load, 0.0)
-    return spread(router.nvlink, router.loads, destination)
-
-
 @inlined
-def nic_count(nics: Nics, gpu: int) -> int:
-    return int(nics.first_nic[gpu + 1] - nics.first_nic[gpu])
+def over_nvlink(
+    nvlink: Walker, loads: LinkLoads, source: int, destination: int, load: float
+) -> float:
+    """NVLink stripes a transfer over all its paths, whatever the network's routing."""
+    pour(nvlink, source, load, 0.0)
+    return spread(nvlink, loads, destination)
 
 
 @inlined
 def hops_between_nics(router: Router, source_nic: int, destination_nic: int) -> int:
-    head = router.nics.head
-    return hops_between(router.network.graph, head[source_nic], head[destination_nic])
+    links = router.loads.links
+    return hops_between(router.network, links[source_nic]["head"], links[destination_nic]["head"])
 
 
 @inlined
-def gpu_at_nic(nics: Nics, gpu: int, nic: int) -> int:
+def gpu_at_nic(router: Router, gpu: int, nic: int) -> int:
     """The GPU through which `gpu` uses a NIC: itself, if it is attached."""
-    if not nics.borrows[gpu]:
-        for own in nics.nic[nics.first_nic[gpu] : nics.first_nic[gpu + 1]]:
-            if own == nic:
-                return gpu
-    return int(nics.head[nic ^ 1])
-
-
-@outlined
-def _between_nics(
-    router: Router, source_nic: int, destination_nic: int, key: np.uint64, load: float
-) -> float:
-    loads, head = router.loads, router.nics.head
-    latency = add_load(loads, source_nic, load)
-    if router.adaptive:
-        pour(router.network, head[source_nic], load, 0.0)
-        latency += spread(router.network, loads, head[destination_nic])
-    else:
-        latency += walk(router.network, loads, head[source_nic], head[destination_nic], key, load)
-    return latency + add_load(loads, destination_nic ^ 1, load)
-
-
-@inlined
-def _between_nearest_nics(
-    router: Router, source: int, destination: int, key: np.uint64, load: float
-) -> float:
-    nics, fewest, ties = router.nics, UNREACHABLE, 0
-    for source_nic in nics.nic[nics.first_nic[source] : nics.first_nic[source + 1]]:
-        for destination_nic in nics.nic[
-            nics.first_nic[destination] : nics.first_nic[destination + 1]
-        ]:
-            hops = hops_between_nics(router, source_nic, destination_nic)
-            if hops < fewest:
-                fewest, ties = hops, 0
-            ties += hops == fewest
-    if fewest == UNREACHABLE:
-        return NO_ROUTE
-    latency, turn = 0.0, pick(key, ties)
-    share = load / ties if router.adaptive else load
-    for source_nic in nics.nic[nics.first_nic[source] : nics.first_nic[source + 1]]:
-        for destination_nic in nics.nic[
-            nics.first_nic[destination] : nics.first_nic[destination + 1]
-        ]:
-            if hops_between_nics(router, source_nic, destination_nic) == fewest:
-                if router.adaptive or turn == 0:
-                    delay = _between_nics(router, source_nic, destination_nic, key, share)
-                    latency = max(latency, delay)
-                turn -= 1
-    return latency
+    state = router.gpus[gpu]
+    for index in range(state["first_nic"], state["end_nic"]):
+        if router.nics[index] == nic and not state["borrows"]:
+            return gpu
+    return widened(router.loads.links[nic ^ 1]["head"])
 
 
 @outlined
@@ -184,23 +181,56 @@ def between_given_nics(
     router: Router,
     source: int,
     destination: int,
-    source_nic: int,
-    destination_nic: int,
+    nics: tuple[int, int],
     key: np.uint64,
     load: float,
 ) -> float:
     """With relays over NVLink where a NIC is not the GPU's own."""
-    if hops_between_nics(router, source_nic, destination_nic) == UNREACHABLE:
-        source_nic, destination_nic = _joined_nics(router, source, destination, destination_nic)
-        if source_nic == ANY_NIC:
+    if hops_between_nics(router, nics[0], nics[1]) == UNREACHABLE:
+        nics = _joined_nics(router, source, destination, nics[1])
+        if nics[0] == ANY_NIC:
             return NO_ROUTE
-    latency = _between_nics(router, source_nic, destination_nic, key, load)
-    sender = gpu_at_nic(router.nics, source, source_nic)
+    loads = router.loads
+    first, last = loads.links[nics[0]]["head"], loads.links[nics[1]]["head"]
+    latency = add_load(loads, nics[0], load)
+    if router.adaptive:
+        pour(router.network, first, load, 0.0)
+        latency += spread(router.network, loads, last)
+    else:
+        latency += walk(router.network, loads, first, last, key, load)
+    latency += add_load(loads, nics[1] ^ 1, load)
+    sender, receiver = gpu_at_nic(router, source, nics[0]), gpu_at_nic(router, destination, nics[1])
     if sender != source:
-        latency += over_nvlink(router, source, sender, load)
-    receiver = gpu_at_nic(router.nics, destination, destination_nic)
+        latency += over_nvlink(router.nvlink, loads, source, sender, load)
     if receiver != destination:
-        latency += over_nvlink(router, receiver, destination, load)
+        latency += over_nvlink(router.nvlink, loads, receiver, destination, load)
+    return latency
+
+
+@inlined
+def _between_nearest_nics(
+    router: Router, source: int, destination: int, key: np.uint64, load: float
+) -> float:
+    near, far = router.gpus[source], router.gpus[destination]
+    fewest, ties = widened(UNREACHABLE), 0
+    for out in range(near["first_nic"], near["end_nic"]):
+        for into in range(far["first_nic"], far["end_nic"]):
+            hops = hops_between_nics(router, router.nics[out], router.nics[into])
+            if hops < fewest:
+                fewest, ties = hops, 0
+            ties += hops == fewest
+    if fewest == UNREACHABLE:
+        return NO_ROUTE
+    latency, turn = 0.0, pick(key, ties)
+    share = load / ties if router.adaptive else load
+    for out in range(near["first_nic"], near["end_nic"]):
+        for into in range(far["first_nic"], far["end_nic"]):
+            nics = router.nics[out], router.nics[into]
+            if hops_between_nics(router, nics[0], nics[1]) == fewest:
+                if router.adaptive or turn == 0:
+                    delay = between_given_nics(router, source, destination, nics, key, share)
+                    latency = max(latency, delay)
+                turn -= 1
     return latency
 
 
@@ -210,24 +240,24 @@ def _joined_nics(router: Router, source: int, destination: int, preferred: int) 
     found = _nic_that_reaches(router, source, preferred)
     if found != ANY_NIC:
         return found, preferred
-    nics, gpu = router.nics, destination
+    gpu = destination
     while True:
-        for destination_nic in nics.nic[nics.first_nic[gpu] : nics.first_nic[gpu + 1]]:
-            found = _nic_that_reaches(router, source, destination_nic)
+        for index in range(router.gpus[gpu]["first_nic"], router.gpus[gpu]["end_nic"]):
+            found = _nic_that_reaches(router, source, router.nics[index])
             if found != ANY_NIC:
-                return found, destination_nic
-        gpu = nics.next_in_domain[gpu]
+                return found, router.nics[index]
+        gpu = router.gpus[gpu]["next"]
         if gpu == destination:
-            return ANY_NIC, ANY_NIC
+            return found, found
 
 
-@inlined
+@outlined
 def _nic_that_reaches(router: Router, source: int, destination_nic: int) -> int:
-    nics, gpu = router.nics, source
+    gpu = source
     while True:
-        for nic in nics.nic[nics.first_nic[gpu] : nics.first_nic[gpu + 1]]:
-            if hops_between_nics(router, nic, destination_nic) != UNREACHABLE:
-                return int(nic)
-        gpu = nics.next_in_domain[gpu]
+        for index in range(router.gpus[gpu]["first_nic"], router.gpus[gpu]["end_nic"]):
+            if hops_between_nics(router, router.nics[index], destination_nic) != UNREACHABLE:
+                return widened(router.nics[index])
+        gpu = router.gpus[gpu]["next"]
         if gpu == source:
             return ANY_NIC

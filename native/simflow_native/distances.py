@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from simflow_native.jit import Flags, Ints, Longs, inlined, kernel
+from simflow_native.jit import Flags, Ints, Longs, kernel
 
 UNREACHABLE = 0xFFFF
 
@@ -63,13 +63,6 @@ def offsets(owner: NDArray[np.integer], owners: int) -> Longs:
     first = np.zeros(owners + 1, np.int64)
     np.cumsum(np.bincount(owner, minlength=owners), out=first[1:])
     return first
-
-
-@inlined
-def hops_between(graph: Graph, node: int, target: int) -> int:
-    if graph.component[node] != graph.component[target]:
-        return UNREACHABLE
-    return int(graph.hops[graph.row[target] + graph.column[node]])
 
 
 @kernel

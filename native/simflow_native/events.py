@@ -11,18 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from simflow_native import maxmin
-from simflow_native.heap import (
-    Heap,
-    KeyedHeap,
-    least_key,
-    new_heap,
-    new_keyed_heap,
-    pop,
-    pop_keyed,
-    push,
-    set_key,
-)
-from simflow_native.jit import Floats, Ints, Longs, inlined, kernel
+from simflow_native.heap import least_key, new_heap, pop, pop_keyed, push, set_key
+from simflow_native.jit import Floats, Ints, Longs, Records, inlined, kernel, records, widened
 from simflow_native.maxmin import Solver, Streams
 
 _SAME_INSTANT = 1e-13  # Events this close, relatively, share one solve.
@@ -42,6 +32,18 @@ _SENDER = np.dtype(
     ],
     align=True,
 )
+_MESSAGE = np.dtype(
+    [
+        ("size", "f8"),
+        ("latency", "f8"),
+        ("arrival", "f8"),
+        ("stream", "i4"),
+        ("first_successor", "i4"),
+        ("waiting_for", "i4"),
+        ("next_queued", "i4"),
+    ]
+)
+_ROOT = np.dtype([("start", "f8"), ("message", "i8")])
 _TALLY = np.dtype([("next_root", "i8"), ("stirred", "i8"), ("arrived", "i8")])
 
 
@@ -63,20 +65,18 @@ class Outcome(NamedTuple):
 
 
 class _Loop(NamedTuple):
-    messages: Messages
-    roots: Ints
+    messages: Records
+    successors: Ints
+    roots: Records
     """The messages that wait for no other, by start time."""
-    root_start: Floats
-    waiting_for: Ints
-    next_queued: Ints
-    arrival: Floats
-    senders: np.ndarray
+    senders: Records
     stirred: Ints
-    last_bytes: KeyedHeap
-    """Streams, by when they will have sent their first message."""
-    in_flight: Heap
-    """Sent messages, by arrival."""
-    tally: np.ndarray
+    last_bytes: Records
+    """A heap of streams, by when they will have sent their first message."""
+    slot_of_stream: Ints
+    in_flight: Records
+    """A heap of sent messages, by arrival."""
+    tally: Records
 
 
 def simulate(
@@ -91,32 +91,39 @@ def simulate(
     `start` gives the time at which each message that waits for no other is ready; it defaults to 0.
     `on_progress` is called now and then with the fraction of messages that have arrived.
     """
-    message_count, stream_count = len(messages.size), len(streams.weight)
-    waiting_for = np.bincount(messages.successors, minlength=message_count).astype(np.int32)
-    roots = np.flatnonzero(waiting_for == 0).astype(np.int32)
-    if start is not None:
-        roots = roots[np.argsort(start[roots], kind="stable")]
-    senders = np.zeros(stream_count, _SENDER)
-    senders["first_queued"], senders["lowest_rate"] = -1, np.inf
-    senders["tightest_link"] = maxmin.OWN_CAP
-    loop = _Loop(
-        messages,
-        roots,
-        np.append(np.zeros(len(roots)) if start is None else start[roots], np.inf),
-        waiting_for,
-        np.empty(message_count, np.int32),
-        np.full(message_count, np.inf),
-        senders,
-        np.empty(stream_count, np.int32),
-        new_keyed_heap(stream_count),
-        new_heap(message_count),
-        np.zeros(1, _TALLY),
-    )
+    loop = _new_loop(messages, start, len(streams.weight))
     solver = maxmin.new_solver(capacity, streams)
     while _advance(loop, solver):
         if on_progress:
-            on_progress(loop.tally[0]["arrived"] / message_count)
-    return Outcome(loop.arrival, senders["tightest_link"].copy())
+            on_progress(loop.tally[0]["arrived"] / len(messages.size))
+    return Outcome(loop.messages["arrival"][:-1].copy(), loop.senders["tightest_link"].copy())
+
+
+def _new_loop(messages: Messages, start: Floats | None, stream_count: int) -> _Loop:
+    count = len(messages.size)
+    # Both tables end with a row that only marks the end.
+    table = records(_MESSAGE, count + 1, first_successor=messages.first_successor, arrival=np.inf)
+    rows = table[:-1]
+    rows["size"], rows["latency"], rows["stream"] = messages.size, messages.latency, messages.stream
+    rows["waiting_for"] = np.bincount(messages.successors, minlength=count)
+    first = np.flatnonzero(rows["waiting_for"] == 0)
+    starts = np.zeros(len(first)) if start is None else start[first]
+    order = np.argsort(starts, kind="stable")
+    roots = records(_ROOT, len(first) + 1, start=np.inf)
+    roots["start"][:-1], roots["message"][:-1] = starts[order], first[order]
+    return _Loop(
+        table,
+        messages.successors,
+        roots,
+        records(
+            _SENDER, stream_count, first_queued=-1, lowest_rate=np.inf, tightest_link=maxmin.OWN_CAP
+        ),
+        np.empty(stream_count, np.int32),
+        new_heap(stream_count),
+        np.zeros(stream_count, np.int32),
+        new_heap(count),
+        records(_TALLY, 1),
+    )
 
 
 @kernel
@@ -124,15 +131,15 @@ def _advance(loop: _Loop, solver: Solver) -> bool:
     """Handle some instants. Returns whether any are left."""
     tally, work = loop.tally[0], 0
     while work < _WORK_PER_CALL:
-        next_root = loop.root_start[tally["next_root"]]
+        next_root = loop.roots[tally["next_root"]]["start"]
         now = min(least_key(loop.last_bytes), least_key(loop.in_flight), next_root)
         if now == np.inf:
             return False
         horizon = now * (1 + _SAME_INSTANT)
         while least_key(loop.last_bytes) <= horizon:
-            _end_first_message(loop, pop_keyed(loop.last_bytes), now)
-        while loop.root_start[tally["next_root"]] <= horizon:
-            _make_ready(loop, loop.roots[tally["next_root"]], now)
+            _end_first_message(loop, pop_keyed(loop.last_bytes, loop.slot_of_stream), now)
+        while loop.roots[tally["next_root"]]["start"] <= horizon:
+            _make_ready(loop, loop.roots[tally["next_root"]]["message"], now)
             tally["next_root"] += 1
         while least_key(loop.in_flight) <= horizon:
             _arrive(loop, pop(loop.in_flight), now)
@@ -147,38 +154,38 @@ def _advance(loop: _Loop, solver: Solver) -> bool:
 
 @inlined
 def _make_ready(loop: _Loop, message: int, now: float) -> None:
-    if loop.messages.size[message] == 0:
-        push(loop.in_flight, now + loop.messages.latency[message], message)
+    if loop.messages[message]["size"] == 0:
+        push(loop.in_flight, now + loop.messages[message]["latency"], message)
         return
-    stream = loop.messages.stream[message]
+    stream = widened(loop.messages[message]["stream"])
     sender = loop.senders[stream]
-    loop.next_queued[message] = -1
+    loop.messages[message]["next_queued"] = -1
     if sender["first_queued"] < 0:
         sender["first_queued"] = message
         _stir(loop, stream)
     else:
-        loop.next_queued[sender["last_queued"]] = message
+        loop.messages[sender["last_queued"]]["next_queued"] = message
     sender["last_queued"] = message
 
 
 @inlined
 def _end_first_message(loop: _Loop, stream: int, now: float) -> None:
     sender = loop.senders[stream]
-    message = sender["first_queued"]
-    sender["first_queued"] = loop.next_queued[message]
+    message = widened(sender["first_queued"])
+    sender["first_queued"] = loop.messages[message]["next_queued"]
     _stir(loop, stream)
-    push(loop.in_flight, now + loop.messages.latency[message], message)
+    push(loop.in_flight, now + loop.messages[message]["latency"], message)
 
 
 @inlined
 def _arrive(loop: _Loop, message: int, now: float) -> None:
-    messages = loop.messages
-    loop.arrival[message] = now
+    loop.messages[message]["arrival"] = now
     loop.tally[0]["arrived"] += 1
-    for index in range(messages.first_successor[message], messages.first_successor[message + 1]):
-        successor = messages.successors[index]
-        loop.waiting_for[successor] -= 1
-        if loop.waiting_for[successor] == 0:
+    first = loop.messages[message]["first_successor"]
+    for index in range(first, loop.messages[message + 1]["first_successor"]):
+        successor = widened(loop.successors[index])
+        loop.messages[successor]["waiting_for"] -= 1
+        if loop.messages[successor]["waiting_for"] == 0:
             _make_ready(loop, successor, now)
 
 
@@ -201,9 +208,9 @@ def _restart_stirred(loop: _Loop, solver: Solver, now: float) -> None:
             sender["in_solver"] = False
             maxmin.leave(solver, stream)
             continue
-        sender["bytes_left"], sender["as_of"] = loop.messages.size[sender["first_queued"]], now
+        sender["bytes_left"], sender["as_of"] = loop.messages[sender["first_queued"]]["size"], now
         if sender["in_solver"]:
-            set_key(loop.last_bytes, stream, now + sender["bytes_left"] / sender["rate"])
+            _expect_last_byte(loop, stream)
         else:
             sender["in_solver"] = True
             maxmin.join(solver, stream)
@@ -212,11 +219,18 @@ def _restart_stirred(loop: _Loop, solver: Solver, now: float) -> None:
 
 @inlined
 def _change_rate(loop: _Loop, solver: Solver, stream: int, now: float) -> None:
-    sender = loop.senders[stream]
+    sender, solved = loop.senders[stream], solver.streams[stream]
     sent = sender["rate"] * (now - sender["as_of"])
     sender["bytes_left"], sender["as_of"] = max(sender["bytes_left"] - sent, 0.0), now
-    sender["rate"] = maxmin.rate_of(solver, stream)
+    sender["rate"] = solved["level"] * solved["weight"]
     if sender["rate"] < sender["lowest_rate"]:
         sender["lowest_rate"] = sender["rate"]
-        sender["tightest_link"] = solver.states[stream]["bottleneck"]
-    set_key(loop.last_bytes, stream, now + sender["bytes_left"] / sender["rate"])
+        sender["tightest_link"] = solved["bottleneck"]
+    _expect_last_byte(loop, stream)
+
+
+@inlined
+def _expect_last_byte(loop: _Loop, stream: int) -> None:
+    sender = loop.senders[stream]
+    due = sender["as_of"] + sender["bytes_left"] / sender["rate"]
+    set_key(loop.last_bytes, loop.slot_of_stream, widened(stream), due)

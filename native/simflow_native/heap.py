@@ -1,110 +1,82 @@
-"""Binary min-heaps in flat arrays."""
-
-from typing import NamedTuple
+"""Binary min-heaps in one array each. Slot 0 holds the size, and slot 1 the least key."""
 
 import numpy as np
 
-from simflow_native.jit import Floats, Ints, Longs, inlined
+from simflow_native.jit import Ints, Records, inlined, widened
+
+_SLOT = np.dtype([("key", "f8"), ("item", "i8")])
 
 
-class Heap(NamedTuple):
-    keys: Floats
-    items: Ints
-    size: Longs
-    """One element, since a tuple cannot be changed."""
-
-
-class KeyedHeap(NamedTuple):
-    """A heap of distinct items whose keys can change."""
-
-    keys: Floats
-    items: Ints
-    size: Longs
-    place: Ints
-    """Each item's index in the heap, or -1."""
-
-
-def new_heap(capacity: int) -> Heap:
-    return Heap(np.empty(capacity + 1), np.empty(capacity + 1, np.int32), np.zeros(1, np.int64))
-
-
-def new_keyed_heap(items: int) -> KeyedHeap:
-    return KeyedHeap(*new_heap(items), np.full(items, -1, np.int32))
+def new_heap(capacity: int) -> Records:
+    return np.zeros(capacity + 2, _SLOT)
 
 
 @inlined
-def least_key(heap: Heap | KeyedHeap) -> float:
-    return float(heap.keys[0]) if heap.size[0] else np.inf
+def least_key(heap: Records) -> float:
+    return float(heap[1]["key"]) if heap[0]["item"] else np.inf
 
 
 @inlined
-def push(heap: Heap, key: float, item: int) -> None:
-    hole = heap.size[0]
-    heap.size[0] += 1
-    while hole > 0:
-        parent = (hole - 1) >> 1
-        if heap.keys[parent] <= key:
-            break
-        heap.keys[hole], heap.items[hole] = heap.keys[parent], heap.items[parent]
-        hole = parent
-    heap.keys[hole], heap.items[hole] = key, item
+def clear(heap: Records) -> None:
+    heap[0]["item"] = 0
 
 
 @inlined
-def pop(heap: Heap) -> int:
+def push(heap: Records, key: float, item: int) -> None:
+    heap[0]["item"] += 1
+    hole = heap[0]["item"]
+    while hole > 1 and heap[hole >> 1]["key"] > key:
+        heap[hole] = heap[hole >> 1]
+        hole >>= 1
+    heap[hole]["key"], heap[hole]["item"] = key, item
+
+
+@inlined
+def pop(heap: Records) -> int:
     """Remove and return the item with the least key."""
-    top: int = heap.items[0]
-    size = heap.size[0] - 1
-    heap.size[0] = size
-    key, item = heap.keys[size], heap.items[size]
-    hole, child = 0, 1
-    while child < size:
-        child += heap.keys[child + 1] < heap.keys[child]
-        if key <= heap.keys[child]:
+    top: int = heap[1]["item"]
+    last = heap[0]["item"]
+    heap[0]["item"] = last - 1
+    hole, child = 1, 2
+    while child < last:
+        child += heap[child + 1]["key"] < heap[child]["key"]
+        if heap[last]["key"] <= heap[child]["key"]:
             break
-        heap.keys[hole], heap.items[hole] = heap.keys[child], heap.items[child]
-        hole, child = child, 2 * child + 1
-    heap.keys[hole], heap.items[hole] = key, item
+        heap[hole] = heap[child]
+        hole, child = child, 2 * child
+    heap[hole] = heap[last]
     return top
 
 
 @inlined
-def set_key(heap: KeyedHeap, item: int, key: float) -> None:
-    """Add an item, or move it to its new key."""
-    hole = heap.place[item]
-    if hole < 0:
-        hole = heap.size[0]
-        heap.size[0] += 1
-    _settle(heap, hole, item, key)
+def set_key(heap: Records, slot_of: Ints, item: int, key: float) -> None:
+    """Add an item, or move it to its new key. `slot_of` is 0 for items not in the heap."""
+    if not slot_of[item]:
+        heap[0]["item"] += 1
+        slot_of[item] = heap[0]["item"]
+    hole, size = widened(slot_of[item]), heap[0]["item"]
+    while True:
+        other = hole >> 1
+        if hole == 1 or heap[other]["key"] <= key:
+            other = 2 * hole
+            if other < size and heap[other + 1]["key"] < heap[other]["key"]:
+                other += 1
+            if other > size or key <= heap[other]["key"]:
+                break
+        heap[hole] = heap[other]
+        slot_of[heap[hole]["item"]] = hole
+        hole = other
+    heap[hole]["key"], heap[hole]["item"] = key, item
+    slot_of[item] = hole
 
 
 @inlined
-def pop_keyed(heap: KeyedHeap) -> int:
-    top: int = heap.items[0]
-    heap.size[0] -= 1
-    last = heap.size[0]
-    _settle(heap, 0, heap.items[last], heap.keys[last])
-    heap.place[top] = -1
+def pop_keyed(heap: Records, slot_of: Ints) -> int:
+    """`pop`, for a heap that is kept with `set_key`."""
+    top: int = heap[1]["item"]
+    last = heap[heap[0]["item"]]
+    heap[0]["item"] -= 1
+    slot_of[last["item"]] = 1
+    set_key(heap, slot_of, last["item"], last["key"])
+    slot_of[top] = 0
     return top
-
-
-@inlined
-def _settle(heap: KeyedHeap, hole: int, item: int, key: float) -> None:
-    while hole > 0 and heap.keys[(hole - 1) >> 1] > key:
-        hole = _fill(heap, hole, (hole - 1) >> 1)
-    while 2 * hole + 1 < heap.size[0]:
-        child = 2 * hole + 1
-        if child + 1 < heap.size[0] and heap.keys[child + 1] < heap.keys[child]:
-            child += 1
-        if key <= heap.keys[child]:
-            break
-        hole = _fill(heap, hole, child)
-    heap.keys[hole], heap.items[hole] = key, item
-    heap.place[item] = hole
-
-
-@inlined
-def _fill(heap: KeyedHeap, hole: int, source: int) -> int:
-    heap.keys[hole], heap.items[hole] = heap.keys[source], heap.items[source]
-    heap.place[heap.items[hole]] = hole
-    return source

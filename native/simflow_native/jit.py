@@ -12,12 +12,18 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 from numba.core import event
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int32]
 Longs = NDArray[np.int64]
 Flags = NDArray[np.bool_]
+Records = NDArray[Any]
+"""A structured array. Compile time grows with the number of arrays that helpers are handed, so
+fields that belong together share one."""
+
+widened = cast(Callable[[Any], int], np.int64)
+"""A helper is compiled once for each type of integer that it is given; this keeps it to one."""
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -25,6 +31,14 @@ _PACKAGE = Path(__file__).parent
 # Kernels allocate nothing, so they can do without numba's reference counts, which otherwise cost
 # more than the work of a small helper that is handed a tuple of arrays.
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+
+def records(dtype: np.dtype[Any], count: int, **fields: ArrayLike) -> Records:
+    """A structured array, zero but for `fields`."""
+    array = np.zeros(count, dtype)
+    for name, values in fields.items():
+        array[name] = values
+    return array
 
 
 def kernel(function: F) -> F:
@@ -82,7 +96,7 @@ class _CompileNotice(event.Listener):  # type: ignore[misc]
         if self.given or not started.data["dispatcher"].py_func.__module__.startswith(__package__):
             return
         self.given = True
-        kept = "this happens once" if _cache_folder() else "set NUMBA_CACHE_DIR to keep them"
+        kept = "later runs reuse them" if _cache_folder() else "set NUMBA_CACHE_DIR to keep them"
         logging.getLogger(__package__).warning("Compiling simflow's kernels; %s.", kept)
 
     def on_end(self, ended: Any) -> None:

@@ -22,8 +22,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from simflow_native.heap import Heap, new_heap, pop, push
-from simflow_native.jit import Floats, Ints, Longs, inlined
+from simflow_native.heap import clear, least_key, new_heap, pop, push
+from simflow_native.jit import Floats, Ints, Longs, Records, inlined, records, widened
 
 OWN_CAP = -1
 """The bottleneck of a stream that runs at its cap."""
@@ -47,7 +47,11 @@ _LINK = np.dtype(
 )
 _STREAM = np.dtype(
     [
+        ("weight", "f8"),
+        ("cap", "f8"),
         ("level", "f8"),
+        ("first_entry", "i4"),
+        ("end_entry", "i4"),
         ("bottleneck", "i4"),
         ("seen_in", "i4"),
         ("stopped_in", "i4"),
@@ -55,7 +59,8 @@ _STREAM = np.dtype(
     ],
     align=True,
 )
-_USER = np.dtype([("demand", "f8"), ("stream", "i4"), ("entry", "i4")], align=True)
+_ENTRY = np.dtype([("demand", "f8"), ("link", "i4"), ("user", "i4")])  # demand is weight * load
+_USER = np.dtype([("demand", "f8"), ("stream", "i4"), ("entry", "i4")])
 _TALLY = np.dtype([("round", "i8"), ("seeds", "i8"), ("changed", "i8"), ("rising", "i8")])
 
 
@@ -73,75 +78,74 @@ class Streams(NamedTuple):
 
 
 class Solver(NamedTuple):
-    streams: Streams
-    links: np.ndarray
-    states: np.ndarray
-    users: np.ndarray
+    links: Records
+    streams: Records
+    entries: Records
+    users: Records
     """The active streams of each link, from its `first_user` on."""
-    user_of_entry: Ints
     seeds: Ints
     changed: Ints
     """The streams whose rate the last `rebalance` changed."""
-    heap: Heap
+    heap: Records
     """By level: link l fills (item l), held l's streams before (L + l), s is capped (2L + s)."""
-    tally: np.ndarray
+    tally: Records
 
 
 def new_solver(capacity: Floats, streams: Streams) -> Solver:
     """A solver with no stream active."""
     link_count, stream_count, entry_count = len(capacity), len(streams.weight), len(streams.link)
-    links = np.zeros(link_count, _LINK)
-    links["capacity"] = capacity
     most_users = np.bincount(streams.link, minlength=link_count)
-    links["first_user"] = np.cumsum(most_users) - most_users
-    tally = np.zeros(1, _TALLY)
-    tally["round"] = 1
+    demand = streams.load * np.repeat(streams.weight, np.diff(streams.first_entry))
     return Solver(
-        streams,
-        links,
-        np.zeros(stream_count, _STREAM),
-        np.empty(entry_count, _USER),
-        np.empty(entry_count, np.int32),
+        records(
+            _LINK, link_count, capacity=capacity, first_user=np.cumsum(most_users) - most_users
+        ),
+        records(
+            _STREAM,
+            stream_count,
+            weight=streams.weight,
+            cap=streams.cap,
+            first_entry=streams.first_entry[:-1],
+            end_entry=streams.first_entry[1:],
+        ),
+        records(_ENTRY, entry_count, demand=demand, link=streams.link),
+        records(_USER, entry_count),
         np.empty(link_count, np.int32),
         np.empty(stream_count, np.int32),
         new_heap(2 * link_count + stream_count),
-        tally,
+        records(_TALLY, 1, round=1),
     )
 
 
 @inlined
-def rate_of(solver: Solver, stream: int) -> float:
-    return float(solver.states[stream]["level"] * solver.streams.weight[stream])
-
-
-@inlined
 def join(solver: Solver, stream: int) -> None:
-    streams, state = solver.streams, solver.states[stream]
+    state = solver.streams[stream]
     state["level"], state["bottleneck"] = np.inf, _UNSOLVED
     state["freed_in"] = solver.tally[0]["round"]
-    for entry in range(streams.first_entry[stream], streams.first_entry[stream + 1]):
-        link = solver.links[streams.link[entry]]
-        place = link["first_user"] + link["users"]
+    for index in range(state["first_entry"], state["end_entry"]):
+        entry = solver.entries[index]
+        link = solver.links[entry["link"]]
+        entry["user"] = link["first_user"] + link["users"]
         link["users"] += 1
-        user = solver.users[place]
-        user["demand"] = streams.weight[stream] * streams.load[entry]
-        user["stream"], user["entry"] = stream, entry
-        solver.user_of_entry[entry] = place
-        _seed(solver, streams.link[entry])
+        user = solver.users[entry["user"]]
+        user["demand"], user["stream"], user["entry"] = entry["demand"], stream, index
+        _seed(solver, entry["link"])
 
 
 @inlined
 def leave(solver: Solver, stream: int) -> None:
-    streams = solver.streams
-    _set_bottleneck(solver, stream, _UNSOLVED)
-    for entry in range(streams.first_entry[stream], streams.first_entry[stream + 1]):
-        link = solver.links[streams.link[entry]]
+    state = solver.streams[stream]
+    if state["bottleneck"] >= 0:
+        solver.links[state["bottleneck"]]["limited"] -= 1
+    for index in range(state["first_entry"], state["end_entry"]):
+        entry = solver.entries[index]
+        link = solver.links[entry["link"]]
         link["users"] -= 1
-        place, last = solver.user_of_entry[entry], solver.users[link["first_user"] + link["users"]]
-        solver.users[place] = last
-        solver.user_of_entry[last["entry"]] = place
+        last = solver.users[link["first_user"] + link["users"]]
+        solver.users[entry["user"]] = last
+        solver.entries[last["entry"]]["user"] = entry["user"]
         if link["limited"]:
-            _seed(solver, streams.link[entry])
+            _seed(solver, entry["link"])
 
 
 @inlined
@@ -156,7 +160,7 @@ def rebalance(solver: Solver) -> int:
             _open(solver, solver.seeds[tally["seeds"]], water)
         if not tally["rising"]:
             break
-        key = heap.keys[0]
+        key = least_key(heap)
         item = pop(heap)
         if item < link_count:
             link = solver.links[item]
@@ -174,8 +178,8 @@ def rebalance(solver: Solver) -> int:
             _pass_old_level(solver, item - link_count)
         elif _is_rising(solver, item - 2 * link_count):
             water = max(water, key)
-            _stop(solver, item - 2 * link_count, key, OWN_CAP)
-    heap.size[0] = 0
+            _stop(solver, item - 2 * link_count, key, widened(OWN_CAP))
+    clear(heap)
     tally["round"] += 1
     return int(tally["changed"])
 
@@ -196,10 +200,10 @@ def _open(solver: Solver, link_id: int, water: float) -> None:
     spare, demand, rising = link["capacity"], 0.0, 0
     for place in range(link["first_user"], link["first_user"] + link["users"]):
         user = solver.users[place]
-        state = solver.states[user["stream"]]
+        state = solver.streams[user["stream"]]
         if state["seen_in"] != this_round and state["level"] >= water * (1 - 2 * _TIE):
             _start_rising(solver, user["stream"])
-        if _is_rising(solver, user["stream"]):
+        if _is_rising(solver, widened(user["stream"])):
             demand += user["demand"]
             rising += 1
         else:
@@ -212,12 +216,12 @@ def _open(solver: Solver, link_id: int, water: float) -> None:
 
 @inlined
 def _start_rising(solver: Solver, stream: int) -> None:
-    state, tally, link_count = solver.states[stream], solver.tally[0], len(solver.links)
+    state, tally, link_count = solver.streams[stream], solver.tally[0], len(solver.links)
     state["seen_in"] = tally["round"]
     tally["rising"] += 1
-    cap = solver.streams.cap[stream]
+    cap = state["cap"]
     if cap < np.inf:
-        push(solver.heap, cap / solver.streams.weight[stream], 2 * link_count + stream)
+        push(solver.heap, cap / state["weight"], 2 * link_count + stream)
     bottleneck = state["bottleneck"]
     if bottleneck >= 0 and solver.links[bottleneck]["watched_in"] != tally["round"]:
         solver.links[bottleneck]["watched_in"] = tally["round"]
@@ -227,7 +231,7 @@ def _start_rising(solver: Solver, stream: int) -> None:
 
 @inlined
 def _is_rising(solver: Solver, stream: int) -> bool:
-    state, this_round = solver.states[stream], solver.tally[0]["round"]
+    state, this_round = solver.streams[stream], solver.tally[0]["round"]
     return bool(state["seen_in"] == this_round and state["stopped_in"] != this_round)
 
 
@@ -235,55 +239,49 @@ def _is_rising(solver: Solver, stream: int) -> bool:
 def _stop_users(solver: Solver, link_id: int, level: float) -> None:
     link = solver.links[link_id]
     for place in range(link["first_user"], link["first_user"] + link["users"]):
-        if _is_rising(solver, solver.users[place]["stream"]):
-            _stop(solver, solver.users[place]["stream"], level, link_id)
+        stream = widened(solver.users[place]["stream"])
+        if _is_rising(solver, stream):
+            _stop(solver, stream, level, link_id)
 
 
 @inlined
 def _pass_old_level(solver: Solver, link_id: int) -> None:
     """The water has reached the level at which this link used to stop its streams."""
-    streams, link, this_round = solver.streams, solver.links[link_id], solver.tally[0]["round"]
+    link, this_round = solver.links[link_id], solver.tally[0]["round"]
     link["watched_in"] = 0
     for place in range(link["first_user"], link["first_user"] + link["users"]):
-        stream = solver.users[place]["stream"]
-        state = solver.states[stream]
+        stream = widened(solver.users[place]["stream"])
+        state = solver.streams[stream]
         if state["bottleneck"] != link_id or not _is_rising(solver, stream):
             continue
         if link["open_in"] != this_round:
             _stop(solver, stream, state["level"], link_id)
         elif state["freed_in"] != this_round:
             state["freed_in"] = this_round
-            for entry in range(streams.first_entry[stream], streams.first_entry[stream + 1]):
-                _seed(solver, streams.link[entry])
+            for entry in solver.entries[state["first_entry"] : state["end_entry"]]:
+                _seed(solver, entry["link"])
 
 
 @inlined
 def _stop(solver: Solver, stream: int, level: float, bottleneck: int) -> None:
-    streams, state, tally = solver.streams, solver.states[stream], solver.tally[0]
+    state, tally = solver.streams[stream], solver.tally[0]
     state["stopped_in"] = tally["round"]
     tally["rising"] -= 1
-    _set_bottleneck(solver, stream, bottleneck)
-    changed = abs(level - state["level"]) > level * _TIE
-    if changed:
-        state["level"] = level
-        solver.changed[tally["changed"]] = stream
-        tally["changed"] += 1
-    for entry in range(streams.first_entry[stream], streams.first_entry[stream + 1]):
-        link = solver.links[streams.link[entry]]
-        if link["open_in"] == tally["round"]:
-            demand = streams.weight[stream] * streams.load[entry]
-            link["spare"] -= demand * state["level"]
-            link["demand"] -= demand
-            link["rising"] -= 1
-        elif changed and link["limited"]:
-            _seed(solver, streams.link[entry])
-
-
-@inlined
-def _set_bottleneck(solver: Solver, stream: int, bottleneck: int) -> None:
-    state = solver.states[stream]
     if state["bottleneck"] >= 0:
         solver.links[state["bottleneck"]]["limited"] -= 1
     if bottleneck >= 0:
         solver.links[bottleneck]["limited"] += 1
     state["bottleneck"] = bottleneck
+    changed = abs(level - state["level"]) > level * _TIE
+    if changed:
+        state["level"] = level
+        solver.changed[tally["changed"]] = stream
+        tally["changed"] += 1
+    for entry in solver.entries[state["first_entry"] : state["end_entry"]]:
+        link = solver.links[entry["link"]]
+        if link["open_in"] == tally["round"]:
+            link["spare"] -= entry["demand"] * state["level"]
+            link["demand"] -= entry["demand"]
+            link["rising"] -= 1
+        elif changed and link["limited"]:
+            _seed(solver, entry["link"])

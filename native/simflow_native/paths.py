@@ -3,54 +3,68 @@
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from simflow_native.distances import Graph, hops_between
-from simflow_native.jit import Floats, Ints, Longs, inlined, outlined
+from simflow_native.distances import UNREACHABLE, Graph
+from simflow_native.jit import Floats, Ints, Records, inlined, outlined, records, widened
+
+_LINK = np.dtype([("load", "f8"), ("latency", "f8"), ("head", "i8")])
+_NODE = np.dtype(
+    [
+        ("row", "i8"),
+        ("column", "i4"),
+        ("component", "i4"),
+        ("first_arc", "i4"),
+        ("end_arc", "i4"),
+        ("listed_for", "i4"),  # the target for which its next hops were last listed
+        ("choices", "i4"),
+        ("poured", "f8"),  # load waiting here to be spread
+        ("delay", "f8"),  # the longest latency that this load has met
+        ("forwards", "?"),
+    ],
+    align=True,
+)
+# A node's first `choices` arcs have, as next_hop, the indices of its arcs towards the target.
+_ARC = np.dtype([("link", "i4"), ("neighbour", "i4"), ("next_hop", "i4")])
 
 
 class LinkLoads(NamedTuple):
-    """Loads being added up, with a list of the links that have any."""
+    """Loads being added up."""
 
-    latency: Floats
-    load: Floats
+    links: Records
     loaded: Ints
-    loaded_count: Longs
+    """A count, then that many links that have a load."""
 
 
 class Walker(NamedTuple):
     """A graph, and room to find paths in it."""
 
-    graph: Graph
-    listed_for: Ints
-    """The target for which each node's next hops were last listed."""
-    choices: Ints
-    next_hops: Ints
-    """Indices into `graph.link`, a node's from its `first_link` on."""
-    poured: Floats
-    """Load waiting at each node to be spread."""
-    delay: Floats
-    """The longest latency that this load has met."""
+    nodes: Records
+    arcs: Records
+    hops: NDArray[np.uint16]
     wet: Ints
-    wet_count: Longs
+    """A count, then that many nodes that have poured load."""
 
 
-def new_link_loads(latency: Floats) -> LinkLoads:
-    count = len(latency)
-    return LinkLoads(latency, np.zeros(count), np.empty(count, np.int32), np.zeros(1, np.int64))
+def new_link_loads(head: Ints, latency: Floats) -> LinkLoads:
+    links = records(_LINK, len(head), head=head, latency=latency)
+    return LinkLoads(links, np.zeros(len(head) + 1, np.int32))
 
 
 def new_walker(graph: Graph) -> Walker:
-    count = len(graph.component)
-    return Walker(
-        graph,
-        np.full(count, -1, np.int32),
-        np.empty(count, np.int32),
-        np.empty(len(graph.link), np.int32),
-        np.zeros(count),
-        np.zeros(count),
-        np.empty(count, np.int32),
-        np.zeros(1, np.int64),
+    nodes = records(
+        _NODE,
+        len(graph.row),
+        row=graph.row,
+        column=graph.column,
+        component=graph.component,
+        first_arc=graph.first_link[:-1],
+        end_arc=graph.first_link[1:],
+        listed_for=-1,
+        forwards=graph.forwards,
     )
+    arcs = records(_ARC, len(graph.link), link=graph.link, neighbour=graph.neighbour)
+    return Walker(nodes, arcs, graph.hops, np.zeros(len(nodes) + 1, np.int32))
 
 
 @inlined
@@ -63,18 +77,25 @@ def mix(key: np.uint64, value: int) -> np.uint64:
 
 
 @inlined
-def pick(key: np.uint64, choices: int) -> np.int64:
-    return np.int64(((key >> np.uint64(32)) * np.uint64(choices)) >> np.uint64(32))
+def pick(key: np.uint64, choices: int) -> int:
+    return widened(((key >> np.uint64(32)) * np.uint64(choices)) >> np.uint64(32))
+
+
+@inlined
+def hops_between(walker: Walker, node: int, target: int) -> int:
+    if walker.nodes[node]["component"] != walker.nodes[target]["component"]:
+        return UNREACHABLE
+    return widened(walker.hops[walker.nodes[target]["row"] + walker.nodes[node]["column"]])
 
 
 @inlined
 def add_load(loads: LinkLoads, link: int, load: float) -> float:
     """Returns the link's latency."""
-    if loads.load[link] == 0:
-        loads.loaded[loads.loaded_count[0]] = link
-        loads.loaded_count[0] += 1
-    loads.load[link] += load
-    return float(loads.latency[link])
+    if loads.links[link]["load"] == 0:
+        loads.loaded[0] += 1
+        loads.loaded[loads.loaded[0]] = link
+    loads.links[link]["load"] += load
+    return float(loads.links[link]["latency"])
 
 
 @inlined
@@ -82,62 +103,65 @@ def walk(
     walker: Walker, loads: LinkLoads, node: int, target: int, key: np.uint64, load: float
 ) -> float:
     """Load the one shortest path that `key` hashes to. Returns its latency."""
-    graph, latency = walker.graph, 0.0
+    latency = 0.0
     while node != target:
         choices = _list_next_hops(walker, node, target)
         choice = pick(mix(key, node), choices) if choices > 1 else 0
-        place = walker.next_hops[graph.first_link[node] + choice]
-        latency += add_load(loads, graph.link[place], load)
-        node = graph.neighbour[place]
+        arc = walker.arcs[walker.arcs[walker.nodes[node]["first_arc"] + choice]["next_hop"]]
+        latency += add_load(loads, widened(arc["link"]), load)
+        node = widened(arc["neighbour"])
     return latency
 
 
 @inlined
 def pour(walker: Walker, node: int, load: float, delay: float) -> None:
     """Put load at a node, for the next `spread`."""
-    if walker.poured[node] == 0:
-        walker.wet[walker.wet_count[0]] = node
-        walker.wet_count[0] += 1
-        walker.delay[node] = delay
-    walker.poured[node] += load
-    walker.delay[node] = max(walker.delay[node], delay)
+    state = walker.nodes[node]
+    if state["poured"] == 0:
+        walker.wet[0] += 1
+        walker.wet[walker.wet[0]] = node
+        state["delay"] = delay
+    state["poured"] += load
+    state["delay"] = max(state["delay"], delay)
 
 
 @outlined
 def spread(walker: Walker, loads: LinkLoads, target: int) -> float:
     """Move all poured load to `target`, split evenly at each node. Returns the longest latency."""
-    graph, farthest = walker.graph, 0
-    if walker.wet_count[0] == 0:
+    wet, farthest = walker.wet, 0
+    if wet[0] == 0:
         return 0.0
-    for node in walker.wet[: walker.wet_count[0]]:
-        farthest = max(farthest, hops_between(graph, node, target))
+    for index in range(1, wet[0] + 1):
+        farthest = max(farthest, hops_between(walker, widened(wet[index]), target))
     for distance in range(farthest, 0, -1):
-        for node in walker.wet[: walker.wet_count[0]]:
-            if hops_between(graph, node, target) != distance:
+        for index in range(1, wet[0] + 1):
+            if hops_between(walker, widened(wet[index]), target) != distance:
                 continue
-            first, choices = graph.first_link[node], _list_next_hops(walker, node, target)
-            load = walker.poured[node] / choices
-            for place in walker.next_hops[first : first + choices]:
-                delay = walker.delay[node] + add_load(loads, graph.link[place], load)
-                pour(walker, graph.neighbour[place], load, delay)
-    for node in walker.wet[: walker.wet_count[0]]:
-        walker.poured[node] = 0
-    walker.wet_count[0] = 0
-    return float(walker.delay[target])
+            node = walker.nodes[wet[index]]
+            choices = _list_next_hops(walker, widened(wet[index]), target)
+            load = node["poured"] / choices
+            for choice in range(choices):
+                arc = walker.arcs[walker.arcs[node["first_arc"] + choice]["next_hop"]]
+                delay = node["delay"] + add_load(loads, widened(arc["link"]), load)
+                pour(walker, widened(arc["neighbour"]), load, delay)
+    for index in range(1, wet[0] + 1):
+        walker.nodes[wet[index]]["poured"] = 0
+    wet[0] = 0
+    return float(walker.nodes[target]["delay"])
 
 
 @inlined
 def _list_next_hops(walker: Walker, node: int, target: int) -> int:
-    if walker.listed_for[node] != target:
-        graph = walker.graph
-        row, first, choices = graph.row[target], graph.first_link[node], 0
-        nearer = graph.hops[row + graph.column[node]] - 1
-        for place in range(first, graph.first_link[node + 1]):
-            neighbour = graph.neighbour[place]
-            if graph.hops[row + graph.column[neighbour]] == nearer and (
-                neighbour == target or graph.forwards[neighbour]
+    state = walker.nodes[node]
+    if state["listed_for"] != target:
+        row, choices = walker.nodes[target]["row"], 0
+        nearer = walker.hops[row + state["column"]] - 1
+        for arc in range(state["first_arc"], state["end_arc"]):
+            neighbour = walker.arcs[arc]["neighbour"]
+            if walker.hops[row + walker.nodes[neighbour]["column"]] == nearer and (
+                neighbour == target or walker.nodes[neighbour]["forwards"]
             ):
-                walker.next_hops[first + choices] = place
+                walker.arcs[state["first_arc"] + choices]["next_hop"] = arc
                 choices += 1
-        walker.listed_for[node], walker.choices[node] = target, choices
-    return int(walker.choices[node])
+        state["listed_for"], state["choices"] = target, choices
+    return widened(state["choices"])
