@@ -142,7 +142,9 @@ class SizeFlags:
 def command(function: Callable[..., None]) -> Callable[..., None]:
     """For typer: show each dataclass parameter as its fields, and name flags in errors."""
     own = inspect.signature(function).parameters
-    groups = {name: p.annotation for name, p in own.items() if is_dataclass(p.annotation)}
+    groups: dict[str, Any] = {
+        name: p.annotation for name, p in own.items() if is_dataclass(p.annotation)
+    }
     members = {name: inspect.signature(group).parameters for name, group in groups.items()}
     flat = {key: p for name in own for key, p in members.get(name, {name: own[name]}).items()}
 

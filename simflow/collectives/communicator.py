@@ -85,7 +85,9 @@ class SegmentNics:
         segment = communicator.segment_of_member[member]
         # A NIC that several members use goes to the first that is attached to it.
         order = np.lexsort((lane, nics.borrows[members[member]], segment))
-        first_uses = np.unique((segment * len(nics.head) + nic)[order], return_index=True)[1]
+        first_uses = np.unique(
+            (segment * len(communicator.router.links.head) + nic)[order], return_index=True
+        )[1]
         kept = order[np.sort(first_uses)]
         segments = len(communicator.segment_size)
         self.first = offsets(segment[kept], segments)

@@ -138,7 +138,7 @@ def _ends(communicator: Communicator, ring: Longs, rings: Longs) -> tuple[Longs,
     owners = np.maximum(nics.owners // spacing, 1)
     shift = np.where(communicator.in_full_mesh, (owners + 1) // 2, -1) * (owners > 1)
     entry, exit_ = (
-        np.where(nics.count > 0, nics.first[:-1] + turn % rings * spacing, -1)
+        np.where(nics.count > 0, nics.first[:-1] + turn % rings * spacing % nics.count.clip(1), -1)
         for turn in (ring, ring + shift)
     )
     return nics.position[entry], nics.position[exit_], nics.nic[entry], nics.nic[exit_]

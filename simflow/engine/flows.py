@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from simflow.engine.settings import OnProgress, Settings, ignore_progress
 from simflow.engine.transfer import independent_messages
@@ -68,12 +69,10 @@ def run_flows(
     return FlowsResult(flows=pd.DataFrame(table), total_us=outcome.arrival.max(), warnings=warnings)
 
 
-def _link_names(router: Router, links: Ints) -> "pd.Categorical":
+def _link_names(router: Router, links: Ints) -> NDArray[np.object_]:
     distinct, index = np.unique(links, return_inverse=True)
     names = [
         describe_link(router.fabric, router.links, link) if link >= 0 else "none: nothing to send"
         for link in distinct
     ]
-    # Parallel links have the same name.
-    unique_names, name_index = np.unique(names, return_inverse=True)
-    return pd.Categorical.from_codes(name_index[index], pd.Index(unique_names))
+    return np.array(names, object)[index]

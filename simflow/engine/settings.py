@@ -17,7 +17,7 @@ class Settings(Record):
     """Options that are neither the fabric's nor the workload's. Names may be given as text."""
 
     routing: Routing = Routing.ECMP
-    seed: int = Field(0, ge=0, lt=1 << 63)
+    seed: int = Field(default=0, ge=0, lt=1 << 63)
     """Of the ECMP hash."""
     profile: str | Path = DEFAULT_PROFILE
     engine: Engine = Engine.STREAMS

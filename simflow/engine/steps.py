@@ -1,9 +1,10 @@
 """Runs an op graph with every message spelled out: the reference for streams."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from simflow.collectives.layout import Schedule
 from simflow.engine.settings import OnProgress
@@ -92,7 +93,7 @@ class _MessageGraph:
 
     def __init__(self) -> None:
         self._count = 0
-        self._columns: tuple[list[Ints], list[Floats], list[Floats]] = ([], [], [])
+        self._columns: list[list[NDArray[Any]]] = [[], [], []]
         self._before: list[Ints] = []
         self._after: list[Ints] = []
 

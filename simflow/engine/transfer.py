@@ -22,7 +22,7 @@ class LoadedLayout:
     def __init__(self, layout: Layout, capacity: Floats, nics: Ints) -> None:
         self.layout, self.capacity = layout, capacity
         routes = layout.routes
-        self.link_load: Floats = np.bincount(routes.link, routes.load, len(capacity))
+        self.link_load = np.bincount(routes.link, routes.load, len(capacity))
         """Bytes on each link for each byte that a hop sends."""
         self.network_load = float(self.link_load[nics].sum())
         link_us_per_byte = self.link_load / capacity
@@ -88,7 +88,8 @@ class Transfer:
                 hops, layout.first_upstream, layout.upstream, np.empty_like(send_us), exposed_us
             )
         paced_us = schedule.messages * np.maximum.reduceat(send_us, layout.first_hop[:-1])
-        return np.maximum(paced_us, self.hop_bytes * self.loaded.stream_us_per_byte) + exposed_us
+        exposed_us += np.maximum(paced_us, self.hop_bytes * self.loaded.stream_us_per_byte)
+        return exposed_us
 
     @property
     def alone_us(self) -> float:

@@ -41,7 +41,8 @@ def compare(
     kind = None if collective is None else Collective.parse(collective)
     paths = [logs] if isinstance(logs, str | PathLike) else logs
     measurements = [each for path in paths for each in read_measurements(path, kind)]
-    runs, warnings = [], []
+    runs: list[ComparedRun] = []
+    warnings: list[str] = []
     for measurement in measurements:
         with located(measurement.path, measurement.line):
             setup = setup_of(measurement, fabric, gpus, options)

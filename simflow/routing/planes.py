@@ -56,7 +56,7 @@ def nics_of_gpus(fabric: Fabric, links: Links, domain: Ints, gpus_relay: bool) -
     count = np.diff(first_nic)[lender]
     first_used = np.r_[0, np.cumsum(count)]
     used = np.arange(first_used[-1]) + np.repeat(first_nic[lender] - first_used[:-1], count)
-    return Nics(first_used, nic[used], borrows, links.head, next_in_domain)
+    return Nics(first_used, nic[used], borrows, next_in_domain)
 
 
 def _with_ports_of_gateways(fabric: Fabric, links: Links, domain: Ints) -> tuple[Ints, Ints]:

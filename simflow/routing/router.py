@@ -15,7 +15,6 @@ from simflow_native import connections as native
 from simflow_native.all_pairs import AllPairs, route_all_pairs
 from simflow_native.connections import ANY_NIC, NO_ROUTE, Connections, Routes
 from simflow_native.jit import Ints
-from simflow_native.paths import new_link_loads, new_walker
 
 MAX_ROUTE_ENTRIES = 1 << 27
 _CONNECTIONS_PER_CALL = 1 << 20  # Python gets control back this often, for progress and Ctrl-C.
@@ -30,11 +29,13 @@ def connect(
     load: ArrayLike = 1.0,
 ) -> Connections:
     """Connections from arrays that broadcast against each other."""
-    *ids, loads = np.broadcast_arrays(
+    columns = np.broadcast_arrays(
         source, destination, source_nic, destination_nic, queue_pair, load
     )
-    flat: list[Ints] = [array.astype(np.int32, order="C").ravel() for array in ids]
-    return Connections(*flat[:5], load=loads.astype(np.float64, order="C").ravel())  # type: ignore[misc]
+    types = [np.int32] * 5 + [np.float64]
+    return Connections._make(
+        column.astype(kind, order="C").ravel() for column, kind in zip(columns, types, strict=True)
+    )
 
 
 class Router:
@@ -60,13 +61,14 @@ class Router:
         self.nics = nics_of_gpus(fabric, self.links, self.nvlink.component, gpus_relay)
         self.network = network_graph(fabric, self.links, self.nics)
         self._on_progress = on_progress
-        self._native = native.Router(
-            new_walker(self.nvlink),
-            new_walker(self.network),
+        self._native = native.new_router(
+            self.nvlink,
+            self.network,
             self.nics,
-            new_link_loads(self.links.latency_us),
+            self.links.head,
+            self.links.latency_us,
             routing is Routing.ADAPTIVE,
-            np.uint64(seed),
+            seed,
         )
 
     def route(self, connections: Connections) -> Routes:
@@ -102,7 +104,6 @@ class Router:
         while done < members.size:
             done = route_all_pairs(self._native, pairs, routes, done)
             if pairs.stuck[0] >= 0:
-                self._native.loads.load[:] = self._native.loads.loaded_count[:] = 0
                 raise self.no_route(*pairs.stuck)
             if routes.first_entry.max() > len(routes.link):
                 routes = _grown(routes)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from os import PathLike
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from pydantic import Field
 
@@ -41,15 +41,15 @@ class FabricOptions(TypedDict, total=False):
 
 class _Given(Record):
     gpus: int = Field(ge=1, le=MAX_GPUS)
-    gpus_per_server: int | None = Field(None, ge=1, le=MAX_GPUS_PER_SERVER)
-    nics_per_server: int | None = Field(None, ge=1, le=MAX_NICS_PER_SERVER)
+    gpus_per_server: int | None = Field(default=None, ge=1, le=MAX_GPUS_PER_SERVER)
+    nics_per_server: int | None = Field(default=None, ge=1, le=MAX_NICS_PER_SERVER)
     nic: SpeedGbps | None = None
     nic_kind: NicKind | None = None
     nvlink: SpeedGbps | None = None
     intra: Intra | None = None
-    nvlink_domain: int | None = Field(None, ge=1, le=MAX_GPUS)
-    switch_ports: int = Field(128, ge=2, le=MAX_GPUS)
-    oversubscription: float = Field(1.0, ge=1, le=MAX_GPUS)
+    nvlink_domain: int | None = Field(default=None, ge=1, le=MAX_GPUS)
+    switch_ports: int = Field(default=128, ge=2, le=MAX_GPUS)
+    oversubscription: float = Field(default=1.0, ge=1, le=MAX_GPUS)
     family: Family = Family.RAIL
 
 
@@ -78,7 +78,7 @@ class Design:
 
 def design_of(gpus: int, options: FabricOptions, fill_servers: bool = False) -> Design:
     """Check the options. `fill_servers` rounds `gpus` up to whole servers instead of refusing."""
-    values = {name: value for name, value in options.items() if value is not None}
+    values: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     gpu = load_gpu_type(str(values.pop("gpu_type", DEFAULT_GPU_TYPE)))
     given = _Given(gpus=gpus, **values)
     server_size = given.gpus_per_server or gpu.gpus_per_server

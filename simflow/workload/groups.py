@@ -39,9 +39,8 @@ class ParallelLayout:
 
     def members(self, group: Group) -> NDArray[np.int32]:
         """The ranks of every group of a kind, one group a row."""
-        ranks = np.arange(self.gpus, dtype=np.int32).reshape(self.pp, -1, self.ep, self.tp)
-        if group is Group.DP:
-            ranks = ranks.reshape(self.pp, self.dp, self.tp)
+        split_dp = (self.dp,) if group is Group.DP else (self.dp // self.ep, self.ep)
+        ranks = np.arange(self.gpus, dtype=np.int32).reshape((self.pp, *split_dp, self.tp))
         axis = {Group.DP: 1, Group.DP_EP: 1, Group.EP: 2, Group.TP: 3}[group]
         return np.moveaxis(ranks, axis, -1).reshape(-1, ranks.shape[axis]).copy()
 

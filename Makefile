@@ -1,0 +1,43 @@
+# `make demo` and `make test` each set up what they need in .venv.
+PYTHON ?= python3
+VENV := .venv
+BIN := $(CURDIR)/$(VENV)/bin
+SIMFLOW := "$(BIN)/simflow"
+TOPOLOGY := Rail_Opti_SingleToR_2048g_8gps_400Gbps_H100
+
+.PHONY: demo test lint benchmark clean
+
+demo: $(VENV)/installed
+	@mkdir -p out
+	cd out && $(SIMFLOW) topo --gpus 2048 --gpu-type H100
+	cd out && $(SIMFLOW) workload --dp 2048 allreduce
+	cd out && $(SIMFLOW) run allreduce_dp_tp1_dp2048.txt --topo $(TOPOLOGY)
+	$(SIMFLOW) bench allreduce --gpus 64 --gpu-type H100 -b 8 -e 16G -f 2
+	$(SIMFLOW) compare measurements/h100_4x8_allreduce.csv
+
+test: lint
+	"$(BIN)/pytest"
+
+lint: $(VENV)/installed-dev
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+	"$(BIN)/lint-imports"
+
+benchmark: $(VENV)/installed
+	"$(BIN)/python" benchmarks/speed.py
+
+clean:
+	rm -rf $(VENV) out
+
+$(VENV)/pyvenv.cfg:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("simflow needs Python 3.11 or later. Name one: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV) || { rm -rf $(VENV); exit 1; }
+
+$(VENV)/installed: pyproject.toml | $(VENV)/pyvenv.cfg
+	"$(BIN)/python" -m pip install --quiet --editable .
+	@touch $@
+
+$(VENV)/installed-dev: pyproject.toml | $(VENV)/pyvenv.cfg
+	"$(BIN)/python" -m pip install --quiet --editable '.[dev]'
+	@touch $@ $(VENV)/installed

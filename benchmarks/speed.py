@@ -1,0 +1,91 @@
+"""Whole-process time and memory of simflow's commands, in multiples of the start-up floor.
+
+    python benchmarks/speed.py [--repeats N]
+
+Cases and the floor take turns, so that a busy machine slows them alike. Exits 1 on a missed target.
+"""
+
+import argparse
+import math
+import sys
+import tempfile
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+from processes import Cost, floor_command, measure
+
+SIMFLOW = [sys.executable, "-m", "simflow"]
+WORKLOADS = Path(__file__).resolve().parents[1] / "workloads"
+
+
+class Case(NamedTuple):
+    name: str
+    arguments: list[str]
+    most_floors: float
+    most_mb: float = math.inf
+
+
+CASES = [
+    Case("`--help`", ["--help"], 0.5),
+    Case(
+        "`run`, 1 KiB DP allreduce, 2,048 GPUs, from files",
+        ["run", str(WORKLOADS / "tp8_dp256_allreduce_1k.txt"), "--topo", "topology"],
+        2.5,
+        400,
+    ),
+    Case(
+        "`run`, the same with all-to-all",
+        ["run", str(WORKLOADS / "tp8_dp256_alltoall_1k.txt"), "--topo", "topology"],
+        2.5,
+        400,
+    ),
+    Case(
+        "`bench allreduce`, 2,048 GPUs, 8 B to 16 GiB",
+        ["bench", "allreduce", "--gpus", "2048", "-b", "8", "-e", "16G"],
+        3,
+        500,
+    ),
+    Case(
+        "`bench alltoall`, 2,048 GPUs, 1 GiB",
+        ["bench", "alltoall", "--gpus", "2048", "--size", "1G"],
+        5,
+        1000,
+    ),
+]
+
+
+def median_costs(repeats: int) -> list[Cost]:
+    """The floor's, then each case's."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        measure([*SIMFLOW, "topo", "--gpus", "2048", "--nvlink", "1440", "-o", "topology"], folder)
+        commands = [floor_command(folder), *(SIMFLOW + case.arguments for case in CASES)]
+        rounds = [[measure(command, folder) for command in commands] for _ in range(1 + repeats)]
+    warm = zip(*rounds[1:], strict=True)
+    return [Cost(*map(median, zip(*costs, strict=True))) for costs in warm]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=7)
+    floor, *costs = median_costs(parser.parse_args().repeats)
+    print("| Case | Wall s | CPU s | x floor | Peak MB | Target |\n|---|---|---|---|---|---|")
+    print(f"| the floor | {floor.wall_s:.2f} | {floor.cpu_s:.2f} | 1 | {floor.peak_mb:.0f} | |")
+    all_met = True
+    for case, cost in zip(CASES, costs, strict=True):
+        floors = cost.wall_s / floor.wall_s
+        met = floors <= case.most_floors and cost.peak_mb <= case.most_mb
+        all_met &= met
+        target = f"{case.most_floors}x" + (
+            f", {case.most_mb} MB" if case.most_mb < math.inf else ""
+        )
+        print(
+            f"| {case.name} | {cost.wall_s:.2f} | {cost.cpu_s:.2f} | {floors:.2f} | "
+            f"{cost.peak_mb:.0f} | {target}: {'met' if met else 'MISSED'} |"
+        )
+    return 0 if all_met else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,73 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import simflow
+from simflow.collectives.communicator import Communicator
+from simflow.collectives.ring import lay_out_chains, lay_out_rings, ring_counts
+from simflow.names import Routing
+from simflow.routing.router import Router
+from simflow.topology.links import Tier
+
+
+def communicator_of(gpus, members=None, **options):
+    router = Router(simflow.build_fabric(gpus, **options), Routing.ECMP, 0, True)
+    members = np.arange(gpus)[None] if members is None else members
+    return Communicator(router, np.array(members, np.int32))
+
+
+def rings_of(communicator):
+    return lay_out_rings(communicator, ring_counts(communicator))
+
+
+def link_loads(communicator, tier):
+    routes = rings_of(communicator).routes
+    links = communicator.router.links
+    return np.bincount(routes.link, routes.load, len(links.head))[links.tier == tier]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_every_ring_visits_each_member_of_its_group_once(seed):
+    rng = np.random.default_rng(seed)
+    size, groups = int(rng.integers(1, 9)), int(rng.integers(1, 4))
+    gpus = size * 6
+    members = rng.permutation(gpus)[: groups * rng.integers(2, gpus // groups + 1)].reshape(
+        groups, -1
+    )
+    options = {"nics_per_server": int(rng.integers(1, 17)), "intra": ["switch", "mesh"][seed % 2]}
+    communicator = communicator_of(gpus, members, gpus_per_server=size, **options)
+    connections = rings_of(communicator).connections
+    sources = connections.source.reshape(-1, members.shape[1])
+    assert (connections.destination == np.roll(sources, -1, axis=1).ravel()).all()
+    assert (np.sort(sources) == np.sort(members).repeat(ring_counts(communicator), axis=0)).all()
+
+
+@pytest.mark.parametrize("nics", [1, 2, 3, 4, 8, 16])
+@pytest.mark.parametrize("intra", ["switch", "mesh"])
+def test_each_nic_carries_one_ring_each_way(nics, intra):
+    communicator = communicator_of(40, nics_per_server=nics, intra=intra)
+    assert link_loads(communicator, Tier.NIC).tolist() == [1] * (2 * 5 * nics)
+
+
+@pytest.mark.parametrize("intra", ["switch", "mesh"])
+def test_rings_stay_on_their_rails(intra):
+    assert not link_loads(communicator_of(64, switch_ports=16, intra=intra), Tier.UPLINK).any()
+
+
+@pytest.mark.parametrize("gpus", range(2, 10))
+def test_rings_in_a_mesh_load_every_link_alike(gpus):
+    communicator = communicator_of(gpus, gpus_per_server=gpus, intra="mesh")
+    assert len(set(link_loads(communicator, Tier.INTRA))) == 1
+
+
+def test_a_group_uses_only_the_nics_of_its_own_gpus():
+    assert ring_counts(communicator_of(32, np.arange(32).reshape(-1, 4).T)).tolist() == [2] * 4
+
+
+@pytest.mark.parametrize("to_root", [False, True])
+def test_chains_start_or_end_at_rank_0(to_root):
+    communicator = communicator_of(24, [np.roll(np.arange(24), 5)])
+    chains = lay_out_chains(communicator, ring_counts(communicator), to_root).connections
+    once = Counter(chains.source if to_root else chains.destination)
+    assert once == {gpu: 8 for gpu in range(24) if gpu != 19}

@@ -1,0 +1,51 @@
+"""Fabrics for tests, from lists of links."""
+
+import random
+from dataclasses import replace
+
+import numpy as np
+
+from simflow.hardware.gpus import catalogue
+from simflow.names import Intra, NicKind
+from simflow.topology.fabric import Cables, Fabric
+
+
+def wired(gpus, nvswitches, switches, links, gpus_per_server=8):
+    """`links` are (a, b, gbps, latency_us)."""
+    table = np.array(links, float).reshape(-1, 4)
+    cables = Cables(
+        table[:, :2].astype(np.int32), table[:, 2].copy(), table[:, 3].copy(), np.zeros(len(table))
+    )
+    kinds = np.repeat(np.arange(3, dtype=np.int8), [gpus, nvswitches, switches])
+    return Fabric(kinds, cables, gpus_per_server, catalogue()["H100"], NicKind.IB, Intra.SWITCH)
+
+
+def without(fabric, is_cut):
+    """The fabric less each cable for which is_cut(a, b)."""
+    kept = np.array([not is_cut(a, b) for a, b in fabric.cables.ends])
+    columns = (column[kept] for column in vars(fabric.cables).values())
+    return replace(fabric, cables=Cables(*columns))
+
+
+def with_speed(fabric, ends, gbps):
+    chosen = (fabric.cables.ends == ends).all(axis=1)
+    assert chosen.sum() == 1
+    cables = replace(fabric.cables, gbps=np.where(chosen, gbps, fabric.cables.gbps))
+    return replace(fabric, cables=cables)
+
+
+def random_fabric(seed, extra_links):
+    """Servers of two GPUs on a random tree of switches; extra links give it several paths."""
+    rng = random.Random(seed)
+    servers, switches = rng.randint(2, 6), rng.randint(1, 9)
+    gpus, first = 2 * servers, 3 * servers
+    pairs = {(gpu, gpus + gpu // 2) for gpu in range(gpus)}
+    pairs |= {(gpu, first + rng.randrange(switches)) for gpu in range(gpus)}
+    pairs |= {(first + rng.randrange(index), first + index) for index in range(1, switches)}
+    for _ in range(extra_links if switches > 1 else 0):
+        pairs.add(tuple(sorted(rng.sample(range(first, first + switches), 2))))
+    links = [
+        (*rng.sample(pair, 2), rng.choice([25, 100, 200, 400]), rng.uniform(0, 3))
+        for pair in sorted(pairs)
+    ]
+    return wired(gpus, servers, switches, links, gpus_per_server=2)
