@@ -108,3 +108,26 @@ class Routing(Name):
 class Engine(Name):
     STREAMS = "streams"
     STEPS = "steps"
+
+
+class Algorithm(Name):
+    """NCCL's algorithms, in the order in which its tuner breaks ties."""
+
+    TREE = "tree"
+    RING = "ring"
+    COLLNET_DIRECT = "collnet-direct"
+    COLLNET_CHAIN = "collnet-chain"
+    NVLS = "nvls"
+    NVLS_TREE = "nvls-tree"
+    PAT = "pat"
+
+    @classmethod
+    def _missing_(cls, value: object) -> Self | None:
+        in_network = folded(str(value)) in ("sharp", "collnet")
+        return super()._missing_("collnet-chain" if in_network else value)
+
+
+class Protocol(Name):
+    LL = "ll"
+    LL128 = "ll128"
+    SIMPLE = "simple"

@@ -113,7 +113,8 @@ def _load_nic(
         if router.adaptive:
             pour(router.network, leaf, load, latency)
         else:
-            longest = max(longest, latency + walk(router.network, loads, leaf, target, key, load))
+            latency += walk(router.network, loads, leaf, target, key, load, router.queue_pairs)
+            longest = max(longest, latency)
     if arriving:
         longest = max(longest, spread(router.network, loads, target))
         longest += add_load(loads, destination_nic ^ 1, arriving)

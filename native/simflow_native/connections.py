@@ -60,6 +60,8 @@ class Router(NamedTuple):
     nics: Longs
     adaptive: bool
     seed: np.uint64
+    queue_pairs: int = 1
+    """How many separately hashed paths share each connection."""
 
 
 class Connections(NamedTuple):
@@ -69,7 +71,7 @@ class Connections(NamedTuple):
     """ANY_NIC for NVLink, or else for the two GPUs' nearest NICs. A NIC of another GPU of the
     domain is reached over NVLink."""
     destination_nic: Ints
-    queue_pair: Ints
+    channel: Ints
     """Tells apart connections between the same GPUs, for the hash."""
     load: Floats
 
@@ -113,9 +115,7 @@ def route_connections(
     for index in range(first, last):
         source = widened(connections.source[index])
         destination = widened(connections.destination[index])
-        key = connection_key(
-            router.seed, source, destination, widened(connections.queue_pair[index])
-        )
+        key = connection_key(router.seed, source, destination, widened(connections.channel[index]))
         nics = widened(connections.source_nic[index]), widened(connections.destination_nic[index])
         load = connections.load[index]
         if nics[0] != ANY_NIC:
@@ -131,8 +131,8 @@ def route_connections(
 
 
 @inlined
-def connection_key(seed: np.uint64, source: int, destination: int, queue_pair: int) -> np.uint64:
-    return mix(seed, (queue_pair << 42) + (source << 21) + destination)
+def connection_key(seed: np.uint64, source: int, destination: int, channel: int) -> np.uint64:
+    return mix(seed, (channel << 42) + (source << 21) + destination)
 
 
 @inlined
@@ -197,7 +197,7 @@ def between_given_nics(
         pour(router.network, first, load, 0.0)
         latency += spread(router.network, loads, last)
     else:
-        latency += walk(router.network, loads, first, last, key, load)
+        latency += walk(router.network, loads, first, last, key, load, router.queue_pairs)
     latency += add_load(loads, nics[1] ^ 1, load)
     sender, receiver = gpu_at_nic(router, source, nics[0]), gpu_at_nic(router, destination, nics[1])
     if sender != source:

@@ -100,17 +100,26 @@ def add_load(loads: LinkLoads, link: int, load: float) -> float:
 
 @inlined
 def walk(
-    walker: Walker, loads: LinkLoads, node: int, target: int, key: np.uint64, load: float
+    walker: Walker,
+    loads: LinkLoads,
+    start: int,
+    target: int,
+    key: np.uint64,
+    load: float,
+    paths: int,
 ) -> float:
-    """Load the one shortest path that `key` hashes to. Returns its latency."""
-    latency = 0.0
-    while node != target:
-        choices = _list_next_hops(walker, node, target)
-        choice = pick(mix(key, node), choices) if choices > 1 else 0
-        arc = walker.arcs[walker.arcs[walker.nodes[node]["first_arc"] + choice]["next_hop"]]
-        latency += add_load(loads, widened(arc["link"]), load)
-        node = widened(arc["neighbour"])
-    return latency
+    """Divide a load over `paths` hashed shortest paths. Returns the longest latency."""
+    longest, share = 0.0, load / paths
+    for path in range(paths):
+        node, latency = start, 0.0
+        while node != target:
+            choices = _list_next_hops(walker, node, target)
+            choice = pick(mix(key, (path << 32) + node), choices) if choices > 1 else 0
+            arc = walker.arcs[walker.arcs[walker.nodes[node]["first_arc"] + choice]["next_hop"]]
+            latency += add_load(loads, widened(arc["link"]), share)
+            node = widened(arc["neighbour"])
+        longest = max(longest, latency)
+    return longest
 
 
 @inlined

@@ -1,13 +1,12 @@
 """Critical paths of pipelined streams.
 
 Each connection of a stream sends the same number of messages, one after another. A message takes
-`send` to leave and `latency` more to arrive. If the slowest connection never had to wait, the
-stream would take messages * its send time. These kernels give what comes on top of that: the
-*exposed* time, which is the longest path through the messages' dependencies less that product.
+`send` to leave and `latency` more to arrive.
 """
 
 from typing import NamedTuple
 
+from simflow_native.connections import Routes
 from simflow_native.jit import Floats, Ints, Longs, inlined, kernel
 
 
@@ -20,19 +19,38 @@ class Hops(NamedTuple):
 
 
 @kernel
-def busiest_link_time(first_entry: Longs, link: Ints, link_time: Floats, result: Floats) -> None:
-    """For each route, the greatest `link_time` among its links."""
-    for route in range(len(result)):
-        longest = 0.0
-        for entry in range(first_entry[route], first_entry[route + 1]):
-            longest = max(longest, link_time[link[entry]])
-        result[route] = longest
+def busiest_link_times(
+    routes: Routes,
+    by_wave: Longs,
+    first_of_wave: Longs,
+    link_cost: Floats,
+    load: Floats,
+    result: Floats,
+) -> None:
+    """For each route, the greatest cost * load among its links, when its whole wave is sending.
+
+    Wave w is routes by_wave[first_of_wave[w] : first_of_wave[w + 1]]. `load` is room, all zero.
+    """
+    for wave in range(len(first_of_wave) - 1):
+        members = by_wave[first_of_wave[wave] : first_of_wave[wave + 1]]
+        for route in members:
+            for entry in range(routes.first_entry[route], routes.first_entry[route + 1]):
+                load[routes.link[entry]] += routes.load[entry]
+        for route in members:
+            result[route] = 0
+            for link in routes.link[routes.first_entry[route] : routes.first_entry[route + 1]]:
+                result[route] = max(result[route], load[link] * link_cost[link])
+        for route in members:
+            for link in routes.link[routes.first_entry[route] : routes.first_entry[route + 1]]:
+                load[link] = 0
 
 
 @kernel
 def exposed_in_cycles(hops: Hops, steps: int, slices: int, exposed: Floats) -> None:
-    """For rings, where a connection sends steps * slices messages, and needs message m of the
-    connection before it for its own message m + slices.
+    """What a ring takes beyond the time for which its slowest connection is sending.
+
+    A connection sends steps * slices messages, and needs message m of the connection before it for
+    its own message m + slices.
 
     The longest path follows the data round the ring for some steps, and spends the others waiting
     for its slowest connection. So a step gains send + latency - slices * slowest send, and the
@@ -53,23 +71,13 @@ def exposed_in_cycles(hops: Hops, steps: int, slices: int, exposed: Floats) -> N
 
 
 @kernel
-def exposed_in_graphs(
-    hops: Hops, first_upstream: Longs, upstream: Ints, arrival: Floats, exposed: Floats
-) -> None:
-    """For chains and trees, where a connection needs message m of each of its `upstream`
-    connections, which are listed before it, for its own message m.
-
-    The first message takes the longest path; the others follow at the slowest connection's pace.
-    """
-    for stream in range(len(exposed)):
-        last_arrival = 0.0
-        for hop in range(hops.first_hop[stream], hops.first_hop[stream + 1]):
-            ready = 0.0
-            for before in upstream[first_upstream[hop] : first_upstream[hop + 1]]:
-                ready = max(ready, arrival[before])
-            arrival[hop] = ready + hops.send[hop] + hops.latency[hop]
-            last_arrival = max(last_arrival, arrival[hop])
-        exposed[stream] = last_arrival - _slowest_send(hops, stream)
+def longest_paths(first_upstream: Longs, upstream: Ints, time: Floats) -> None:
+    """Add to each connection's `time` the greatest among its `upstream` ones, listed before it."""
+    for hop in range(len(time)):
+        ready = 0.0
+        for before in upstream[first_upstream[hop] : first_upstream[hop + 1]]:
+            ready = max(ready, time[before])
+        time[hop] += ready
 
 
 @inlined

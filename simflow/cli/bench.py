@@ -7,8 +7,17 @@ from typing import Annotated
 from typer import Argument, Option
 
 import simflow
-from simflow.cli.options import FabricFlags, FlowsFile, Json, MatrixFile, SimulationFlags, SizeFlags
-from simflow.cli.output import progress, show, write_tables
+from simflow.cli.options import (
+    FabricFlags,
+    FlowsFile,
+    HtmlFile,
+    Json,
+    LibraryFlags,
+    MatrixFile,
+    SimulationFlags,
+    SizeFlags,
+)
+from simflow.cli.output import csv_of, html_of, progress, show, write_files
 from simflow.files import check_outputs
 
 EXAMPLE = "simflow bench allreduce --gpus 64 --gpu-type H100 -b 8 -e 16G -f 2"
@@ -22,11 +31,13 @@ def main(
     size_flags: SizeFlags,
     fabric_flags: FabricFlags,
     simulation_flags: SimulationFlags,
+    library_flags: LibraryFlags,
     output: Annotated[
         Path | None, Option("-o", "--output", metavar="CSV", help="Write a row for each size.")
     ] = None,
     flows_file: FlowsFile = None,
     matrix_file: MatrixFile = None,
+    html_file: HtmlFile = None,
     as_json: Json = False,
 ) -> None:
     """Print the table that nccl-tests would print on all the GPUs.
@@ -37,15 +48,20 @@ def main(
     from simflow.units import BENCH_SIZE_RANGE
 
     inputs = [*fabric_flags.inputs, simulation_flags.profile]
-    check_outputs([output, flows_file, matrix_file], inputs)
-    sizes, settings = size_flags.sizes(*BENCH_SIZE_RANGE), simulation_flags.settings()
+    check_outputs([output, flows_file, matrix_file, html_file], inputs)
+    sizes, settings = size_flags.sizes(*BENCH_SIZE_RANGE), simulation_flags.settings(library_flags)
     fabric, record = fabric_flags.fabric(), bool(flows_file or matrix_file)
     with progress() as report:
         result = simflow.bench(
             collective, fabric, sizes, settings, record_traffic=record, on_progress=report
         )
-    write_tables(
-        {output: result.to_frame, flows_file: result.flows, matrix_file: result.traffic_matrix}
+    write_files(
+        {
+            output: csv_of(result.to_frame),
+            flows_file: csv_of(result.flows),
+            matrix_file: csv_of(result.traffic_matrix),
+            html_file: html_of(result),
+        }
     )
     # Parsers count the ranks in the device list; a reader would only scroll past it.
     table = nccl_table(result, size_flags.factor, list_ranks=not sys.stdout.isatty())

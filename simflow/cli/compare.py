@@ -6,8 +6,9 @@ from typing import Annotated
 from typer import Argument, Option
 
 import simflow
-from simflow.cli.options import FabricFlags, Json, SimulationFlags
-from simflow.cli.output import progress, show
+from simflow.cli.options import FabricFlags, HtmlFile, Json, LibraryFlags, SimulationFlags
+from simflow.cli.output import html_of, progress, show, write_files
+from simflow.files import check_outputs
 
 EXAMPLE = "simflow compare all_reduce.log --nic 200Gbps"
 
@@ -21,9 +22,11 @@ def main(
     ],
     fabric_flags: FabricFlags,
     simulation_flags: SimulationFlags,
+    library_flags: LibraryFlags,
     collective: Annotated[
         str | None, Option(metavar="NAME", help="The collective, if the log does not tell.")
     ] = None,
+    html_file: HtmlFile = None,
     as_json: Json = False,
 ) -> None:
     """Show simulated beside measured times for nccl-tests logs.
@@ -32,7 +35,8 @@ def main(
     """
     from simflow.report.text import compared_run_text
 
-    fabric, settings = fabric_flags.from_file(), simulation_flags.settings()
+    check_outputs([html_file], [*logs, *fabric_flags.inputs, simulation_flags.profile])
+    fabric, settings = fabric_flags.from_file(), simulation_flags.settings(library_flags)
     with progress() as report:
         result = simflow.compare(
             logs,
@@ -43,5 +47,6 @@ def main(
             on_progress=report,
             **fabric_flags.options,
         )
+    write_files({html_file: html_of(result)})
     lines = [line for run in result.runs for line in ("", *compared_run_text(run))][1:]
     show(result, result.warnings, None if as_json else lines)

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 import simflow
 from simflow.cli.options import FabricFlags, Json, MatrixFile, SimulationFlags
-from simflow.cli.output import progress, show, write_tables
+from simflow.cli.output import csv_of, progress, show, write_files
 from simflow.files import check_outputs
 
 EXAMPLE = "simflow flows workloads/incast_flows.csv --gpus 64"
@@ -32,5 +32,5 @@ def main(
     fabric, settings = fabric_flags.fabric(), simulation_flags.settings()
     with progress() as report:
         result = simflow.run_flows(flows_file, fabric, settings, on_progress=report)
-    write_tables({output: lambda: result.flows, matrix_file: result.traffic_matrix})
+    write_files({output: csv_of(lambda: result.flows), matrix_file: csv_of(result.traffic_matrix)})
     show(result, result.warnings, None if as_json else flows_text(result))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 from typer import Option
 
 import simflow
-from simflow.errors import FieldError, InputError
+from simflow.errors import FieldError, InputError, quoted
 
 if TYPE_CHECKING:
     from simflow.topology.options import FabricOptions
@@ -19,6 +19,9 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing 
 FlowsFile = Annotated[
     Path | None,
     Option("--flows", metavar="CSV", help="Write each connection's bytes, start and finish."),
+]
+HtmlFile = Annotated[
+    Path | None, Option("--html", metavar="FILE", help="Write a page of plots that works offline.")
 ]
 MatrixFile = Annotated[
     Path | None,
@@ -107,8 +110,32 @@ class SimulationFlags:
         str | None, _option("NAME", "streams (default), or steps: slower, message by message.")
     ] = None
 
-    def settings(self) -> "simflow.Settings":
-        return simflow.Settings(**{k: v for k, v in asdict(self).items() if v is not None})
+    def settings(self, library: "LibraryFlags | None" = None) -> "simflow.Settings":
+        given = asdict(self) | (library.values() if library else {})
+        return simflow.Settings(
+            **{name: value for name, value in given.items() if value is not None}
+        )
+
+
+@dataclass(frozen=True)
+class LibraryFlags:
+    algo: Annotated[
+        str | None,
+        _option("NAME", "Force ring, tree, nvls, nvls-tree, pat, collnet-chain or collnet-direct."),
+    ] = None
+    proto: Annotated[str | None, _option("NAME", "Force ll, ll128 or simple.")] = None
+    nccl: Annotated[
+        list[str] | None, _option("NAME=VALUE", "An NCCL_* variable, as if set. May repeat.")
+    ] = None
+    gpus_per_thread: Annotated[
+        int | None, _option("G", "GPUs that one thread launches on.", "-g", "--gpus-per-thread")
+    ] = None
+
+    def values(self) -> dict[str, Any]:
+        for setting in self.nccl or ():
+            if "=" not in setting:
+                raise InputError(f"--nccl is {quoted(setting)}", "Write it like NCCL_NVLS_ENABLE=0")
+        return asdict(self) | {"nccl": dict(setting.split("=", 1) for setting in self.nccl or ())}
 
 
 @dataclass(frozen=True)

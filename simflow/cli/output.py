@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO
 
 from simflow.files import atomic_write
 from simflow.report.csv_file import write_csv
@@ -15,6 +15,10 @@ if TYPE_CHECKING:
     import pandas as pd
     from pydantic import BaseModel
     from rich.progress import Progress
+
+    from simflow import BenchResult, Comparison, RunResult
+
+Writer = Callable[[TextIO], None]
 
 _QUIET_START_S = 1.5
 _LOG_INTERVAL_S = 10.0
@@ -31,12 +35,25 @@ def show(result: "BaseModel", warnings: Sequence[str], lines: Iterable[str] | No
         say(f"note: {warning}")
 
 
-def write_tables(tables: Mapping[Path | None, Callable[[], "pd.DataFrame"]]) -> None:
-    """Write the tables that have a path: all of them, or none."""
+def write_files(writers: Mapping[Path | None, Writer]) -> None:
+    """Write those that have a path: all of them, or none."""
     with ExitStack() as stack:
-        for path, make_table in tables.items():
+        for path, write in writers.items():
             if path is not None:
-                write_csv(make_table(), stack.enter_context(atomic_write(path)))
+                write(stack.enter_context(atomic_write(path)))
+
+
+def csv_of(make_table: Callable[[], "pd.DataFrame"]) -> Writer:
+    return lambda file: write_csv(make_table(), file)
+
+
+def html_of(result: "BenchResult | RunResult | Comparison") -> Writer:
+    def write(file: TextIO) -> None:
+        from simflow.report.html.page import write_html
+
+        write_html(result, file)
+
+    return write
 
 
 @contextmanager

@@ -6,8 +6,16 @@ from typing import Annotated
 from typer import Argument, Option
 
 import simflow
-from simflow.cli.options import FabricFlags, FlowsFile, Json, MatrixFile, SimulationFlags
-from simflow.cli.output import progress, show, write_tables
+from simflow.cli.options import (
+    FabricFlags,
+    FlowsFile,
+    HtmlFile,
+    Json,
+    LibraryFlags,
+    MatrixFile,
+    SimulationFlags,
+)
+from simflow.cli.output import csv_of, html_of, progress, show, write_files
 from simflow.files import check_outputs
 
 EXAMPLE = (
@@ -19,12 +27,14 @@ def main(
     workload_file: Annotated[Path, Argument(metavar="WORKLOAD", help="A SimAI workload file.")],
     fabric_flags: FabricFlags,
     simulation_flags: SimulationFlags,
+    library_flags: LibraryFlags,
     output: Annotated[
         Path | None,
         Option("-o", "--output", metavar="CSV", help="Write a row for each collective."),
     ] = None,
     flows_file: FlowsFile = None,
     matrix_file: MatrixFile = None,
+    html_file: HtmlFile = None,
     as_json: Json = False,
 ) -> None:
     """Simulate a SimAI workload.
@@ -34,8 +44,11 @@ def main(
     from simflow.report.text import run_text
 
     inputs = [workload_file, *fabric_flags.inputs, simulation_flags.profile]
-    check_outputs([output, flows_file, matrix_file], inputs)
-    workload, settings = simflow.read_workload(workload_file), simulation_flags.settings()
+    check_outputs([output, flows_file, matrix_file, html_file], inputs)
+    workload, settings = (
+        simflow.read_workload(workload_file),
+        simulation_flags.settings(library_flags),
+    )
     if fabric_flags.topo is None and fabric_flags.gpus is None:
         from simflow.engine.run import fabric_for_workload
 
@@ -45,7 +58,12 @@ def main(
     record = bool(flows_file or matrix_file)
     with progress() as report:
         result = simflow.run(workload, fabric, settings, record_traffic=record, on_progress=report)
-    write_tables(
-        {output: result.to_frame, flows_file: result.flows, matrix_file: result.traffic_matrix}
+    write_files(
+        {
+            output: csv_of(result.to_frame),
+            flows_file: csv_of(result.flows),
+            matrix_file: csv_of(result.traffic_matrix),
+            html_file: html_of(result),
+        }
     )
     show(result, result.warnings, None if as_json else run_text(result))

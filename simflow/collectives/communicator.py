@@ -5,6 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from simflow.routing.router import Router
+from simflow.routing.routes import ranges
 from simflow_native.distances import offsets
 from simflow_native.jit import Flags, Ints, Longs
 
@@ -54,6 +55,12 @@ class Communicator:
         return self.router.nvlink.forwards[self.members[self.first_member]]
 
     @cached_property
+    def all_on_nvswitch(self) -> bool:
+        graph, gpus = self.router.nvlink, self.router.fabric.gpus
+        direct = (graph.neighbour[: graph.first_link[gpus]] < gpus).any()
+        return bool(not direct and np.diff(graph.first_link)[self.members].all())
+
+    @cached_property
     def nics(self) -> "SegmentNics":
         return SegmentNics(self)
 
@@ -80,7 +87,7 @@ class SegmentNics:
         nics, members = communicator.router.nics, communicator.members
         counts = np.diff(nics.first_nic)[members]
         member = np.repeat(np.arange(len(members)), counts)
-        lane = np.arange(len(member)) - np.repeat(np.cumsum(counts) - counts, counts)
+        lane = ranges(np.zeros_like(counts), counts)
         nic = nics.nic[nics.first_nic[members[member]] + lane]
         segment = communicator.segment_of_member[member]
         # A NIC that several members use goes to the first that is attached to it.

@@ -1,56 +1,169 @@
-"""All-to-all and sendrecv: each rank sends straight to its peers."""
+"""All-to-all and sendrecv: each rank sends straight to its peers, with no tuner.
+
+An all-to-all works through the other servers in a fixed order of offsets. Each channel serves one
+offset at a time, so a GPU talks to a sliding window of servers: one *round*.
+"""
+
+import math
+from functools import partial
 
 import numpy as np
 
 from simflow.collectives.communicator import Communicator
-from simflow.collectives.layout import Layout, no_upstream
+from simflow.collectives.context import BYTES_PER_US_PER_GBS, Context
+from simflow.collectives.layout import Costs, Layout, Pairs, Schedule, rings_upstream
+from simflow.collectives.search import Paths
+from simflow.hardware.profiles import KernelKind
+from simflow.names import Collective, Protocol
 from simflow.routing.router import connect
+from simflow.routing.routes import ranges
 from simflow_native.connections import ANY_NIC
-from simflow_native.jit import Ints
+from simflow_native.jit import Ints, Longs
+
+DIRECT = "direct"
+_NIC_GBS_PER_CHANNEL = 14
+_MOST_LL_BYTES = 16 << 10
+_LEAST_PART_BYTES = 64 << 10
+_NVLINK_CHUNK_BYTES = 512 << 10
 
 
-def lay_out_all_pairs(communicator: Communicator, list_connections: bool) -> Layout:
-    """One stream a group, whose loads are summed over its pairs; or else one a connection."""
-    members = communicator.by_rank
-    if list_connections:
-        # Rank r sends to r + 1 first, then r + 2, so that no receiver is everyone's first.
-        ranks = np.arange(communicator.ranks)
-        peers = (ranks[:, None] + ranks[1:]) % len(ranks)
-        return _lay_out_pairs(
-            communicator, members.repeat(len(ranks) - 1), members[:, peers].ravel()
-        )
-    return Layout(
-        None,
-        communicator.router.route_all_pairs(members, communicator.sender_table(pxn=True)),
-        communicator.segments_in_group > 1,
-        np.arange(communicator.groups + 1),
-        *no_upstream(communicator.groups),
+def direct_schedule(context: Context) -> Schedule:
+    communicator, paths, pxn = context.communicator, context.paths, context.tuning.pxn
+    all_to_all = context.collective is Collective.ALLTOALL
+    peers = paths.ranks - 1 if all_to_all else 1
+    pair_bytes = context.size_bytes / (paths.ranks if all_to_all else 1)
+    parts = _channels_per_peer(context, pair_bytes)
+    window = max(1, _power_of_two(paths.channels) // parts)
+    rounds = max(1, math.ceil((paths.servers - 1) / window)) if all_to_all else 1
+    uses_ll = paths.servers == 1 and pair_bytes / parts <= _MOST_LL_BYTES
+    remote_peers = min(peers, paths.ranks - paths.ranks_per_server)
+    listed = Schedule(
+        DIRECT,
+        Protocol.LL if uses_ll else Protocol.SIMPLE,
+        parts,
+        (context.collective, parts, rounds, "listed"),
+        partial(_list_pairs, communicator, pxn, parts, rounds, all_to_all),
+        communicator.members.size * peers,
+        1,
+        1,
+        pair_bytes,
+        _costs(context, uses_ll, pair_bytes / parts, peers, remote_peers * parts / rounds),
+    )
+    if not all_to_all:
+        return listed
+    return listed._replace(
+        layout_key=(context.collective, parts, rounds),
+        lay_out=partial(_sum_pairs, communicator, pxn, parts, rounds),
+        hops=communicator.groups,
+        steps=rounds,
+        listed=listed,
     )
 
 
-def lay_out_neighbours(communicator: Communicator) -> Layout:
-    """Each rank sends to the next, and the last to the first."""
-    members = communicator.by_rank
-    return _lay_out_pairs(communicator, members.ravel(), np.roll(members, -1, axis=1).ravel())
+def _power_of_two(number: int) -> int:
+    return 1 << (number - 1).bit_length()
 
 
-def _lay_out_pairs(communicator: Communicator, source: Ints, destination: Ints) -> Layout:
-    """A transfer between servers is split evenly over the NICs of its destination."""
-    router = communicator.router
+def _channels_per_peer(context: Context, pair_bytes: float) -> int:
+    paths = context.paths
+    channels = _power_of_two(paths.channels)
+    most = min(_power_of_two(2 * paths.nvlinks), channels)
+    if paths.servers > 1:
+        wanted = context.tuning.channels_per_network_peer or _channels_to_fill_nic(paths)
+        most = min(_power_of_two(wanted), channels)
+        while most > 1 and most * math.ceil(paths.ranks / 8) > channels:
+            most //= 2
+    count = most
+    while count > 1 and count * paths.ranks > channels:
+        count //= 2
+    count = min(count, math.ceil(pair_bytes / _LEAST_PART_BYTES))
+    most_part_bytes = 128 << 10 if paths.servers > 1 else 16 << 20
+    while count < most and pair_bytes / count > most_part_bytes:
+        count = min(2 * count, most)
+    return count
+
+
+def _channels_to_fill_nic(paths: Paths) -> int:
+    return max(2, math.ceil(paths.gpu_nic_gbs / _NIC_GBS_PER_CHANNEL))
+
+
+def _costs(context: Context, uses_ll: bool, part_bytes: float, peers: int, posted: float) -> Costs:
+    """`posted` is how many transfers a GPU's proxy thread starts on the network in one round."""
+    profile, across = context.profile, context.paths.servers > 1
+    chunk_bytes = context.tuning.network_chunk_bytes if across else _NVLINK_CHUNK_BYTES
+    end_bytes = min(part_bytes, chunk_bytes) * (2 if across else 1)
+    kind = KernelKind.LL if uses_ll else KernelKind.P2P
+    costs = context.costs(kind, part_bytes, end_bytes, peers=peers)
+    # A transfer may have only eight chunks on the network at once.
+    window_gbs = profile.kernel[KernelKind.P2P].network_channel_gbs * chunk_bytes / (128 << 10)
+    send_us = max(
+        costs.network.least_send_us,
+        part_bytes / (window_gbs * BYTES_PER_US_PER_GBS),
+        posted * profile.network[context.communicator.router.fabric.nic_kind].message_us,
+    )
+    return costs._replace(network=costs.network._replace(least_send_us=send_us))
+
+
+def _sum_pairs(communicator: Communicator, pxn: bool, parts: int, rounds: int) -> Layout:
+    """One stream a group. Its one hop is an average round, which follows the round before."""
+    sender, groups = communicator.sender_table(pxn), communicator.groups
+    routes = communicator.router.route_all_pairs(communicator.by_rank, sender, parts)
+    return Layout(
+        None,
+        routes._replace(load=routes.load / rounds),
+        communicator.segments_in_group > 1,
+        np.arange(groups + 1),
+        *rings_upstream(groups, 1),
+        cyclic=True,
+    )
+
+
+def _list_pairs(
+    communicator: Communicator, pxn: bool, parts: int, rounds: int, all_to_all: bool
+) -> Layout:
+    """One hop a connection. A transfer between servers is split over its destination's NICs."""
+    router, members = communicator.router, communicator.by_rank
+    offsets = _peer_offsets(communicator) if all_to_all else np.ones((1, 1), np.int64)
+    peers = offsets.shape[1]
+    source = members.repeat(peers)
+    destination = members[
+        :, (np.arange(communicator.ranks)[:, None] + offsets) % communicator.ranks
+    ]
+    destination = destination.ravel()
     nic_count, first_nic = np.diff(router.nics.first_nic), router.nics.first_nic
     remote = router.domain[source] != router.domain[destination]
     lanes = np.where(remote, np.maximum(nic_count[destination], 1), 1)
-    pair = np.repeat(np.arange(len(lanes)), lanes)
-    lane = np.arange(len(pair)) - np.repeat(np.cumsum(lanes) - lanes, lanes)
+    pair, lane = np.repeat(np.arange(len(lanes)), lanes), ranges(np.zeros_like(lanes), lanes)
     source, destination, remote = source[pair], destination[pair], remote[pair]
-    index = destination % router.fabric.gpus_per_server
-    sender = communicator.sender_table(pxn=True)[source, index]
+    sender = communicator.sender_table(pxn)[source, destination % router.fabric.gpus_per_server]
     by_nic = remote & (nic_count[sender] > 0) & (nic_count[destination] > 0)
     nic = np.append(router.nics.nic, ANY_NIC)
     source_nic = nic[np.where(by_nic, first_nic[sender] + lane % nic_count[sender].clip(1), -1)]
     destination_nic = nic[np.where(by_nic, first_nic[destination] + lane, -1)]
     connections = connect(source, destination, source_nic, destination_nic, lane, 1 / lanes[pair])
-    hops = len(pair)
+    # A transfer waits for the one that had its channel in the round before.
+    local = int(communicator.segment_size[0]) - 1
+    window = math.ceil((peers - local) / rounds) if rounds > 1 else peers
+    waits = pair % peers - local >= window
+    upstream: Ints = (np.cumsum(lanes) - 1)[pair[waits] - window].astype(np.int32)
     return Layout(
-        connections, router.route(connections), remote, np.arange(hops + 1), *no_upstream(hops)
+        Pairs(source, destination, connections.load),
+        router.route(connections, parts),
+        remote,
+        np.r_[np.flatnonzero((pair % peers == 0) & (lane == 0)), len(pair)],
+        np.r_[0, np.cumsum(waits)],
+        upstream,
     )
+
+
+def _peer_offsets(communicator: Communicator) -> Longs:
+    """From each rank to its peers, in the order of sending: servers by triangular numbers."""
+    ranks, local = communicator.ranks, int(communicator.segment_size[0])
+    local = 1 if ranks % local else local
+    servers = ranks // local
+    turn = np.arange(_power_of_two(servers))
+    server_offsets = turn * (turn + 1) // 2 % len(turn)
+    index = np.arange(ranks)[:, None, None] % local
+    within = (index + np.arange(local)) % local - index
+    offsets: Longs = server_offsets[server_offsets < servers, None] * local + within
+    return offsets.reshape(ranks, -1)[:, 1:]

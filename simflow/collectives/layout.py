@@ -2,23 +2,33 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from simflow_native.connections import Connections, Routes
-from simflow_native.jit import Flags, Ints, Longs
+from simflow.hardware.profiles import KernelKind
+from simflow_native.connections import Routes
+from simflow_native.jit import Flags, Floats, Ints, Longs
+
+
+class Pairs(NamedTuple):
+    """Who sends to whom, and how much for each byte of a hop."""
+
+    source: Ints
+    destination: Ints
+    load: Floats
 
 
 @dataclass(frozen=True, eq=False)
 class Layout:
     """The routed connections (*hops*) of one collective, over all its groups.
 
-    The hops of a stream form a pipeline and move at one rate. A hop's `load` is the size of its
-    messages relative to the schedule's.
+    The hops of a stream form a pipeline and move at one rate. A route's loads include the size of
+    its hop's messages, relative to the schedule's.
     """
 
-    connections: Connections | None
-    """None where each route is the sum over all pairs of a group."""
+    pairs: Pairs | None
+    """For export. None where each route is the sum over all pairs of a group."""
     routes: Routes
     over_network: Flags
     first_hop: Longs
@@ -28,24 +38,37 @@ class Layout:
     """Hop h passes on what hops upstream[first_upstream[h] : first_upstream[h + 1]] deliver."""
     cyclic: bool = False
     """Whether each stream is a ring. If not, a hop is listed after its upstream hops."""
+    work: Floats | float = 1.0
+    """How many messages' worth of data each hop's busier GPU handles for each that it sends."""
 
 
-def no_upstream(hops: int) -> tuple[Longs, Ints]:
-    return np.zeros(hops + 1, np.int64), np.empty(0, np.int32)
+def rings_upstream(hops: int, hops_per_ring: int) -> tuple[Longs, Ints]:
+    before = np.roll(np.arange(hops, dtype=np.int32).reshape(-1, hops_per_ring), 1, axis=1)
+    return np.arange(hops + 1), before.ravel()
 
 
-@dataclass(frozen=True, slots=True)
-class HopCost:
+class HopCost(NamedTuple):
     """What the library adds to a message, beyond the links' own time."""
 
     latency_us: float
     """Between its last byte and the moment when the receiver can act on it."""
-    least_send_us: float = 0.0
+    least_send_us: float
     """The channel's own limit on how fast it can leave, however fast the links."""
+    efficiency: float
+    """Payload for each byte of the links' capacity."""
 
 
-@dataclass(frozen=True, slots=True)
-class Schedule:
+class Costs(NamedTuple):
+    kernel: KernelKind
+    fixed_us: float
+    """Spent outside the pipeline: the launch, and the copies at its two ends."""
+    nvlink: HopCost
+    network: HopCost
+    least_us: float
+    """What the host needs to launch it. Launches overlap the collective before."""
+
+
+class Schedule(NamedTuple):
     """How one collective of one size runs on a layout.
 
     Every hop sends steps * slices messages in turn. In a ring, message m + slices needs message m
@@ -57,17 +80,16 @@ class Schedule:
     channels: int
     layout_key: Hashable
     """Equal for schedules of one communicator that have the same layout."""
-    lay_out: Callable[[bool], Layout]
-    """Builds the layout; with True, one that lists every connection."""
+    lay_out: Callable[[], Layout]
     hops: int
-    """At most how many connections that is."""
+    """About how many the layout has."""
     steps: int
     slices: int
     payload_bytes: float
     """Of one message."""
-    launch_us: float
-    nvlink: HopCost
-    network: HopCost
+    costs: Costs
+    listed: "Schedule | None" = None
+    """Where the layout sums over pairs: the same collective with every connection listed."""
 
     @property
     def messages(self) -> int:

@@ -1,64 +1,80 @@
-"""Chooses how a collective runs: its algorithm, channels and chunks."""
+"""Does what NCCL does with a collective: chooses an algorithm and protocol, and schedules it."""
 
-import math
-
-import numpy as np
-
+from simflow.collectives import pipelined
 from simflow.collectives.communicator import Communicator
-from simflow.collectives.direct import lay_out_all_pairs, lay_out_neighbours
-from simflow.collectives.layout import HopCost, Layout, Schedule
-from simflow.collectives.ring import lay_out_chains, lay_out_rings, ring_counts
+from simflow.collectives.context import Context
+from simflow.collectives.direct import direct_schedule
+from simflow.collectives.layout import Schedule
+from simflow.collectives.search import search_paths
+from simflow.collectives.tuner import Choice, estimate_us, possible_choices
+from simflow.collectives.tuning import Tuning
 from simflow.hardware.profiles import Profile
-from simflow.names import Collective
+from simflow.names import Algorithm, Collective, Protocol
 
-_CHANNELS_PER_RING = 2
-_RING_CHUNK_BYTES = 2 << 20
-_CHAIN_CHUNK_BYTES = 512 << 10
-_LEAST_SLICE_BYTES = 32 << 10
+_DIRECT_COLLECTIVES = (Collective.ALLTOALL, Collective.SENDRECV)
 
 
-def schedule_of(
-    communicator: Communicator, collective: Collective, size_bytes: int, profile: Profile
-) -> Schedule:
-    ranks, steps, slices = communicator.ranks, 1, 1
-    direct = collective in (Collective.ALLTOALL, Collective.SENDRECV)
-    rings = ring_counts(communicator)
-    channels = np.minimum(rings * _CHANNELS_PER_RING, max(1, size_bytes // _LEAST_SLICE_BYTES))
-    fewest = 1 if direct else int(channels.min())
-    share = size_bytes / fewest
-    chain = collective in (Collective.BROADCAST, Collective.REDUCE)
-    if collective is Collective.ALLTOALL:
-        share /= ranks
-    elif chain:
-        steps = math.ceil(share / _CHAIN_CHUNK_BYTES)
-        share /= steps
-    elif not direct:
-        rounds = math.ceil(share / ranks / _RING_CHUNK_BYTES)
-        steps = rounds * (ranks - 1) * (2 if collective is Collective.ALLREDUCE else 1)
-        share /= ranks * rounds
-        slices = 2 if share > _LEAST_SLICE_BYTES else 1
+class Library:
+    """NCCL on one communicator."""
 
-    def lay_out(list_connections: bool) -> Layout:
-        if collective is Collective.ALLTOALL:
-            return lay_out_all_pairs(communicator, list_connections)
-        if collective is Collective.SENDRECV:
-            return lay_out_neighbours(communicator)
-        if chain:
-            return lay_out_chains(communicator, channels, collective is Collective.REDUCE)
-        return lay_out_rings(communicator, channels)
+    def __init__(self, communicator: Communicator, tuning: Tuning) -> None:
+        self.communicator, self.tuning = communicator, tuning
+        self.paths = search_paths(communicator, tuning)
+        self.unmet: dict[Collective, str] = {}
+        """For each collective whose forced algorithm or protocol cannot run: what was done."""
+        self._choices: dict[tuple[Collective, int], Choice] = {}
 
-    peers = ranks - 1 if collective is Collective.ALLTOALL else 1 if direct else channels.max()
-    return Schedule(
-        algorithm="direct" if direct else "ring",
-        protocol="simple",
-        channels=fewest,
-        layout_key=collective if direct else (collective if chain else "ring", channels.max()),
-        lay_out=lay_out,
-        hops=int(communicator.members.size * peers),
-        steps=steps,
-        slices=slices,
-        payload_bytes=share / slices,
-        launch_us=profile.launch_us,
-        nvlink=HopCost(profile.nvlink_hop_us),
-        network=HopCost(profile.network_hop_us),
-    )
+    def schedule(
+        self, collective: Collective, size_bytes: int, profile: Profile
+    ) -> Schedule | None:
+        """None if nothing is to be sent."""
+        if self.communicator.ranks == 1 or size_bytes == 0:
+            return None
+        context = Context(
+            self.communicator, self.paths, self.tuning, profile, collective, size_bytes
+        )
+        if collective in _DIRECT_COLLECTIVES:
+            if collective in self.tuning.algorithms or collective in self.tuning.protocols:
+                self.unmet[collective] = "it has no choice of algorithm or protocol"
+            return direct_schedule(context)
+        algorithm, protocol = self.choose(collective, size_bytes)
+        if collective in (Collective.BROADCAST, Collective.REDUCE):
+            return pipelined.chain_schedule(context, protocol)
+        if algorithm is Algorithm.RING:
+            return pipelined.ring_schedule(context, protocol)
+        if algorithm is Algorithm.PAT:
+            return pipelined.pat_schedule(context)
+        if algorithm in (Algorithm.NVLS, Algorithm.NVLS_TREE):
+            return pipelined.nvls_schedule(context, algorithm)
+        return pipelined.tree_schedule(context, algorithm, protocol)
+
+    def choose(self, collective: Collective, size_bytes: int) -> Choice:
+        if (collective, size_bytes) not in self._choices:
+            self._choices[collective, size_bytes] = min(
+                self._candidates(collective),
+                key=lambda choice: estimate_us(self.paths, collective, size_bytes, choice),
+            )
+        return self._choices[collective, size_bytes]
+
+    def cannot_run(self, collective: Collective) -> str | None:
+        """Why none of the allowed algorithms and protocols can run this collective, if so."""
+        if collective in _DIRECT_COLLECTIVES or self._allowed(collective):
+            return None
+        possible = possible_choices(self.paths, collective, self.tuning)
+        names = ", ".join(dict.fromkeys(choice.algorithm for choice in possible))
+        return f"here it can use {names}, and only tree and ring have LL and LL128"
+
+    def _allowed(self, collective: Collective) -> list[Choice]:
+        algorithms = self.tuning.algorithms.get(collective, Algorithm)
+        protocols = self.tuning.protocols.get(collective, Protocol)
+        possible = possible_choices(self.paths, collective, self.tuning)
+        return [c for c in possible if c.algorithm in algorithms and c.protocol in protocols]
+
+    def _candidates(self, collective: Collective) -> list[Choice]:
+        if allowed := self._allowed(collective):
+            return allowed
+        self.unmet[collective] = f"{self.cannot_run(collective)}; ring was used"
+        possible = possible_choices(self.paths, collective, self.tuning)
+        rings = [choice for choice in possible if choice.algorithm is Algorithm.RING]
+        protocols = self.tuning.protocols.get(collective, Protocol)
+        return [choice for choice in rings if choice.protocol in protocols] or rings

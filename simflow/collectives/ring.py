@@ -6,10 +6,12 @@ the NIC that sends and the NIC that receives are on the same rail. Only the hop 
 over an odd number of servers changes rails.
 """
 
+from functools import cache
+
 import numpy as np
 
 from simflow.collectives.communicator import Communicator
-from simflow.collectives.layout import Layout
+from simflow.collectives.layout import Layout, Pairs, rings_upstream
 from simflow.routing.router import connect
 from simflow_native.connections import ANY_NIC, Connections
 from simflow_native.jit import Ints, Longs
@@ -33,18 +35,19 @@ def ring_counts(communicator: Communicator) -> Longs:
     return counts
 
 
-def lay_out_rings(communicator: Communicator, channels: Longs) -> Layout:
-    """One ring a channel, with channels[g] of them in group g."""
-    connections = _ring_connections(communicator, channels)
-    ranks, hops = communicator.ranks, len(connections.source)
-    before = np.roll(np.arange(hops, dtype=np.int32).reshape(-1, ranks), 1, axis=1)
-    return _layout(communicator, connections, ranks, np.arange(hops + 1), before.ravel(), True)
+def lay_out_rings(communicator: Communicator, channels: int, cross_nic: bool) -> Layout:
+    """One ring a channel. Without `cross_nic`, a ring leaves by the NIC that it came in by."""
+    connections, ranks = _ring_connections(communicator, channels, cross_nic), communicator.ranks
+    upstream = rings_upstream(len(connections.source), ranks)
+    return _layout(communicator, connections, ranks, *upstream, True)
 
 
-def lay_out_chains(communicator: Communicator, channels: Longs, to_root: bool) -> Layout:
+def lay_out_chains(
+    communicator: Communicator, channels: int, cross_nic: bool, to_root: bool
+) -> Layout:
     """The rings, cut open so that they start at rank 0 of each group, or end there."""
     ranks = communicator.ranks
-    rings = _ring_connections(communicator, channels)
+    rings = _ring_connections(communicator, channels, cross_nic)
     root = np.repeat(communicator.by_rank[:, 0], channels)
     from_root = np.argmax(rings.source.reshape(-1, ranks) == root[:, None], axis=1)
     kept = (from_root[:, None] + np.arange(ranks - 1) + to_root) % ranks
@@ -65,7 +68,7 @@ def _layout(
 ) -> Layout:
     domain = communicator.router.domain
     return Layout(
-        connections,
+        Pairs(connections.source, connections.destination, connections.load),
         communicator.router.route(connections),
         domain[connections.source] != domain[connections.destination],
         np.arange(0, len(connections.source) + 1, hops_per_stream),
@@ -75,38 +78,40 @@ def _layout(
     )
 
 
-def _ring_connections(communicator: Communicator, channels: Longs) -> Connections:
+def _ring_connections(communicator: Communicator, channels: int, cross_nic: bool) -> Connections:
     """Group by group and channel by channel, each ring's connections in the order of travel."""
-    ranks, rings = communicator.ranks, ring_counts(communicator)
-    first_stream = np.cumsum(channels) - channels
-    gpu, nic_in, nic_out = np.empty((3, channels.sum(), ranks), np.int32)
-    for ring in range(min(rings.max(), channels.max())):
-        visit = _visit(communicator, ring % rings, rings)
-        for channel in range(channels.max()):
-            groups = np.flatnonzero((channel % rings == ring) & (channel < channels))
-            for column, values in zip((gpu, nic_in, nic_out), visit, strict=True):
-                column[first_stream[groups] + channel] = values.reshape(-1, ranks)[groups]
-    next_nic = np.roll(nic_in, -1, axis=1)
+    rings, shape = ring_counts(communicator), (communicator.groups, communicator.ranks)
+    visit = cache(lambda ring: visit_servers(communicator, ring % rings, rings, cross_nic))
+    visits = [visit(channel % int(np.lcm.reduce(rings))) for channel in range(channels)]
+    gpu, nic_in, nic_out = (
+        np.stack([values.reshape(shape) for values in column], axis=1)
+        for column in zip(*visits, strict=True)
+    )
+    next_nic = np.roll(nic_in, -1, axis=2)
     no_nic = (nic_out == ANY_NIC) | (next_nic == ANY_NIC)
     nic_out[no_nic] = next_nic[no_nic] = ANY_NIC
-    channel_of_stream = np.arange(len(gpu)) - np.repeat(first_stream, channels)
-    load = np.repeat(channels.min() / channels, channels)
-    next_gpu = np.roll(gpu, -1, axis=1)
-    return connect(gpu, next_gpu, nic_out, next_nic, channel_of_stream[:, None], load[:, None])
+    return connect(gpu, np.roll(gpu, -1, axis=2), nic_out, next_nic, np.arange(channels)[:, None])
 
 
-def _visit(communicator: Communicator, ring: Longs, rings: Longs) -> tuple[Ints, Ints, Ints]:
-    """For ring[g] of each group g: the GPUs in order, and the NICs by which it comes and goes."""
+def visit_servers(
+    communicator: Communicator, ring: Longs, rings: Longs, alternate: bool
+) -> tuple[Ints, Ints, Ints]:
+    """For ring[g] of each group g: the GPUs in order, and the NICs by which it comes and goes.
+
+    Unless it is to `alternate`, it crosses every server forwards and uses one NIC in each.
+    """
     group, size = communicator.group_of_segment, communicator.segment_size
     ring, rings = ring[group], rings[group]
     alone = communicator.segments_in_group[group] == 1
     mesh = communicator.in_full_mesh
-    entry, exit_, entry_nic, exit_nic = _ends(communicator, ring, rings)
+    entry, exit_, entry_nic, exit_nic = _ends(communicator, ring, rings, alternate)
     index_in_group = np.arange(len(size)) - communicator.first_segment[group]
     # Alone in a mesh, the last GPU closes every ring and the others zigzag (Walecki's rings).
     path_size = np.where(alone & mesh, np.maximum(size - 1, 1), size)
     entry = np.where(alone, ring % path_size, entry)
-    backwards = np.where(alone, ring >= np.where(mesh, path_size, 1), index_in_group % 2 == 1)
+    backwards = np.where(
+        alone, ring >= np.where(mesh, path_size, 1), index_in_group % 2 * alternate == 1
+    )
 
     segment = communicator.segment_of_member
     first = communicator.first_member[segment]
@@ -130,13 +135,15 @@ def _visit(communicator: Communicator, ring: Longs, rings: Longs) -> tuple[Ints,
     return communicator.members[first + position], nic_in, nic_out
 
 
-def _ends(communicator: Communicator, ring: Longs, rings: Longs) -> tuple[Longs, Longs, Ints, Ints]:
+def _ends(
+    communicator: Communicator, ring: Longs, rings: Longs, alternate: bool
+) -> tuple[Longs, Longs, Ints, Ints]:
     """Per segment: the positions of the GPUs at the ring's two ends, and their NICs."""
     nics = communicator.nics
     # Where a segment has NICs to spare, those in use are evenly spaced among them.
     spacing = np.maximum(nics.count // rings, 1)
     owners = np.maximum(nics.owners // spacing, 1)
-    shift = np.where(communicator.in_full_mesh, (owners + 1) // 2, -1) * (owners > 1)
+    shift = np.where(communicator.in_full_mesh, (owners + 1) // 2, -1) * (owners > 1) * alternate
     entry, exit_ = (
         np.where(nics.count > 0, nics.first[:-1] + turn % rings * spacing % nics.count.clip(1), -1)
         for turn in (ring, ring + shift)

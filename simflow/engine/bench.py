@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from simflow.collectives.communicator import Communicator
+from simflow.collectives.library import Library
 from simflow.engine.cluster import Cluster
 from simflow.engine.settings import OnProgress, Settings, ignore_progress
 from simflow.engine.simulate import Timeline, simulate_ops
@@ -49,8 +50,10 @@ def bench(
     unit = _SHARE_ALIGNMENT_BYTES * gpus if kind.splits_buffer else _ELEMENT_BYTES
     rounded = [parse_size(size) // unit * unit for size in sizes]
     cluster = Cluster(fabric, settings or Settings(), on_progress)
-    communicator = Communicator(cluster.router, np.arange(gpus, dtype=np.int32)[None])
-    timeline = simulate_sizes(cluster, communicator, kind, rounded, record_traffic)
+    library = cluster.library(np.arange(gpus, dtype=np.int32)[None])
+    if (cluster.settings.algo or cluster.settings.proto) and (reason := library.cannot_run(kind)):
+        raise InputError(f"the forced algorithm or protocol cannot run {kind}: {reason}")
+    timeline = simulate_sizes(cluster, library, kind, rounded, record_traffic)
     fields = set(BenchRow.model_fields)
     return BenchResult(
         collective=kind,
@@ -58,15 +61,20 @@ def bench(
         gpu_type=fabric.gpu_type.name,
         gpus_per_server=fabric.gpus_per_server,
         servers=fabric.servers,
+        gpus_per_thread=cluster.tuning.gpus_per_thread,
         rows=[BenchRow(**op.model_dump(include=fields)) for op in timeline.collectives.values()],
         traffic=timeline.traffic,
-        warnings=[*fabric.warnings, *timeline.warnings, *_notes(communicator, rounded, unit)],
+        warnings=[
+            *fabric.warnings,
+            *timeline.warnings,
+            *_notes(library.communicator, rounded, unit),
+        ],
     )
 
 
 def simulate_sizes(
     cluster: Cluster,
-    communicator: Communicator,
+    library: Library,
     collective: Collective,
     sizes: Sequence[int],
     record_traffic: bool = False,
@@ -80,7 +88,7 @@ def simulate_sizes(
         )
         for index, size in enumerate(sizes)
     ]
-    return simulate_ops(cluster, ops, {Group.DP: communicator}, record_traffic)
+    return simulate_ops(cluster, ops, {Group.DP: library}, record_traffic)
 
 
 def _notes(communicator: Communicator, sizes: list[int], unit: int) -> Iterable[str]:

@@ -1,49 +1,65 @@
-"""A fabric ready to run collectives: its router, its profile and what has been solved on it."""
+"""A fabric ready to run collectives: its router, its library and what has been solved on it."""
 
-from collections.abc import Hashable
-
-import numpy as np
+from collections.abc import Hashable, Sequence
 
 from simflow.collectives.communicator import Communicator
 from simflow.collectives.layout import Schedule
-from simflow.collectives.library import schedule_of
-from simflow.engine.settings import OnProgress, Settings
-from simflow.engine.transfer import LoadedLayout, Transfer
-from simflow.hardware.profiles import load_profile
+from simflow.collectives.library import Library
+from simflow.collectives.tuning import Tuning
+from simflow.engine.loads import LoadedLayout
+from simflow.engine.settings import OnProgress, Settings, ignore_progress, tuning_of
+from simflow.engine.transfer import Transfer
+from simflow.hardware.profiles import Profile, load_profile
 from simflow.names import Collective
 from simflow.routing.router import Router
 from simflow.topology.fabric import Fabric
-from simflow.topology.links import Tier
-from simflow.units import BYTES_PER_US_PER_GBPS
+from simflow_native.jit import Ints
 
 
 class Cluster:
-    def __init__(self, fabric: Fabric, settings: Settings, on_progress: OnProgress) -> None:
+    """`tuning` holds what a log shows of NCCL's settings; `settings` override it."""
+
+    def __init__(
+        self,
+        fabric: Fabric,
+        settings: Settings,
+        on_progress: OnProgress = ignore_progress,
+        tuning: Tuning | None = None,
+    ) -> None:
         self.fabric, self.settings, self.on_progress = fabric, settings, on_progress
         self.profile = load_profile(settings.profile)
+        self.tuning, self.warnings = tuning_of(settings, tuning)
         self.router = Router(
-            fabric, settings.routing, settings.seed, True, lambda done: on_progress("Routing", done)
+            fabric,
+            settings.routing,
+            settings.seed,
+            gpus_relay=True,
+            queue_pairs=self.tuning.queue_pairs,
+            on_progress=lambda done: on_progress("Routing", done),
         )
-        links = self.router.links
-        efficiency = np.where(links.tier == Tier.INTRA, 1.0, self.profile.network_efficiency)
-        self.capacity = links.gbps * BYTES_PER_US_PER_GBPS * efficiency
-        self._nics = np.unique(self.router.nics.nic)
         self._layouts: dict[Hashable, LoadedLayout] = {}
 
-    def schedule(
-        self, communicator: Communicator, collective: Collective, size_bytes: int
-    ) -> Schedule | None:
-        """None if nothing is to be sent."""
-        if communicator.ranks == 1 or size_bytes == 0:
-            return None
-        return schedule_of(communicator, collective, size_bytes, self.profile)
+    def library(self, members: Ints) -> Library:
+        """For groups of the GPUs in each row of `members`."""
+        return Library(Communicator(self.router, members), self.tuning)
 
-    def transfer(
-        self, communicator: Communicator, schedule: Schedule, list_connections: bool = False
-    ) -> Transfer:
-        key = (communicator, schedule.layout_key)
-        known = self._layouts.get(key)
-        if known is None or (list_connections and known.layout.connections is None):
-            known = LoadedLayout(schedule.lay_out(list_connections), self.capacity, self._nics)
-            self._layouts[key] = known
-        return Transfer(known, schedule)
+    def loaded(self, library: Library, schedule: Schedule) -> LoadedLayout:
+        key = (library, schedule.layout_key)
+        if key not in self._layouts:
+            self._layouts[key] = LoadedLayout(schedule.lay_out(), self.router.links)
+        return self._layouts[key]
+
+    def times_us(
+        self,
+        library: Library,
+        collective: Collective,
+        sizes: Sequence[int],
+        profile: Profile | None = None,
+    ) -> list[float]:
+        """What a benchmark would measure, as streams and with no explanation: for fitting."""
+        times = [0.0] * len(sizes)
+        for index, size in enumerate(sizes):
+            if schedule := library.schedule(collective, size, profile or self.profile):
+                transfer = Transfer(self.loaded(library, schedule), schedule)
+                times[index] = transfer.lead_us + transfer.alone_us
+        return times

@@ -5,7 +5,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from simflow.engine.settings import OnProgress, Settings, ignore_progress
-from simflow.engine.transfer import independent_messages
+from simflow.engine.solving import independent_messages
 from simflow.files import StrPath
 from simflow.results.flows import FlowsResult
 from simflow.routing.router import Router, connect
@@ -37,7 +37,7 @@ def run_flows(
     else:
         given = checked_flows(read_flows(flows), fabric.gpus, str(flows))
     router = Router(
-        fabric, settings.routing, settings.seed, False, lambda done: on_progress("Routing", done)
+        fabric, settings.routing, settings.seed, False, 1, lambda done: on_progress("Routing", done)
     )
     routes = router.route(connect(given.source, given.destination))
     to_itself, count = given.source == given.destination, len(given.source)

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import Unpack
 
-from simflow.collectives.communicator import Communicator
 from simflow.engine.cluster import Cluster
 from simflow.engine.settings import OnProgress, Settings, ignore_progress
 from simflow.engine.simulate import simulate_ops
@@ -39,8 +38,8 @@ def run(
     ops = ops_of(workload)
     cluster = Cluster(fabric, settings or Settings(), on_progress)
     groups = dict.fromkeys(op.communication.group for op in ops if op.communication)
-    communicators = {group: Communicator(cluster.router, layout.members(group)) for group in groups}
-    timeline = simulate_ops(cluster, ops, communicators, record_traffic)
+    libraries = {group: cluster.library(layout.members(group)) for group in groups}
+    timeline = simulate_ops(cluster, ops, libraries, record_traffic)
     in_file_order = sorted(
         timeline.collectives,
         key=lambda index: (ops[index].row, list(Phase).index(ops[index].phase)),

@@ -1,13 +1,15 @@
 """How to simulate."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from pydantic import Field
 
+from simflow.collectives.tuning import Tuning, tuning_from
 from simflow.hardware.profiles import DEFAULT_PROFILE
 from simflow.hardware.validation import Record
-from simflow.names import Engine, Routing
+from simflow.names import Algorithm, Engine, Routing
 
 OnProgress = Callable[[str, float], None]
 """Called during long work with what is being done, and the fraction of it that is done."""
@@ -21,6 +23,32 @@ class Settings(Record):
     """Of the ECMP hash."""
     profile: str | Path = DEFAULT_PROFILE
     engine: Engine = Engine.STREAMS
+    algo: str | None = None
+    """As `NCCL_ALGO`."""
+    proto: str | None = None
+    """As `NCCL_PROTO`."""
+    nccl: Mapping[str, str] = {}
+    """Other `NCCL_*` variables."""
+    gpus_per_thread: int | None = Field(default=None, ge=1, le=1024)
+    """nccl-tests' `-g`: one thread launches on this many GPUs in turn."""
+
+
+def tuning_of(settings: Settings, base: Tuning | None = None) -> tuple[Tuning, list[str]]:
+    """The settings on top of `base`, and a warning for those that are not modelled."""
+    forced = {"NCCL_ALGO": settings.algo, "NCCL_PROTO": settings.proto}
+    variables = {**settings.nccl, **{k: v for k, v in forced.items() if v is not None}}
+    tuning, not_modelled = tuning_from(variables, base or Tuning())
+    asked = frozenset().union(*tuning.algorithms.values()) if settings.algo else frozenset()
+    if asked and asked <= {Algorithm.COLLNET_CHAIN, Algorithm.COLLNET_DIRECT}:
+        tuning = replace(tuning, sharp=True)
+    if settings.gpus_per_thread:
+        tuning = replace(tuning, gpus_per_thread=settings.gpus_per_thread)
+    return tuning, not_modelled_warning(not_modelled)
+
+
+def not_modelled_warning(variables: list[str]) -> list[str]:
+    text = f"These settings may change timing and are not modelled: {', '.join(variables)}."
+    return [text] if variables else []
 
 
 def ignore_progress(activity: str, fraction: float) -> None:

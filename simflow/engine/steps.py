@@ -8,13 +8,14 @@ from numpy.typing import ArrayLike, NDArray
 
 from simflow.collectives.layout import Schedule
 from simflow.engine.settings import OnProgress
+from simflow.engine.solving import joined_streams
 from simflow.engine.streams import Span
-from simflow.engine.transfer import Transfer, joined_streams
+from simflow.engine.transfer import Transfer
 from simflow.errors import InputError
 from simflow.workload.graph import Op
 from simflow_native import events
 from simflow_native.distances import offsets
-from simflow_native.jit import Floats, Ints
+from simflow_native.jit import Ints
 from simflow_native.maxmin import Streams
 
 MAX_MESSAGES = 40_000_000
@@ -30,12 +31,12 @@ def check_message_count(schedules: Iterable[Schedule]) -> None:
 
 
 def run_as_steps(
-    ops: Sequence[Op], transfers: Mapping[int, Transfer], capacity: Floats, on_progress: OnProgress
+    ops: Sequence[Op], transfers: Mapping[int, Transfer], on_progress: OnProgress
 ) -> list[Span]:
     """When each op runs. `transfers` has the ops that send anything."""
     graph = _MessageGraph()
     lead_us = [
-        transfers[index].schedule.launch_us if index in transfers else op.compute_us
+        transfers[index].lead_us if index in transfers else op.compute_us
         for index, op in enumerate(ops)
     ]
     launches, ends = graph.add(0, 0.0, lead_us), graph.add(0, 0.0, np.zeros(len(ops)))
@@ -52,7 +53,7 @@ def run_as_steps(
             stream_count += len(streams[-1].weight)
         _spell_out(graph, transfer, first_stream[transfer], launches[index], ends[index])
     outcome = events.simulate(
-        capacity,
+        next((transfer.loaded.capacity for transfer in transfers.values()), np.empty(0)),
         joined_streams(streams),
         graph.messages(),
         on_progress=lambda done: on_progress("Simulating", done),
@@ -63,10 +64,8 @@ def run_as_steps(
 
 
 def _stream_per_hop(transfer: Transfer) -> Streams:
-    routes = transfer.loaded.layout.routes
-    with np.errstate(divide="ignore"):
-        cap = transfer.schedule.payload_bytes / transfer.least_send_us()
-    return Streams(routes.first_entry, routes.link, routes.load, np.ones(len(cap)), cap)
+    cap = transfer.schedule.payload_bytes / transfer.least_send_us()
+    return transfer.loaded.streams(transfer.schedule.costs, np.arange(len(cap) + 1), cap)
 
 
 def _spell_out(

@@ -36,7 +36,7 @@ def run_as_streams(
     running = _Running(transfers)
 
     def start(index: int, now: float) -> None:
-        launch_us = transfers[index].schedule.launch_us if index in transfers else 0.0
+        launch_us = transfers[index].lead_us if index in transfers else 0.0
         spans[index] = Span(now, ops[index].compute_us + launch_us)
         heapq.heappush(timers, (spans[index].end_us, index))
 

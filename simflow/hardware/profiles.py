@@ -1,26 +1,116 @@
 """Profiles: the constants that turn wire speeds into a collective library's behaviour."""
 
 import tomllib
+from collections.abc import Mapping
 from functools import cache
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from pydantic import Field
+from pydantic.fields import FieldInfo
 
 from simflow.files import StrPath
+from simflow.hardware.gpus import Architecture
 from simflow.hardware.validation import Record, TomlFile
-from simflow.names import folded, unknown_name
+from simflow.names import Name, NicKind, folded, unknown_name
 
 PROFILE_FORMAT_VERSION = 1
 DEFAULT_PROFILE = "nccl"
 
 
+def _time_us(meaning: str, default: Any = ...) -> Any:
+    return Field(default, ge=0, le=1e6, description=meaning)
+
+
+def _ratio(meaning: str, default: Any = ..., most: float = 1) -> Any:
+    return Field(default, ge=1e-5, le=most, description=meaning)
+
+
+class KernelKind(Name):
+    """The families of GPU kernel that move data: one for each protocol, and two more."""
+
+    LL = "ll"
+    LL128 = "ll128"
+    SIMPLE = "simple"
+    NVLS = "nvls"
+    P2P = "p2p"
+
+
+class GpuConstants(Record):
+    launch_us: float = _time_us("From the start of a kernel to its first send, and its exit.")
+    flag_hop_us: float = _time_us("One hop of LL or LL128, whose data carry their own flags.")
+    fence_hop_us: float = _time_us("One hop of the other kernels, which fence and then signal.")
+    channel_gbs: float = _ratio("What one channel's thread block moves under Simple.", most=1e4)
+    nvlink_efficiency: float = _ratio(
+        "Share of the fabric's NVLink speed that is reached; 1.25 is the line rate.", most=1.25
+    )
+    nvls_efficiency: float = _ratio("The same when the NVSwitch adds or multicasts.", 1, 1.25)
+
+
+class KernelConstants(Record):
+    start_us: float = _time_us("Set-up on top of the launch.", 0)
+    step_us: float = _time_us("A channel's overhead for each chunk.", 0)
+    hop_us: float = _time_us("Added to every hop.", 0)
+    channel_factor: float = _ratio("Its channel speed over Simple's.", 1, 1e4)
+    nvlink_factor: float = _ratio("Its NVLink efficiency over Simple's, apart from flags.", 1)
+    network_factor: float = _ratio("Its network efficiency over Simple's, apart from flags.", 1)
+    network_hop_us: float = _time_us("Added to a hop over the network.", 0)
+    network_channel_gbs: float = _ratio(
+        "What a send/recv channel moves over the network, with 8 chunks in flight.", 1e4, 1e4
+    )
+
+
+class NetworkConstants(Record):
+    latency_us: float = _time_us("Proxy thread and NICs, for each hop; wires are in the fabric.")
+    rendezvous_us: float = _time_us("Added for a message of over 8 KiB.", 0)
+    efficiency: float = _ratio("Payload over line rate.")
+    message_us: float = _time_us("The proxy thread's time for each send/recv transfer.", 2)
+
+
+class HostConstants(Record):
+    launch_us_per_gpu: float = _time_us("The host's time to launch on one GPU.")
+    launch_us_per_peer: float = _time_us("The same for each peer of a send/recv.")
+
+
 class Profile(Record):
-    launch_us: float = Field(ge=0, le=1e6)
-    nvlink_hop_us: float = Field(ge=0, le=1e6)
-    network_hop_us: float = Field(ge=0, le=1e6)
-    network_efficiency: float = Field(ge=1e-6, le=1)
+    host: HostConstants
+    gpu: dict[Architecture, GpuConstants]
+    kernel: dict[KernelKind, KernelConstants]
+    network: dict[NicKind, NetworkConstants]
+
+    def value(self, key: str) -> float:
+        """The constant with a dotted key, such as `gpu.hopper.launch_us`."""
+        found: Any = self
+        for part in key.split("."):
+            found = found[part] if isinstance(found, dict) else getattr(found, part)
+        return float(found)
+
+    def with_values(self, values: Mapping[str, float]) -> "Profile":
+        tables = self.model_dump(mode="json")
+        for key, value in values.items():
+            *path, name = key.split(".")
+            table = tables
+            for part in path:
+                table = table[part]
+            table[name] = float(value)
+        return Profile(**tables)
+
+
+def field_of(key: str) -> FieldInfo:
+    """The definition of the constant with a dotted key."""
+    tables: dict[str, type[Record]] = {
+        "host": HostConstants,
+        "gpu": GpuConstants,
+        "kernel": KernelConstants,
+        "network": NetworkConstants,
+    }
+    return tables[key.partition(".")[0]].model_fields[key.rpartition(".")[2]]
+
+
+def value_range(key: str) -> tuple[float, float]:
+    least, greatest = field_of(key).metadata
+    return least.ge, greatest.le
 
 
 def load_profile(name_or_path: StrPath) -> Profile:
@@ -35,4 +125,5 @@ def load_profile(name_or_path: StrPath) -> Profile:
 @cache
 def _built_in() -> dict[str, Any]:
     file = resources.files(__package__).joinpath(f"data/{DEFAULT_PROFILE}.toml")
-    return tomllib.loads(file.read_text(encoding="utf-8"))
+    tables = tomllib.loads(file.read_text(encoding="utf-8"))
+    return {name: table for name, table in tables.items() if name != "format_version"}

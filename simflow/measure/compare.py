@@ -5,12 +5,11 @@ from os import PathLike
 from statistics import median
 from typing import Unpack
 
-from simflow.collectives.communicator import Communicator
 from simflow.engine.bench import simulate_sizes
-from simflow.engine.cluster import Cluster
 from simflow.engine.settings import OnProgress, Settings, ignore_progress
 from simflow.errors import InputError, located
 from simflow.files import StrPath
+from simflow.measure.curve import Curve, curve_of
 from simflow.measure.measurement import Measurement
 from simflow.measure.reading import read_measurements
 from simflow.measure.setup import Setup, setup_of
@@ -46,18 +45,20 @@ def compare(
     for measurement in measurements:
         with located(measurement.path, measurement.line):
             setup = setup_of(measurement, fabric, gpus, options)
-        cluster = Cluster(setup.fabric, settings or Settings(), ignore_progress)
-        runs.append(_compare_run(measurement, setup, cluster))
-        warnings += setup.fabric.warnings
+            curve = curve_of(measurement, setup, settings or Settings())
+        run, notes = _compare_run(measurement, setup, curve)
+        runs.append(run)
+        warnings += [*setup.fabric.warnings, *notes]
         warnings += [f"{measurement.path}: {note}" for note in measurement.warnings]
         on_progress("Comparing", len(runs) / len(measurements))
-    return Comparison(runs=runs, warnings=list(dict.fromkeys(warnings)))
+    return Comparison(runs=runs, suspect_hosts=[], warnings=list(dict.fromkeys(warnings)))
 
 
-def _compare_run(measurement: Measurement, setup: Setup, cluster: Cluster) -> ComparedRun:
-    communicator = Communicator(cluster.router, setup.members)
-    sizes = [row.size_bytes for row in measurement.sizes]
-    timeline = simulate_sizes(cluster, communicator, setup.collective, sizes)
+def _compare_run(
+    measurement: Measurement, setup: Setup, curve: Curve
+) -> tuple[ComparedRun, list[str]]:
+    communicator = curve.library.communicator
+    timeline = simulate_sizes(curve.cluster, curve.library, setup.collective, curve.sizes.tolist())
     factor = setup.collective.bus_factor(communicator.ranks)
     rows = [
         ComparedSize(
@@ -70,12 +71,15 @@ def _compare_run(measurement: Measurement, setup: Setup, cluster: Cluster) -> Co
             algorithm=simulated.algorithm,
             protocol=simulated.protocol,
             bottleneck=simulated.bottleneck,
+            bound_us=simulated.bound_us,
+            expected_error=simulated.expected_error,
+            tiers=simulated.tiers,
         )
         for measured, simulated in zip(
             measurement.sizes, timeline.collectives.values(), strict=True
         )
     ]
-    return ComparedRun(
+    run = ComparedRun(
         path=measurement.path,
         line=measurement.line,
         collective=setup.collective,
@@ -83,7 +87,13 @@ def _compare_run(measurement: Measurement, setup: Setup, cluster: Cluster) -> Co
         group_size=communicator.ranks,
         servers=setup.servers,
         gpu_type=setup.fabric.gpu_type.name,
+        hosts=list(dict.fromkeys(measurement.host_of_rank)),
+        verdict="healthy",
+        fraction_of_expected=1,
+        causes=[],
+        findings=[],
         median_abs_error=median(abs(row.error) for row in rows),
         assumptions=list(setup.assumptions),
         rows=rows,
     )
+    return run, timeline.warnings

@@ -33,8 +33,8 @@ def nccl_table(result: BenchResult, factor: float, list_ranks: bool) -> Iterator
     )
     yield f"# Collective test starting: {program}"
     yield (
-        f"# nThread 1 nGpus 1 minBytes {min(sizes)} maxBytes {max(sizes)} step: {factor:g}(factor) "
-        "warmup iters: 0 iters: 1 agg iters: 1 validation: 1 graph: 0"
+        f"# nThread 1 nGpus {result.gpus_per_thread} minBytes {min(sizes)} maxBytes {max(sizes)} "
+        f"step: {factor:g}(factor) warmup iters: 0 iters: 1 agg iters: 1 validation: 1 graph: 0"
     )
     yield "#"
     if list_ranks:
@@ -58,8 +58,9 @@ def _rank_lines(result: BenchResult) -> Iterator[str]:
     yield "# Using devices"
     for rank in range(result.gpus):
         server, device = divmod(rank, result.gpus_per_server)
+        process = rank // result.gpus_per_thread + 1
         yield (
-            f"#  Rank {rank:2} Group  0 Pid {rank + 1:6} on {f'server{server}':>10} "
+            f"#  Rank {rank:2} Group  0 Pid {process:6} on {f'server{server}':>10} "
             f"device {device:2} [0000:{device:02x}:00] {result.gpu_type}"
         )
     yield "#"

@@ -10,6 +10,17 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
+class TierLoad(Result):
+    """What one collective puts on one tier of links."""
+
+    tier: str
+    """`NVLink` (or `PCIe`), `NIC`, `tier 1-2` for leaf to spine, and so on."""
+    bytes: float
+    """Payload, summed over the tier's links in the upward direction."""
+    peak_utilization: float
+    """Of the busiest link: its payload over what it could carry in the collective's time."""
+
+
 class BenchRow(Result):
     """One collective at one size. Time and bandwidths are those of the slowest group."""
 
@@ -23,6 +34,12 @@ class BenchRow(Result):
     bottleneck: str
     network_bytes: float
     """Sent by all NICs together."""
+    bound_us: float
+    """What the hardware's links allow to any algorithm, with no latency."""
+    expected_error: float | None
+    """The median relative error of this kind of prediction on sites left out of the fit; None
+    where no measurement is of this kind."""
+    tiers: list[TierLoad]
 
 
 class OpResult(BenchRow):
@@ -49,7 +66,7 @@ class RunResult(ResultWithTraffic):
     def to_frame(self) -> "pd.DataFrame":
         frame = frame_of(self.ops, OpResult)
         first = [name for name in frame.columns if name not in BenchRow.model_fields]
-        return frame[[*first, *BenchRow.model_fields]]
+        return frame[[*first, *(name for name in frame.columns if name not in first)]]
 
 
 class BenchResult(ResultWithTraffic):
@@ -58,6 +75,7 @@ class BenchResult(ResultWithTraffic):
     gpu_type: str
     gpus_per_server: int
     servers: int
+    gpus_per_thread: int
     rows: list[BenchRow]
     warnings: list[str]
 

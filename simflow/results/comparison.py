@@ -1,9 +1,10 @@
 """The result of `compare`."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from simflow.names import Collective
 from simflow.results.base import Result, frame_of
+from simflow.results.collectives import TierLoad
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -20,6 +21,24 @@ class ComparedSize(Result):
     algorithm: str
     protocol: str
     bottleneck: str
+    bound_us: float
+    expected_error: float | None
+    tiers: list[TierLoad]
+
+
+class Cause(Result):
+    """One explanation of a slow run."""
+
+    cause: str
+    """A stable name, such as `tcp_fallback`."""
+    summary: str
+    evidence: list[str]
+    check: str
+    """What to look at or run next."""
+    misfit: float | None
+    """The relative error left when this cause is simulated; None if only the log shows it."""
+    alike: list[str]
+    """The other causes that this curve cannot tell it from."""
 
 
 class ComparedRun(Result):
@@ -30,6 +49,14 @@ class ComparedRun(Result):
     group_size: int
     servers: int
     gpu_type: str
+    hosts: list[str]
+    verdict: Literal["healthy", "slow", "faster"]
+    fraction_of_expected: float
+    """Measured over simulated bandwidth, at the run's largest sizes."""
+    causes: list[Cause]
+    """Likeliest first; empty unless the run is slow."""
+    findings: list[str]
+    """What else a reader should know, such as why busbw is above the line rate."""
     median_abs_error: float
     assumptions: list[str]
     """What the log does not state, and what was taken in its place."""
@@ -39,6 +66,15 @@ class ComparedRun(Result):
         return frame_of(self.rows, ComparedSize)
 
 
+class SuspectHost(Result):
+    host: str
+    slow_runs: int
+    runs: int
+    """All the runs that it took part in."""
+
+
 class Comparison(Result):
     runs: list[ComparedRun]
+    suspect_hosts: list[SuspectHost]
+    """The hosts that the slow runs share, likeliest first."""
     warnings: list[str]

@@ -3,6 +3,7 @@
 import numpy as np
 
 from simflow.errors import InputError
+from simflow.routing.routes import ranges
 from simflow.topology.connectivity import components
 from simflow.topology.fabric import Fabric
 from simflow.topology.links import Links, Tier
@@ -54,9 +55,8 @@ def nics_of_gpus(fabric: Fabric, links: Links, domain: Ints, gpus_relay: bool) -
         lender[waiting] = next_in_domain[lender[waiting]]
         waiting = waiting[~has_nic[lender[waiting]]]
     count = np.diff(first_nic)[lender]
-    first_used = np.r_[0, np.cumsum(count)]
-    used = np.arange(first_used[-1]) + np.repeat(first_nic[lender] - first_used[:-1], count)
-    return Nics(first_used, nic[used], borrows, next_in_domain)
+    used = ranges(first_nic[lender], count)
+    return Nics(np.r_[0, np.cumsum(count)], nic[used], borrows, next_in_domain)
 
 
 def _with_ports_of_gateways(fabric: Fabric, links: Links, domain: Ints) -> tuple[Ints, Ints]:

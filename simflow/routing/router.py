@@ -25,13 +25,11 @@ def connect(
     destination: ArrayLike,
     source_nic: ArrayLike = ANY_NIC,
     destination_nic: ArrayLike = ANY_NIC,
-    queue_pair: ArrayLike = 0,
+    channel: ArrayLike = 0,
     load: ArrayLike = 1.0,
 ) -> Connections:
     """Connections from arrays that broadcast against each other."""
-    columns = np.broadcast_arrays(
-        source, destination, source_nic, destination_nic, queue_pair, load
-    )
+    columns = np.broadcast_arrays(source, destination, source_nic, destination_nic, channel, load)
     types = [np.int32] * 5 + [np.float64]
     return Connections._make(
         column.astype(kind, order="C").ravel() for column, kind in zip(columns, types, strict=True)
@@ -51,6 +49,7 @@ class Router:
         routing: Routing,
         seed: int,
         gpus_relay: bool,
+        queue_pairs: int = 1,
         on_progress: Callable[[float], None] = lambda fraction: None,
     ) -> None:
         self.fabric = fabric
@@ -69,15 +68,16 @@ class Router:
             self.links.latency_us,
             routing is Routing.ADAPTIVE,
             seed,
-        )
+        )._replace(queue_pairs=queue_pairs)
 
-    def route(self, connections: Connections) -> Routes:
-        """One route a connection."""
+    def route(self, connections: Connections, channels: int = 1) -> Routes:
+        """One route a connection. Each has its queue pairs for each of `channels`."""
+        router = self._with_channels(channels)
         count, done = len(connections.source), 0
         routes = _empty_routes(count, 3 * count)
         while done < count:
             last = min(count, done + _CONNECTIONS_PER_CALL)
-            done = native.route_connections(self._native, connections, routes, done, last)
+            done = native.route_connections(router, connections, routes, done, last)
             if done < last:
                 routes = _grown(routes)
             self._on_progress(done / count)
@@ -85,7 +85,7 @@ class Router:
             raise self.no_route(connections.source[stuck], connections.destination[stuck])
         return _trimmed(routes)
 
-    def route_all_pairs(self, members: Ints, sender: Ints) -> Routes:
+    def route_all_pairs(self, members: Ints, sender: Ints, channels: int) -> Routes:
         """One route for each row of `members`: the sum of the routes between all its pairs.
 
         sender[g, i] is the GPU whose NIC takes g's traffic to GPUs of index i in their server.
@@ -102,13 +102,16 @@ class Router:
         )
         routes, done = _empty_routes(len(members), 4 * members.size + len(self.links.head)), 0
         while done < members.size:
-            done = route_all_pairs(self._native, pairs, routes, done)
+            done = route_all_pairs(self._with_channels(channels), pairs, routes, done)
             if pairs.stuck[0] >= 0:
                 raise self.no_route(*pairs.stuck)
             if routes.first_entry.max() > len(routes.link):
                 routes = _grown(routes)
             self._on_progress(done / members.size)
         return _trimmed(routes._replace(latency=pairs.longest.max(axis=1)))
+
+    def _with_channels(self, channels: int) -> native.Router:
+        return self._native._replace(queue_pairs=self._native.queue_pairs * channels)
 
     def no_route(self, one: int, other: int) -> InputError:
         return no_route(self.fabric, self.links, int(one), int(other))

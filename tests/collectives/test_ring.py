@@ -18,7 +18,7 @@ def communicator_of(gpus, members=None, **options):
 
 
 def rings_of(communicator):
-    return lay_out_rings(communicator, ring_counts(communicator))
+    return lay_out_rings(communicator, ring_counts(communicator).max(), cross_nic=True)
 
 
 def link_loads(communicator, tier):
@@ -37,10 +37,12 @@ def test_every_ring_visits_each_member_of_its_group_once(seed):
     )
     options = {"nics_per_server": int(rng.integers(1, 17)), "intra": ["switch", "mesh"][seed % 2]}
     communicator = communicator_of(gpus, members, gpus_per_server=size, **options)
-    connections = rings_of(communicator).connections
+    connections = rings_of(communicator).pairs
     sources = connections.source.reshape(-1, members.shape[1])
     assert (connections.destination == np.roll(sources, -1, axis=1).ravel()).all()
-    assert (np.sort(sources) == np.sort(members).repeat(ring_counts(communicator), axis=0)).all()
+    assert (
+        np.sort(sources) == np.sort(members).repeat(ring_counts(communicator).max(), axis=0)
+    ).all()
 
 
 @pytest.mark.parametrize("nics", [1, 2, 3, 4, 8, 16])
@@ -68,6 +70,6 @@ def test_a_group_uses_only_the_nics_of_its_own_gpus():
 @pytest.mark.parametrize("to_root", [False, True])
 def test_chains_start_or_end_at_rank_0(to_root):
     communicator = communicator_of(24, [np.roll(np.arange(24), 5)])
-    chains = lay_out_chains(communicator, ring_counts(communicator), to_root).connections
+    chains = lay_out_chains(communicator, 8, True, to_root).pairs
     once = Counter(chains.source if to_root else chains.destination)
     assert once == {gpu: 8 for gpu in range(24) if gpu != 19}

@@ -4,7 +4,7 @@ import pytest
 
 import simflow
 from simflow.collectives.communicator import Communicator
-from simflow.collectives.direct import lay_out_all_pairs
+from simflow.collectives.direct import _list_pairs, _sum_pairs
 from simflow.names import Routing
 from simflow.routing.router import Router, connect
 from tests.fabrics import random_fabric, wired, without
@@ -33,7 +33,7 @@ def test_more_than_64_leaves_in_a_line_all_get_their_distances():
 
 def test_ecmp_spreads_connections_evenly_on_average():
     fabric = simflow.build_fabric(64, switch_ports=16, family="non-rail")
-    routes = Router(fabric, Routing.ECMP, 0, False).route(connect(0, 8, queue_pair=np.arange(8000)))
+    routes = Router(fabric, Routing.ECMP, 0, False).route(connect(0, 8, channel=np.arange(8000)))
     uplinks = np.unique(routes.link[1::4], return_counts=True)[1]
     assert uplinks == pytest.approx([1000] * 8, rel=0.1)
 
@@ -57,7 +57,9 @@ def test_summed_all_pairs_equal_the_pairs_routed_one_by_one(name, groups, routin
     router = Router(FABRICS[name], routing, 7, True)
     ranks = np.random.default_rng(0).permutation(FABRICS[name].gpus).astype(np.int32)
     communicator = Communicator(router, ranks.reshape(groups, -1))
-    summed, listed = (lay_out_all_pairs(communicator, each).routes for each in (False, True))
+    pxn, parts = groups != 2, groups
+    summed = _sum_pairs(communicator, pxn, parts, rounds=1).routes
+    listed = _list_pairs(communicator, pxn, parts, rounds=1, all_to_all=True).routes
     loads = [np.bincount(r.link, r.load, len(router.links.head)) for r in (summed, listed)]
     assert loads[0] == pytest.approx(loads[1])
     assert summed.latency.max() == pytest.approx(listed.latency.max(), abs=0.11)

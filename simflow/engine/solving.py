@@ -1,0 +1,32 @@
+"""Small conveniences around the event loop."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from simflow_native import events
+from simflow_native.jit import Floats
+from simflow_native.maxmin import Streams
+
+
+def joined_streams(parts: Sequence[Streams]) -> Streams:
+    entry_counts = np.concatenate([np.diff(part.first_entry) for part in parts])
+    columns = (np.concatenate(column) for column in list(zip(*parts, strict=True))[1:])
+    return Streams(np.r_[0, np.cumsum(entry_counts)], *columns)
+
+
+def independent_messages(sizes: Floats, latency_us: Floats) -> events.Messages:
+    """One message a stream."""
+    count = len(sizes)
+    return events.Messages(
+        np.arange(count, dtype=np.int32),
+        sizes,
+        latency_us,
+        np.zeros(count + 1, np.int64),
+        np.empty(0, np.int32),
+    )
+
+
+def finish_times(capacity: Floats, streams: Streams, sizes: Floats) -> Floats:
+    messages = independent_messages(sizes, np.zeros(len(sizes)))
+    return events.simulate(capacity, streams, messages).arrival

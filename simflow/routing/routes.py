@@ -1,0 +1,44 @@
+"""Selecting, joining and merging sets of routes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from simflow_native.connections import Routes
+from simflow_native.distances import offsets
+from simflow_native.jit import Longs
+
+
+def ranges(first: NDArray[np.integer], count: NDArray[np.integer]) -> Longs:
+    """first[0], first[0] + 1, ... for count[0] numbers, then the same for each next entry."""
+    return np.arange(count.sum()) + np.repeat(first - (np.cumsum(count) - count), count)
+
+
+def routes_at(routes: Routes, indices: NDArray[np.integer]) -> Routes:
+    count = np.diff(routes.first_entry)[indices]
+    entries = ranges(routes.first_entry[indices], count)
+    first_entry = np.r_[0, np.cumsum(count)]
+    return Routes(first_entry, routes.link[entries], routes.load[entries], routes.latency[indices])
+
+
+def joined_routes(parts: Sequence[Routes]) -> Routes:
+    count = np.concatenate([np.diff(part.first_entry) for part in parts])
+    columns = (np.concatenate(column) for column in list(zip(*parts, strict=True))[1:])
+    return Routes(np.r_[0, np.cumsum(count)], *columns)
+
+
+def merged_routes(routes: Routes, owner: Longs, owners: int) -> Routes:
+    """One route for each owner, in which data crosses a link once however many routes use it.
+
+    This is what switches do when they reduce or multicast.
+    """
+    links = int(routes.link.max(initial=0)) + 1
+    key = np.repeat(owner, np.diff(routes.first_entry)) * links + routes.link
+    distinct, index = np.unique(key, return_inverse=True)
+    load, latency = np.zeros(len(distinct)), np.zeros(owners)
+    np.maximum.at(load, index, routes.load)
+    np.maximum.at(latency, owner, routes.latency)
+    return Routes(
+        offsets(distinct // links, owners), (distinct % links).astype(np.int32), load, latency
+    )
