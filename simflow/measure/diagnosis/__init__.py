@@ -1,0 +1,1 @@
+"""Says whether a measured run is slow, and why."""
