@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from simflow.engine.run import run
     from simflow.engine.settings import Settings
     from simflow.errors import InputError
+    from simflow.measure.calibrate import calibrate
     from simflow.measure.compare import compare
+    from simflow.results.calibration import Calibration
     from simflow.results.collectives import BenchResult, RunResult
     from simflow.results.comparison import Comparison
     from simflow.results.flows import FlowsResult
@@ -29,6 +31,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BenchResult",
+    "Calibration",
     "Comparison",
     "Fabric",
     "FabricSummary",
@@ -39,6 +42,7 @@ __all__ = [
     "Workload",
     "bench",
     "build_fabric",
+    "calibrate",
     "collective_workload",
     "compare",
     "read_topology",
@@ -58,7 +62,9 @@ _NAMES_IN = {
     "engine.run": ("run",),
     "engine.settings": ("Settings",),
     "errors": ("InputError",),
+    "measure.calibrate": ("calibrate",),
     "measure.compare": ("compare",),
+    "results.calibration": ("Calibration",),
     "results.collectives": ("BenchResult", "RunResult"),
     "results.comparison": ("Comparison",),
     "results.flows": ("FlowsResult",),

@@ -22,6 +22,7 @@ _MARKS = (
 )
 # What editors, web pages and DOS leave in text that looks clean.
 _INVISIBLE = {"\u00a0": " ", "\u202f": " ", "\ufeff": "", "\u200b": "", "\x1a": ""}
+_DESCRIPTOR = re.compile(r"/dev/(stdout|stderr|fd/\d+)|/proc/self/fd/\d+")
 _TERMINAL_COLOUR = re.compile(r"\x1b\[[0-9;]{0,40}[mK]")
 
 
@@ -74,6 +75,8 @@ def check_outputs(outputs: Iterable[StrPath | None], inputs: Iterable[StrPath | 
     for path in outputs:
         if path is None:
             continue
+        if str(path) == STDIN:
+            raise InputError("'-' is not an output file", "Give a name, or /dev/stdout")
         identity = _identity(path)
         if identity in taken:
             cause = f"this output is also {taken[identity]} of the command"
@@ -99,9 +102,8 @@ def atomic_write(path: StrPath) -> Iterator[TextIO]:
     target = Path(os.path.realpath(path))
     partial = target.parent / f".simflow-{os.urandom(8).hex()}.partial"
     try:
-        if Path(path).exists() and not Path(path).is_file():
-            # A pipe or device, such as /dev/stdout, must be written to and never replaced.
-            with Path(path).open("w", encoding="utf-8", newline="") as stream:
+        if _is_stream(path):
+            with Path(path).open("a", encoding="utf-8", newline="") as stream:
                 yield stream
             return
         if target.exists() and not os.access(target, os.W_OK):
@@ -114,9 +116,17 @@ def atomic_write(path: StrPath) -> Iterator[TextIO]:
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
+    except BrokenPipeError:
+        raise
     except OSError as error:
         cause = f"cannot write it: {error.strerror or error}"
         raise InputError(cause, "Choose another place", path) from None
+
+
+def _is_stream(path: StrPath) -> bool:
+    """A pipe, a device or an open descriptor, which must be written to and never replaced."""
+    is_descriptor = _DESCRIPTOR.fullmatch(str(Path(path).absolute())) is not None
+    return is_descriptor or (Path(path).exists() and not Path(path).is_file())
 
 
 @contextmanager

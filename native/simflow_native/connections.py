@@ -91,6 +91,7 @@ def new_router(
     nics: Nics,
     head: Ints,
     latency: Floats,
+    speed: Floats,
     adaptive: bool,
     seed: int,
 ) -> Router:
@@ -103,7 +104,10 @@ def new_router(
         next=nics.next_in_domain,
         borrows=nics.borrows,
     )
-    walkers, loads = (new_walker(nvlink), new_walker(network)), new_link_loads(head, latency)
+    walkers, loads = (
+        (new_walker(nvlink, speed[nvlink.link]), new_walker(network, 1.0)),
+        new_link_loads(head, latency),
+    )
     return Router(*walkers, loads, gpus, nics.nic.astype(np.int64), adaptive, np.uint64(seed))
 
 
@@ -155,7 +159,7 @@ def store_loads(loads: LinkLoads, routes: Routes, index: int) -> bool:
 def over_nvlink(
     nvlink: Walker, loads: LinkLoads, source: int, destination: int, load: float
 ) -> float:
-    """NVLink stripes a transfer over all its paths, whatever the network's routing."""
+    """NVLink stripes a transfer over all its paths by speed, whatever the network does."""
     pour(nvlink, source, load, 0.0)
     return spread(nvlink, loads, destination)
 

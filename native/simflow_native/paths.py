@@ -25,7 +25,7 @@ _NODE = np.dtype(
     align=True,
 )
 # A node's first `choices` arcs have, as next_hop, the indices of its arcs towards the target.
-_ARC = np.dtype([("link", "i4"), ("neighbour", "i4"), ("next_hop", "i4")])
+_ARC = np.dtype([("link", "i4"), ("neighbour", "i4"), ("next_hop", "i4"), ("weight", "f4")])
 
 
 class LinkLoads(NamedTuple):
@@ -51,7 +51,8 @@ def new_link_loads(head: Ints, latency: Floats) -> LinkLoads:
     return LinkLoads(links, np.zeros(len(head) + 1, np.int32))
 
 
-def new_walker(graph: Graph) -> Walker:
+def new_walker(graph: Graph, weight: Floats | float) -> Walker:
+    """`spread` divides load over a node's next hops in proportion to their `weight`."""
     nodes = records(
         _NODE,
         len(graph.row),
@@ -63,7 +64,7 @@ def new_walker(graph: Graph) -> Walker:
         listed_for=-1,
         forwards=graph.forwards,
     )
-    arcs = records(_ARC, len(graph.link), link=graph.link, neighbour=graph.neighbour)
+    arcs = records(_ARC, len(graph.link), link=graph.link, neighbour=graph.neighbour, weight=weight)
     return Walker(nodes, arcs, graph.hops, np.zeros(len(nodes) + 1, np.int32))
 
 
@@ -136,7 +137,7 @@ def pour(walker: Walker, node: int, load: float, delay: float) -> None:
 
 @outlined
 def spread(walker: Walker, loads: LinkLoads, target: int) -> float:
-    """Move all poured load to `target`, split evenly at each node. Returns the longest latency."""
+    """Move all poured load to `target`, split at each node. Returns the longest latency."""
     wet, farthest = walker.wet, 0
     if wet[0] == 0:
         return 0.0
@@ -148,9 +149,12 @@ def spread(walker: Walker, loads: LinkLoads, target: int) -> float:
                 continue
             node = walker.nodes[wet[index]]
             choices = _list_next_hops(walker, widened(wet[index]), target)
-            load = node["poured"] / choices
+            first, total = node["first_arc"], 0.0
             for choice in range(choices):
-                arc = walker.arcs[walker.arcs[node["first_arc"] + choice]["next_hop"]]
+                total += walker.arcs[walker.arcs[first + choice]["next_hop"]]["weight"]
+            for choice in range(choices):
+                arc = walker.arcs[walker.arcs[first + choice]["next_hop"]]
+                load = node["poured"] * (arc["weight"] / total)
                 delay = node["delay"] + add_load(loads, widened(arc["link"]), load)
                 pour(walker, widened(arc["neighbour"]), load, delay)
     for index in range(1, wet[0] + 1):

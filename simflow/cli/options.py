@@ -2,20 +2,31 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, is_dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
-from typer import Option
+from typer import Argument, Exit, Option
 
 import simflow
+from simflow.cli.output import discard_stdout
 from simflow.errors import FieldError, InputError, quoted
 
 if TYPE_CHECKING:
     from simflow.topology.options import FabricOptions
 
+_BROKEN_PIPE_EXIT = 141  # As a shell reports it; typer would use 1, which is for failed checks.
+
 Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
+Logs = Annotated[
+    list[Path],
+    Argument(metavar="LOG...", help="nccl-tests text or JSON, a CSV, a folder, or - for stdin."),
+]
+CollectiveName = Annotated[
+    str | None, Option(metavar="NAME", help="The collective, if the log does not tell.")
+]
 FlowsFile = Annotated[
     Path | None,
     Option("--flows", metavar="CSV", help="Write each connection's bytes, start and finish."),
@@ -181,6 +192,10 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
             values[name] = group(**{key: values.pop(key) for key in members[name]})
         try:
             function(**values)
+            sys.stdout.flush()
+        except BrokenPipeError:
+            discard_stdout()
+            raise Exit(_BROKEN_PIPE_EXIT) from None
         except InputError as error:
             if not isinstance(error, FieldError) or error.key not in flat:
                 raise

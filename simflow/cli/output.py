@@ -1,5 +1,6 @@
 """Results to stdout and files; notes and progress to stderr."""
 
+import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -28,6 +29,11 @@ def say(message: str) -> None:
     print(printable(message), file=sys.stderr)
 
 
+def discard_stdout() -> None:
+    """After a failed write, so that Python does not try it again at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def show(result: "BaseModel", warnings: Sequence[str], lines: Iterable[str] | None) -> None:
     """Print `lines`, or the result as JSON if there are none, and then the warnings."""
     print(result.model_dump_json(indent=2) if lines is None else "\n".join(lines), flush=True)
@@ -40,7 +46,9 @@ def write_files(writers: Mapping[Path | None, Writer]) -> None:
     with ExitStack() as stack:
         for path, write in writers.items():
             if path is not None:
-                write(stack.enter_context(atomic_write(path)))
+                file = stack.enter_context(atomic_write(path))
+                write(file)
+                file.flush()  # A full disk must show before any file takes its place.
 
 
 def csv_of(make_table: Callable[[], "pd.DataFrame"]) -> Writer:
@@ -69,7 +77,7 @@ def progress() -> Iterator[Callable[[str, float], None]]:
         if on_terminal:
             bar = bar or _started_bar()
             bar.update(bar.task_ids[0], description=activity, completed=min(fraction, 0.999))
-        else:
+        elif fraction < 1:
             say(f"{activity}: {fraction:.0%}")
             due = time.monotonic() + _LOG_INTERVAL_S
 

@@ -1,6 +1,7 @@
 """`simflow topo`."""
 
 import shlex
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +10,7 @@ from typer import Option
 import simflow
 from simflow.cli.options import FabricFlags, Json
 from simflow.cli.output import say, show
-from simflow.files import check_outputs
+from simflow.files import atomic_write, check_outputs
 
 EXAMPLE = "simflow topo --gpus 2048 --gpu-type H100"
 
@@ -39,14 +40,15 @@ def main(
     fabric = fabric_flags.fabric()
     path = str(output or fabric_flags.topo)
     summary = simflow.summarize(fabric).model_copy(update={"path": path})
-    if graphml:
-        write_graphml(fabric, graphml)
-    if output:
-        simflow.write_topology(fabric, output)
-        if (sidecar := Path(sidecar_path(output))).exists():
-            summary.warnings.append(
-                f"What SimAI's format cannot hold is in {sidecar}; keep the two files together."
-            )
+    with ExitStack() as stack:
+        if graphml:
+            write_graphml(fabric, stack.enter_context(atomic_write(graphml)))
+        if output:
+            simflow.write_topology(fabric, output)
+    if output and (sidecar := Path(sidecar_path(output))).exists():
+        summary.warnings.append(
+            f"What SimAI's format cannot hold is in {sidecar}; keep the two files together."
+        )
     show(summary, summary.warnings, None if as_json else fabric_text(summary))
     say(f"Next: simflow bench allreduce --topo {shlex.quote(path)}")
     say(f"  or: simflow workload --dp {fabric.gpus} allreduce")

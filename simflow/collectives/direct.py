@@ -47,7 +47,8 @@ def direct_schedule(context: Context) -> Schedule:
         1,
         1,
         pair_bytes,
-        _costs(context, uses_ll, pair_bytes / parts, peers, remote_peers * parts / rounds),
+        _costs(context, uses_ll, pair_bytes, parts, peers, remote_peers * parts / rounds),
+        connections_per_hop=parts,
     )
     if not all_to_all:
         return listed
@@ -87,20 +88,23 @@ def _channels_to_fill_nic(paths: Paths) -> int:
     return max(2, math.ceil(paths.gpu_nic_gbs / _NIC_GBS_PER_CHANNEL))
 
 
-def _costs(context: Context, uses_ll: bool, part_bytes: float, peers: int, posted: float) -> Costs:
+def _costs(
+    context: Context, uses_ll: bool, pair_bytes: float, parts: int, peers: int, posted: float
+) -> Costs:
     """`posted` is how many transfers a GPU's proxy thread starts on the network in one round."""
-    profile, across = context.profile, context.paths.servers > 1
+    profile, across, part_bytes = context.profile, context.paths.servers > 1, pair_bytes / parts
     chunk_bytes = context.tuning.network_chunk_bytes if across else _NVLINK_CHUNK_BYTES
     end_bytes = min(part_bytes, chunk_bytes) * (2 if across else 1)
     kind = KernelKind.LL if uses_ll else KernelKind.P2P
     costs = context.costs(kind, part_bytes, end_bytes, peers=peers)
-    # A transfer may have only eight chunks on the network at once.
+    # A channel may have only eight chunks on the network, so its round trip sets its rate. That
+    # trip includes a wait at the NIC, behind half of what the peer's channels have in flight.
     window_gbs = profile.kernel[KernelKind.P2P].network_channel_gbs * chunk_bytes / (128 << 10)
-    send_us = max(
-        costs.network.least_send_us,
-        part_bytes / (window_gbs * BYTES_PER_US_PER_GBS),
-        posted * profile.network[context.communicator.router.fabric.nic_kind].message_us,
-    )
+    window_us = (
+        part_bytes / window_gbs + pair_bytes / 2 / context.paths.gpu_nic_gbs
+    ) / BYTES_PER_US_PER_GBS
+    proxy_us = posted * profile.network[context.communicator.router.fabric.nic_kind].message_us
+    send_us = max(costs.network.least_send_us, window_us, proxy_us)
     return costs._replace(network=costs.network._replace(least_send_us=send_us))
 
 

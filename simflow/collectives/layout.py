@@ -88,6 +88,8 @@ class Schedule(NamedTuple):
     payload_bytes: float
     """Of one message."""
     costs: Costs
+    connections_per_hop: int = 1
+    """A hop competes for a link like this many flows."""
     listed: "Schedule | None" = None
     """Where the layout sums over pairs: the same collective with every connection listed."""
 

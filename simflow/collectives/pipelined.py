@@ -23,7 +23,11 @@ def ring_schedule(context: Context, protocol: Protocol) -> Schedule:
     most_bytes = context.slot_bytes(protocol) * (_SLOTS_PER_RING_CHUNK if is_simple else 1)
     rounds = math.ceil(context.size_bytes / (channels * ranks * most_bytes))
     chunk_bytes = context.size_bytes / (channels * ranks * rounds)
-    slices = 2 if is_simple and chunk_bytes > _LEAST_SLICE_BYTES else 1
+    # Simple sends a chunk as two slices, so that one is in flight while the other is copied.
+    # Measurements show no such gain inside one server, where all channels wait at the same time.
+    slices = (
+        2 if is_simple and chunk_bytes > _LEAST_SLICE_BYTES and communicator.spans_domains else 1
+    )
     payload_bytes = chunk_bytes / slices
     steps = rounds * (ranks - 1) * (2 if context.collective is Collective.ALLREDUCE else 1)
     # A round ends with a step that only receives. The last round's follows the last message.

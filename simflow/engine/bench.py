@@ -6,6 +6,7 @@ import numpy as np
 
 from simflow.collectives.communicator import Communicator
 from simflow.collectives.library import Library
+from simflow.collectives.split import split_ranks
 from simflow.engine.cluster import Cluster
 from simflow.engine.settings import OnProgress, Settings, ignore_progress
 from simflow.engine.simulate import Timeline, simulate_ops
@@ -47,10 +48,17 @@ def bench(
         sizes = size_ladder(*BENCH_SIZE_RANGE)
     if isinstance(sizes, str) or not 0 < len(sizes) <= MAX_LADDER_SIZES:
         raise InputError(f"sizes must be a list of 1 to {MAX_LADDER_SIZES:,} sizes")
-    unit = _SHARE_ALIGNMENT_BYTES * gpus if kind.splits_buffer else _ELEMENT_BYTES
-    rounded = [parse_size(size) // unit * unit for size in sizes]
     cluster = Cluster(fabric, settings or Settings(), on_progress)
-    library = cluster.library(np.arange(gpus, dtype=np.int32)[None])
+    gpus_per_thread = cluster.tuning.gpus_per_thread
+    if fabric.gpus_per_server % gpus_per_thread:
+        raise InputError(
+            f"a thread cannot drive {gpus_per_thread} GPUs in servers of {fabric.gpus_per_server}",
+            f"Make --gpus-per-thread a divisor of {fabric.gpus_per_server}",
+        )
+    members = split_ranks(gpus, cluster.settings.nccl, gpus_per_thread)
+    library = cluster.library(members)
+    unit = _SHARE_ALIGNMENT_BYTES * members.shape[1] if kind.splits_buffer else _ELEMENT_BYTES
+    rounded = [parse_size(size) // unit * unit for size in sizes]
     if (cluster.settings.algo or cluster.settings.proto) and (reason := library.cannot_run(kind)):
         raise InputError(f"the forced algorithm or protocol cannot run {kind}: {reason}")
     timeline = simulate_sizes(cluster, library, kind, rounded, record_traffic)
@@ -61,7 +69,9 @@ def bench(
         gpu_type=fabric.gpu_type.name,
         gpus_per_server=fabric.gpus_per_server,
         servers=fabric.servers,
-        gpus_per_thread=cluster.tuning.gpus_per_thread,
+        gpus_per_thread=gpus_per_thread,
+        group_size=members.shape[1],
+        group_of_rank=(np.argsort(members, axis=None) // members.shape[1]).tolist(),
         rows=[BenchRow(**op.model_dump(include=fields)) for op in timeline.collectives.values()],
         traffic=timeline.traffic,
         warnings=[
@@ -92,13 +102,14 @@ def simulate_sizes(
 
 
 def _notes(communicator: Communicator, sizes: list[int], unit: int) -> Iterable[str]:
-    fabric = communicator.router.fabric
     if not communicator.spans_domains:
-        place = "server" if fabric.servers == 1 else "NVLink domain"
-        cause = f"All {fabric.gpus} ranks are inside one {place}"
+        place = (
+            "server" if communicator.servers_spanned == 1 else "domain of NVLinks or direct links"
+        )
+        cause = f"The group's {communicator.ranks} ranks are inside one {place}"
         yield (
-            f"{cause if fabric.gpus > 1 else 'The group has one rank'}, so the network carried "
-            f"nothing. To test the network, use more GPUs than one {place} holds."
+            f"{cause if communicator.ranks > 1 else 'The group has one rank'}, so the network "
+            f"carried nothing. To test the network, use more GPUs than that holds."
         )
     if empty := sizes.count(0):
         yield (

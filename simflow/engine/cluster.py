@@ -9,7 +9,7 @@ from simflow.collectives.tuning import Tuning
 from simflow.engine.loads import LoadedLayout
 from simflow.engine.settings import OnProgress, Settings, ignore_progress, tuning_of
 from simflow.engine.transfer import Transfer
-from simflow.hardware.profiles import Profile, load_profile
+from simflow.hardware.profiles import DEFAULT_PROFILE, Profile, changes_from_built_in, load_profile
 from simflow.names import Collective
 from simflow.routing.router import Router
 from simflow.topology.fabric import Fabric
@@ -29,6 +29,8 @@ class Cluster:
         self.fabric, self.settings, self.on_progress = fabric, settings, on_progress
         self.profile = load_profile(settings.profile)
         self.tuning, self.warnings = tuning_of(settings, tuning)
+        if str(settings.profile) != DEFAULT_PROFILE:
+            self.warnings += _other_hardware_warning(self.profile, fabric)
         self.router = Router(
             fabric,
             settings.routing,
@@ -63,3 +65,16 @@ class Cluster:
                 transfer = Transfer(self.loaded(library, schedule), schedule)
                 times[index] = transfer.lead_us + transfer.alone_us
         return times
+
+
+def _other_hardware_warning(profile: Profile, fabric: Fabric) -> list[str]:
+    changed = {tuple(key.split(".")[:2]) for key in changes_from_built_in(profile)}
+    warnings = []
+    for table, own in (("gpu", fabric.gpu_type.architecture), ("network", fabric.nic_kind)):
+        named = sorted(name for kind, name in changed if kind == table)
+        if named and own not in named:
+            warnings.append(
+                f"The profile has [{table}.{named[0]}] but no [{table}.{own}], which this fabric "
+                "needs, so built-in values were used for that."
+            )
+    return warnings

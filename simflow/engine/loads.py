@@ -58,11 +58,11 @@ class LoadedLayout:
     def busiest_link(self, costs: Costs) -> int:
         return int(np.argmax(self.link_load / self.capacity / self._efficiency(costs)))
 
-    def streams(self, costs: Costs, first_hop: Longs, cap: Floats | None = None) -> Streams:
+    def streams(self, costs: Costs, first_hop: Longs) -> Streams:
         """With loads in bytes of the links' capacity."""
         routes, count = self.layout.routes, len(first_hop) - 1
         load = routes.load / self._efficiency(costs)[routes.link]
-        cap = np.full(count, np.inf) if cap is None else cap
+        cap = np.full(count, np.inf)
         return Streams(routes.first_entry[first_hop], routes.link, load, np.ones(count), cap)
 
     def stream_us_per_byte(self, costs: Costs) -> Floats:

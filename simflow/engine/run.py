@@ -96,7 +96,7 @@ def _idle_network_notes(results: list[OpResult], fabric: Fabric) -> Iterable[str
         if first.group_size == 1:
             cause = f"{kind} = 1, so each {kind} group has one rank and takes no time ({rows})"
         else:
-            place = "server" if first.servers_spanned == 1 else "NVLink domain"
+            place = "server" if first.servers_spanned == 1 else "domain of NVLinks or direct links"
             cause = f"Each {kind} group has {first.group_size} ranks inside one {place} ({rows})"
         column = (
             " The forward and input-gradient columns use the TP group; the weight-gradient column "

@@ -108,6 +108,15 @@ def _library_warnings(library: Library) -> Iterator[str]:
             f"There is no NIC on {name_gpus(without_nic)}, so traffic takes a detour over "
             "NVLink to a neighbour's."
         )
+    domain_size = np.bincount(router.domain)[router.domain]
+    cut_off = members[
+        domain_size[members] < min(router.fabric.gpus_per_server, domain_size.max()) / 2
+    ]
+    if communicator.spans_domains and len(cut_off):
+        yield (
+            f"There is no NVLink from {name_gpus(cut_off)} to most of the server, so that traffic "
+            "crosses the network. A group has only as many rings as its smallest part has NICs."
+        )
     if communicator.ranks > 1 and relaying.any():
         yield (
             f"{counted(int(relaying.sum()), 'GPU')} are not all wired to each other, so they relay "

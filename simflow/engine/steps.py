@@ -65,7 +65,7 @@ def run_as_steps(
 
 def _stream_per_hop(transfer: Transfer) -> Streams:
     cap = transfer.schedule.payload_bytes / transfer.least_send_us()
-    return transfer.loaded.streams(transfer.schedule.costs, np.arange(len(cap) + 1), cap)
+    return transfer.streams(np.arange(len(cap) + 1), cap)
 
 
 def _spell_out(

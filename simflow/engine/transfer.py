@@ -8,7 +8,7 @@ from simflow.collectives.layout import Schedule
 from simflow.engine.loads import LoadedLayout
 from simflow.engine.solving import finish_times, joined_streams
 from simflow_native import pipelines
-from simflow_native.jit import Floats
+from simflow_native.jit import Floats, Longs
 from simflow_native.maxmin import Streams
 
 
@@ -74,7 +74,10 @@ class Transfer:
         sizes = np.where(np.arange(len(streams.weight)) < own, self.hop_bytes, np.inf)
         return float(finish_times(self.loaded.capacity, streams, sizes)[:own].max())
 
+    def streams(self, first_hop: Longs, cap: Floats) -> Streams:
+        streams = self.loaded.streams(self.schedule.costs, first_hop)
+        return streams._replace(weight=streams.weight * self.schedule.connections_per_hop, cap=cap)
+
     def _paced_streams(self) -> Streams:
         """Capped at their mean rates alone, so one that mostly waits takes little from others."""
-        cap = self.hop_bytes / self._stream_us
-        return self.loaded.streams(self.schedule.costs, self.loaded.layout.first_hop, cap)
+        return self.streams(self.loaded.layout.first_hop, self.hop_bytes / self._stream_us)

@@ -1,7 +1,7 @@
 """Profiles: the constants that turn wire speeds into a collective library's behaviour."""
 
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache
 from importlib import resources
 from pathlib import Path
@@ -86,6 +86,10 @@ class Profile(Record):
             found = found[part] if isinstance(found, dict) else getattr(found, part)
         return float(found)
 
+    def values(self) -> dict[str, float]:
+        """Every constant, by dotted key."""
+        return dict(flattened(self.model_dump(mode="json")))
+
     def with_values(self, values: Mapping[str, float]) -> "Profile":
         tables = self.model_dump(mode="json")
         for key, value in values.items():
@@ -95,6 +99,19 @@ class Profile(Record):
                 table = table[part]
             table[name] = float(value)
         return Profile(**tables)
+
+
+def flattened(tables: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
+    for name, value in tables.items():
+        if isinstance(value, dict):
+            yield from flattened(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
+
+
+def changes_from_built_in(profile: Profile) -> dict[str, float]:
+    built_in = load_profile(DEFAULT_PROFILE).values()
+    return {key: value for key, value in profile.values().items() if value != built_in[key]}
 
 
 def field_of(key: str) -> FieldInfo:

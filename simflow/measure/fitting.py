@@ -20,6 +20,8 @@ _LEAST_START = 0.01  # The fit moves logarithms, so a constant cannot start at 0
 class Fit(NamedTuple):
     profile: Profile
     values: dict[str, float]
+    changes: Floats
+    """Of the constants' logarithms."""
     slopes: Floats
     """d log(time) / d log(constant) at the result: a row for each point, a column for each key."""
 
@@ -52,7 +54,7 @@ def fit(
         max_nfev=most_steps,
     )
     values = problem.values(solution.x)
-    return Fit(start.with_values(values), values, problem.slopes)
+    return Fit(start.with_values(values), values, solution.x, problem.slopes)
 
 
 class _Problem:

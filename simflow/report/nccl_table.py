@@ -28,8 +28,8 @@ def nccl_table(result: BenchResult, factor: float, list_ranks: bool) -> Iterator
     program = _COLUMNS[result.collective][0]
     sizes = [row.bytes for row in result.rows]
     yield (
-        f"# Simulated by simflow: one group of {result.gpus} x {result.gpu_type}, spanning "
-        f"{counted(result.servers, 'server')}"
+        f"# Simulated by simflow: {counted(result.gpus // result.group_size, 'group')} of "
+        f"{result.group_size} x {result.gpu_type}, on {counted(result.servers, 'server')}"
     )
     yield f"# Collective test starting: {program}"
     yield (
@@ -56,11 +56,11 @@ def nccl_table(result: BenchResult, factor: float, list_ranks: bool) -> Iterator
 
 def _rank_lines(result: BenchResult) -> Iterator[str]:
     yield "# Using devices"
-    for rank in range(result.gpus):
+    for rank, group in enumerate(result.group_of_rank):
         server, device = divmod(rank, result.gpus_per_server)
         process = rank // result.gpus_per_thread + 1
         yield (
-            f"#  Rank {rank:2} Group  0 Pid {process:6} on {f'server{server}':>10} "
+            f"#  Rank {rank:2} Group {group:2} Pid {process:6} on {f'server{server}':>10} "
             f"device {device:2} [0000:{device:02x}:00] {result.gpu_type}"
         )
     yield "#"
@@ -69,7 +69,7 @@ def _rank_lines(result: BenchResult) -> Iterator[str]:
 def _row(result: BenchResult, row: BenchRow) -> str:
     collective = result.collective
     _, reduction, root = _COLUMNS[collective]
-    count = row.bytes // _ELEMENT_BYTES // (result.gpus if collective.splits_buffer else 1)
+    count = row.bytes // _ELEMENT_BYTES // (result.group_size if collective.splits_buffer else 1)
     decimals = 2 if row.time_us < 1e4 else 1 if row.time_us < 1e5 else 0
     figures = (f"{row.time_us:.{decimals}f}", f"{row.algbw_gbs:.2f}", f"{row.busbw_gbs:.2f}")
     # nccl-tests cannot check these two in place, and parsers tell them from the others by that.

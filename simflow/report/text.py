@@ -21,7 +21,9 @@ _MOST_SPEEDS = 4
 def fabric_text(summary: FabricSummary) -> list[str]:
     speeds = [format_speed(gbps) for gbps in summary.nic_gbps]
     shown = " or ".join(speeds) if len(speeds) <= _MOST_SPEEDS else f"{speeds[0]} to {speeds[-1]}"
-    inside = {"switch": "NVSwitch", "mesh": "direct links", "pcie": "PCIe"}[summary.intra]
+    inside = {"switch": "NVSwitch", "mesh": "direct links", "pcie": "PCIe"}.get(
+        summary.intra, "no links"
+    )
     if summary.nvlink_domain > summary.gpus_per_server:
         inside += f", in domains of {summary.nvlink_domain} GPUs"
     per_tier = " + ".join(f"{count:,}" for count in summary.switches_per_tier)
@@ -52,6 +54,8 @@ def run_text(result: RunResult) -> list[str]:
     lines = table(header, (_op_row(ops) for ops in alike.values())) if alike else []
     if len(alike) < len(result.ops):
         lines.append("Alike collectives (x N) show their slowest; -o and --json list each.")
+    if any(op.wait_us for op in result.ops):
+        lines.append("Weight-gradient (wg) collectives run from the last row up, one at a time.")
     network_bytes = sum(op.network_bytes for op in result.ops)
     return [
         *lines,

@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from pydantic import Field
+
 from simflow.names import Collective, Group, Phase
 from simflow.results.base import Result, frame_of
 from simflow.results.traffic import ResultWithTraffic
@@ -76,6 +78,9 @@ class BenchResult(ResultWithTraffic):
     gpus_per_server: int
     servers: int
     gpus_per_thread: int
+    group_size: int
+    """Below `gpus` under a split mask."""
+    group_of_rank: list[int] = Field(exclude=True, repr=False)
     rows: list[BenchRow]
     warnings: list[str]
 

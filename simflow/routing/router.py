@@ -17,6 +17,7 @@ from simflow_native.connections import ANY_NIC, NO_ROUTE, Connections, Routes
 from simflow_native.jit import Ints
 
 MAX_ROUTE_ENTRIES = 1 << 27
+MAX_PAIRS = 1 << 32
 _CONNECTIONS_PER_CALL = 1 << 20  # Python gets control back this often, for progress and Ctrl-C.
 
 
@@ -66,6 +67,7 @@ class Router:
             self.nics,
             self.links.head,
             self.links.latency_us,
+            self.links.gbps,
             routing is Routing.ADAPTIVE,
             seed,
         )._replace(queue_pairs=queue_pairs)
@@ -90,6 +92,11 @@ class Router:
 
         sender[g, i] is the GPU whose NIC takes g's traffic to GPUs of index i in their server.
         """
+        if (count := members.size * (members.shape[1] - 1)) > MAX_PAIRS:
+            raise InputError(
+                f"this all-to-all has {count:,} pairs, over the limit of {MAX_PAIRS:,}",
+                "Use smaller groups",
+            )
         first_nic = self.nics.first_nic[members]
         leaf = np.append(self.links.head[self.nics.nic], 0)[first_nic]
         pairs = AllPairs(

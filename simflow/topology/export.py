@@ -1,10 +1,9 @@
 """A fabric as a networkx graph."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO
 
 import numpy as np
 
-from simflow.files import StrPath, atomic_write
 from simflow.topology.fabric import Fabric, NodeKind
 from simflow.topology.links import Tier, links_of
 from simflow.topology.summary import switch_tiers
@@ -43,8 +42,7 @@ def to_networkx(fabric: Fabric) -> "nx.MultiGraph[int]":
     return graph
 
 
-def write_graphml(fabric: Fabric, path: StrPath) -> None:
+def write_graphml(fabric: Fabric, file: TextIO) -> None:
     import networkx as nx
 
-    with atomic_write(path) as file:
-        file.writelines(f"{line}\n" for line in nx.generate_graphml(to_networkx(fabric)))
+    file.writelines(f"{line}\n" for line in nx.generate_graphml(to_networkx(fabric)))

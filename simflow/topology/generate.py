@@ -128,6 +128,13 @@ def _arrange_tiers(design: Design) -> _Tiers:
         enough = 2 ** math.ceil(
             math.log2(max(math.sqrt(2 * server.size), nics_per_server, ports + 1))
         )
+        if design.ports_may_grow:
+            larger = _arrange_tiers(replace(design, switch_ports=enough))
+            grown = (
+                f"Two tiers of {ports}-port switches cannot join {server.size:,} NICs, so these "
+                f"have {enough} ports (--switch-ports)."
+            )
+            return replace(larger, warnings=(grown, *larger.warnings))
         raise InputError(
             f"{server.size:,} NICs need {leaves:,} leaves, more than two tiers of {ports}-port "
             "switches can join",

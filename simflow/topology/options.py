@@ -19,6 +19,8 @@ from simflow.names import Family, Intra, NicKind
 from simflow.topology.fabric import MAX_GPUS
 from simflow.units import counted
 
+USUAL_SWITCH_PORTS = 128
+
 
 class FabricOptions(TypedDict, total=False):
     """What is left out or None comes from the GPU type's usual server.
@@ -48,7 +50,7 @@ class _Given(Record):
     nvlink: SpeedGbps | None = None
     intra: Intra | None = None
     nvlink_domain: int | None = Field(default=None, ge=1, le=MAX_GPUS)
-    switch_ports: int = Field(default=128, ge=2, le=MAX_GPUS)
+    switch_ports: int | None = Field(default=None, ge=2, le=MAX_GPUS)
     oversubscription: float = Field(default=1.0, ge=1, le=MAX_GPUS)
     family: Family = Family.RAIL
 
@@ -68,6 +70,8 @@ class Design:
     """Of one link: to the server's switch, or to one peer in a mesh."""
     nvlink_domain: int
     switch_ports: int
+    ports_may_grow: bool
+    """Whether larger switches may be used where two tiers of these are not enough."""
     oversubscription: float
     family: Family
 
@@ -103,7 +107,8 @@ def design_of(gpus: int, options: FabricOptions, fill_servers: bool = False) -> 
         # A mesh is wired for the whole server, however few of its GPUs take part.
         intra_link_gbps=gbps / max(1, server_size - 1) if intra is Intra.MESH else gbps,
         nvlink_domain=_nvlink_domain(given, gpu, intra, gpus_per_server),
-        switch_ports=given.switch_ports,
+        switch_ports=given.switch_ports or USUAL_SWITCH_PORTS,
+        ports_may_grow=given.switch_ports is None,
         oversubscription=given.oversubscription,
         family=given.family,
     )

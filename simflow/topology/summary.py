@@ -44,7 +44,7 @@ def summarize(fabric: Fabric) -> FabricSummary:
         gpu_type=fabric.gpu_type.name,
         servers=fabric.servers,
         gpus_per_server=fabric.gpus_per_server,
-        intra=fabric.intra,
+        intra=fabric.intra if (links.tier == Tier.INTRA).any() else "none",
         nvlink_domain=fabric.nvlink_domain or fabric.gpus_per_server,
         nvswitches=int(np.count_nonzero(fabric.node_kind == NodeKind.NVSWITCH)),
         nics=len(nics),

@@ -29,12 +29,12 @@ def collective_workload(
 ) -> Workload:
     """A workload for tp x dp GPUs that runs `collective` once at each size, in the order given.
 
-    `dp` defaults to `ep`. `group` is tp, dp, ep or dp-ep. It defaults to ep if `ep` is above 1
-    and either the collective is alltoall or `dp` is not given; else to dp if `dp` is given; else
-    to tp. `sizes` are bytes or text such as `16MiB`, and default to 1 MiB to 1 GiB in steps of 4.
+    `dp` defaults to `ep`. `group` is tp, dp, ep or dp-ep. It defaults to dp if `dp` is given,
+    else to ep if `ep` is above 1, else to tp.
+    `sizes` are bytes or text such as `16MiB`, and default to 1 MiB to 1 GiB in steps of 4.
     """
     kind = Collective.parse(collective)
-    chosen = _default_group(kind, dp, ep) if group is None else Group.parse(group)
+    chosen = _default_group(dp, ep) if group is None else Group.parse(group)
     dp = ep if dp is None else dp
     _check_layout(tp, dp, ep)
     # A lone "16M" is a sequence too, of characters.
@@ -49,10 +49,8 @@ def collective_workload(
     )
 
 
-def _default_group(collective: Collective, dp: int | None, ep: int) -> Group:
-    if ep > 1 and (collective is Collective.ALLTOALL or dp is None):
-        return Group.EP
-    return Group.TP if dp is None else Group.DP
+def _default_group(dp: int | None, ep: int) -> Group:
+    return Group.DP if dp is not None else Group.EP if ep > 1 else Group.TP
 
 
 def _check_layout(tp: int, dp: int, ep: int) -> None:

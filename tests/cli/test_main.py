@@ -10,7 +10,7 @@ import pytest
 from simflow.names import Collective
 from tests.conftest import ROOT
 
-COMMANDS = ["topo", "workload", "run", "bench", "compare", "flows"]
+COMMANDS = ["topo", "workload", "run", "bench", "compare", "calibrate", "flows"]
 MEASURED = "{root}/measurements/h100_4x8_allreduce.csv"
 
 
@@ -91,6 +91,19 @@ def test_exported_flows_can_be_replayed(cli):
     assert set(pd.read_csv("matrix.csv")["bytes"]) == {1 << 20}
 
 
+def test_several_sizes_may_follow_one_flag(cli):
+    rows = cli("bench --size 1M 2M 3072 allreduce --gpus 8 --json").json["rows"]
+    assert [row["bytes"] for row in rows] == [1 << 20, 2 << 20, 3072]
+
+
+def test_stdout_as_an_output_is_added_to_and_a_closed_pipe_is_no_error(tmp_path):
+    command = f"{shlex.quote(sys.executable)} -m simflow workload --dp 8 allreduce"
+    script = f"echo kept > log; {command} -o /dev/stdout >> log; {command} --json | true"
+    errors = subprocess.run(script, shell=True, cwd=tmp_path, capture_output=True, text=True).stderr
+    assert (tmp_path / "log").read_text().startswith("kept\nHYBRID")
+    assert "rror" not in errors
+
+
 def test_graphml_opens_in_networkx(cli):
     cli("topo --gpus 16 --graphml fabric.graphml")
     assert nx.read_graphml("fabric.graphml").number_of_edges() == 32
@@ -115,6 +128,9 @@ def test_a_row_name_stays_text(cli):
         ("topo --topo w.txt", "w.txt"),
         ("workload allreduse", "Did you mean allreduce"),
         ("workload allreduce --size 1M -b 8", "--size and -b"),
+        ("workload allreduce -o -", "is not an output file"),
+        ("bench allreduce --gpus 8 --flows new.csv -o /dev/full", "/dev/full"),
+        ("topo --gpus 8 --graphml new.xml -o /dev/full", "/dev/full"),
         ("run w.txt -o w.txt", "also an input"),
         ("run w.txt -o old.csv --flows old.csv", "also another output"),
         ("run w.txt -o old.csv --gpus 8", "all_gpus is 16"),

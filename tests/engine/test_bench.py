@@ -120,3 +120,19 @@ def test_sizes_are_rounded_as_nccl_tests_rounds_them():
 def test_steps_refuse_what_they_cannot_hold():
     with pytest.raises(simflow.InputError, match=r"over the limit.*--engine streams"):
         simflow.bench("allreduce", simflow.build_fabric(2048), ["16G"], STEPS.replace(algo="ring"))
+
+
+def test_uneven_nvswitches_share_by_speed():
+    links = [(gpu, 4 + side, gbps, 0) for gpu in range(4) for side, gbps in enumerate((800, 160))]
+    (row,) = simflow.bench("allgather", wired(4, 2, 0, links, 4), ["16G"]).rows
+    assert row.busbw_gbs == pytest.approx(120, rel=0.1)
+
+
+def test_a_gpu_without_nvlink_is_named():
+    fabric = without(simflow.build_fabric(16), lambda *ends: ends == (3, 16))
+    assert "no NVLink from GPU 3" in simflow.bench("allreduce", fabric, ["1G"]).warnings[0]
+
+
+def test_an_all_to_all_past_the_limit_is_refused_at_once():
+    with pytest.raises(simflow.InputError, match="pairs, over the limit"):
+        simflow.bench("alltoall", simflow.build_fabric(65544), ["16G"])

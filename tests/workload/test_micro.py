@@ -39,7 +39,7 @@ def test_sizes(sizes, mib):
         ("allreduce", {"ep": 4}, "ep", "fwd", 4),
         ("allreduce", {"dp": 8, "ep": 4}, "dp", "wg", 8),
         ("allreduce", {"dp": 8, "ep": 4, "group": "dp_ep"}, "dp-ep", "wg", 8),
-        ("alltoall", {"dp": 8, "ep": 4}, "ep", "fwd", 8),
+        ("alltoall", {"dp": 8, "ep": 4}, "dp", "wg", 8),
         ("alltoall", {"dp": 8}, "dp", "wg", 8),
     ],
 )
@@ -91,7 +91,7 @@ def test_errors(options, words):
     ("workload", "name"),
     [
         (collective_workload("allreduce", dp=2048), "allreduce_dp_tp1_dp2048.txt"),
-        (collective_workload("alltoall", tp=2, dp=8, ep=4), "alltoall_ep_tp2_dp8_ep4.txt"),
+        (collective_workload("alltoall", tp=2, dp=8, ep=4, group="ep"), "alltoall_ep_tp2_dp8_ep4.txt"),
         (Workload((Layer("idle"),), gpus=None), "workload_tp1.txt"),
     ],
 )
