@@ -1,0 +1,1 @@
+"""Results as pages that need nothing but a browser."""

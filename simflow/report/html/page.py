@@ -1,0 +1,78 @@
+"""Puts a result, its plots and the scripts that draw them into one file."""
+
+from base64 import b64encode
+from hashlib import sha256
+from importlib.resources import files
+from typing import TextIO
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from simflow.report.html.plotting import time_text
+from simflow.report.html.size_plots import size_plots
+from simflow.report.html.sweep import Sweep, sweeps_of_ops
+from simflow.report.html.timeline import timeline
+from simflow.report.table import printable
+from simflow.results.collectives import BenchResult, RunResult
+from simflow.results.comparison import Comparison
+from simflow.units import counted, format_size
+
+_TEMPLATES = {BenchResult: "bench.html", RunResult: "run.html", Comparison: "compare.html"}
+
+
+def write_html(result: BenchResult | RunResult | Comparison, file: TextIO) -> None:
+    """Write the page to a file that is open as UTF-8."""
+    scripts = [
+        _asset("plotly", "package_data/plotly.min.js"),
+        _asset(__package__, "static/plots.js"),
+        _asset(__package__, "static/links.js"),
+    ]
+    template = _environment().get_template(_TEMPLATES[type(result)])
+    file.write(
+        template.render(
+            result=result,
+            style=_asset(__package__, "static/page.css"),
+            scripts=scripts,
+            script_hashes=[b64encode(sha256(code.encode()).digest()).decode() for code in scripts],
+        )
+    )
+
+
+def _asset(package: str, path: str) -> Markup:
+    return Markup(files(package).joinpath(path).read_text(encoding="utf-8"))
+
+
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader(__package__),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=_visible,
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    environment.filters.update(
+        counted=counted, size=format_size, time=time_text, fixed=_fixed, percent=_percent
+    )
+    environment.globals.update(
+        enumerate=enumerate,
+        size_plots=size_plots,
+        sweep_of=Sweep.of,
+        sweeps_of_ops=sweeps_of_ops,
+        timeline=timeline,
+    )
+    return environment
+
+
+def _visible(value: object) -> object:
+    """A path may hold control characters, or bytes that UTF-8 cannot encode."""
+    return printable(value) if type(value) is str and not value.isprintable() else value
+
+
+def _fixed(number: float) -> str:
+    return f"{number:,.2f}"
+
+
+def _percent(fraction: float | None, digits: int = 0, sign: str = "") -> str:
+    return "" if fraction is None else f"{fraction:{sign}z.{digits}%}"

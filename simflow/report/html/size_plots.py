@@ -1,0 +1,166 @@
+"""The plots of a sweep against size: bandwidth, time, error and load."""
+
+from collections.abc import Mapping, Sequence
+from itertools import cycle
+
+from simflow.report.html.axes import SizeAxis, time_axis
+from simflow.report.html.plotting import (
+    BLUE,
+    GREY,
+    PALETTE,
+    VERMILION,
+    Json,
+    literal,
+    plotted,
+)
+from simflow.report.html.sweep import Sweep
+from simflow.results.comparison import ComparedSize
+from simflow.units import format_size
+
+Values = Sequence[float | None]
+
+_MOST_MARKERS = 100
+_TIER_SYMBOLS = ("circle", "square", "diamond", "triangle-up", "x")
+_CURVE_STYLES = {
+    "measured": (VERMILION, "diamond", "solid"),
+    "simulated": (BLUE, "circle", "solid"),
+    "bound": (GREY, "square-open", "dash"),
+}
+
+
+def size_plots(sweep: Sweep) -> dict[str, Json]:
+    """By caption. A plot with nothing to show is left out."""
+    if not sweep.rows:
+        return {}
+    axis = SizeAxis([row.bytes for row in sweep.rows])
+    plots = {
+        "Bus bandwidth": _busbw(sweep, axis),
+        "Time": _time(sweep, axis),
+        "Error of the simulated time (below 0, the run was slower)": _error(sweep, axis),
+        "Load on the busiest link of each tier": _load(sweep, axis),
+    }
+    return {caption: plot for caption, plot in plots.items() if plot}
+
+
+def _busbw(sweep: Sweep, axis: SizeAxis) -> Json:
+    rows = sweep.rows
+    curves: dict[str, Values] = {
+        "measured": [row.measured_busbw_gbs for row in rows if isinstance(row, ComparedSize)],
+        "simulated": [
+            row.simulated_busbw_gbs if isinstance(row, ComparedSize) else row.busbw_gbs
+            for row in rows
+        ],
+        "bound": [sweep.bound_busbw_gbs(row) for row in rows],
+    }
+    y_axis = {"title": {"text": "busbw (GB/s)"}, "rangemode": "tozero"}
+    return _plot(sweep, axis, _curves(axis, curves), y_axis, "{:,.2f} GB/s")
+
+
+def _time(sweep: Sweep, axis: SizeAxis) -> Json | None:
+    rows = sweep.rows
+    curves: dict[str, Values] = {
+        "measured": [row.measured_us or None for row in rows if isinstance(row, ComparedSize)],
+        "simulated": [
+            (row.simulated_us if isinstance(row, ComparedSize) else row.time_us) or None
+            for row in rows
+        ],
+        "bound": [row.bound_us or None for row in rows],
+    }
+    lines = _curves(axis, curves)
+    times_us = {line["name"]: [us for us in line["y"] if us] for line in lines}
+    if not times_us:
+        return None
+    # The bound has no latency and falls to picoseconds, which would flatten the other curves.
+    floor_us = min(times_us.get("simulated", [0])) / 10
+    shortest_us = min(
+        min(max(min(times), floor_us), max(times)) if name == "bound" else min(times)
+        for name, times in times_us.items()
+    )
+    y_axis = time_axis(shortest_us, max(map(max, times_us.values())))
+    return _plot(sweep, axis, lines, y_axis, "{:,.2f} µs")
+
+
+def _error(sweep: Sweep, axis: SizeAxis) -> Json | None:
+    errors = [100 * row.error for row in sweep.rows if isinstance(row, ComparedSize)]
+    if not errors:
+        return None
+    y_axis = {
+        "title": {"text": "error (% of measured time)"},
+        "autorangeoptions": {"include": [-10, 10]},
+        "zerolinecolor": GREY,
+    }
+    plot = _plot(sweep, axis, [_line(axis, "error", errors, "#000000")], y_axis, "{:+.1f}%")
+    plot["data"][:0] = _expected_error_band(sweep, axis)
+    return plot
+
+
+def _expected_error_band(sweep: Sweep, axis: SizeAxis) -> list[Json]:
+    x: list[float | None] = []
+    y: list[float | None] = []
+    for error, left, right in axis.stretches([row.expected_error for row in sweep.rows]):
+        if error is not None:
+            x += map(plotted, (left, right, right, left, None))
+            y += map(plotted, (100 * error, 100 * error, -100 * error, -100 * error, None))
+    band = {"name": "expected error (median)", "x": x, "y": y, "mode": "none", "hoverinfo": "skip"}
+    return [band | {"fill": "toself", "fillcolor": "rgba(86,180,233,0.3)"}] if x else []
+
+
+def _load(sweep: Sweep, axis: SizeAxis) -> Json | None:
+    loads = [{load.tier: 100 * load.peak_utilization for load in row.tiers} for row in sweep.rows]
+    tiers = dict.fromkeys(tier for load in loads for tier in load)
+    lines = [
+        _line(axis, tier, [load.get(tier) for load in loads], colour, symbol)
+        for tier, colour, symbol in zip(tiers, cycle(PALETTE), cycle(_TIER_SYMBOLS))
+    ]
+    y_axis = {
+        "title": {"text": "peak utilization (%)"},
+        "autorangeoptions": {"include": [0, 103]},
+        "rangemode": "tozero",
+    }
+    return _plot(sweep, axis, lines, y_axis, "{:.1f}%") if lines else None
+
+
+def _curves(axis: SizeAxis, curves: Mapping[str, Values]) -> list[Json]:
+    lines = (_line(axis, name, values, *_CURVE_STYLES[name]) for name, values in curves.items())
+    return [line for line in lines if any(value is not None for value in line["y"])]
+
+
+def _line(
+    axis: SizeAxis,
+    name: str,
+    values: Values,
+    colour: str,
+    symbol: str = "circle",
+    dash: str = "solid",
+) -> Json:
+    marked = len(values) <= (_MOST_MARKERS if dash == "solid" else 1)
+    return {
+        "name": literal(name),
+        "x": axis.sizes_bytes,
+        "y": [plotted(value) for value in values],
+        "mode": "lines+markers" if marked else "lines",
+        "line": {"color": colour, "dash": dash},
+        "marker": {"symbol": symbol, "size": 6 if len(values) > 1 else 11},
+    }
+
+
+def _plot(sweep: Sweep, axis: SizeAxis, lines: list[Json], y_axis: Json, value_format: str) -> Json:
+    methods = [literal(f"{row.algorithm} {row.protocol}".strip()) for row in sweep.rows]
+    hover = [
+        f"<b>{format_size(size)}</b>, {method}"
+        + "".join(
+            f"<br>{line['name']}: {value_format.format(line['y'][index])}"
+            for line in lines
+            if line["y"][index] is not None
+        )
+        for index, (size, method) in enumerate(zip(axis.sizes_bytes, methods, strict=True))
+    ]
+    return {
+        "data": lines,
+        "layout": {"xaxis": axis.layout(), "yaxis": y_axis},
+        "hover": hover,
+        "bands": [
+            {"label": method, "left": axis.fraction(left), "right": axis.fraction(right)}
+            for method, left, right in axis.stretches(methods)
+        ],
+    }

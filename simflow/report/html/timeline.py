@@ -1,0 +1,63 @@
+"""When each collective of a workload waited and ran."""
+
+from collections.abc import Sequence
+
+from simflow.names import Collective, Group, Phase
+from simflow.report.html.axes import time_unit
+from simflow.report.html.plotting import GREY, PALETTE, Json, literal, plotted, time_text
+from simflow.results.collectives import OpResult, RunResult
+from simflow.units import format_size
+
+_QUEUED = "queued"
+
+
+def timeline(result: RunResult) -> Json:
+    """A lane for each group and phase. Waits overlap what runs, so they get lanes of their own."""
+    unit, unit_us = time_unit(result.total_us or 1.0)
+    bars = [
+        _bars(collective, ops, colour, unit_us)
+        for collective, colour in zip(Collective, PALETTE, strict=True)
+        if (ops := [op for op in result.ops if op.collective is collective])
+    ]
+    if waiting := [op for op in result.ops if op.wait_us > 0]:
+        bars.append(_bars(_QUEUED, waiting, GREY, unit_us))
+    used = {lane for trace in bars for lane in trace["y"]}
+    every = (_lane(g, p, queued) for g in Group for p in Phase for queued in (False, True))
+    lanes = [lane for lane in every if lane in used]
+    x_axis = {
+        "title": {"text": f"time since the start ({unit})", "standoff": 8},
+        "range": [0, result.total_us / unit_us or 1],
+        "fixedrange": False,
+    }
+    y_axis = {"categoryarray": lanes, "autorange": "reversed", "showgrid": False}
+    layout = {"xaxis": x_axis, "yaxis": y_axis, "barmode": "overlay", "dragmode": "zoom"}
+    return {"data": bars, "layout": layout | {"height": 142 + 44 * len(lanes)}}
+
+
+def _lane(group: Group, phase: Phase, queued: bool) -> str:
+    return f"{group} {phase}<br>{_QUEUED}" if queued else f"{group} {phase}"
+
+
+def _bars(name: str, ops: Sequence[OpResult], colour: str, unit_us: float) -> Json:
+    queued = name == _QUEUED
+    return {
+        "type": "bar",
+        "orientation": "h",
+        "name": name,
+        "y": [_lane(op.group, op.phase, queued) for op in ops],
+        "base": [(op.start_us - (op.wait_us if queued else 0)) / unit_us for op in ops],
+        "x": [plotted((op.wait_us if queued else op.time_us) / unit_us) for op in ops],
+        "hovertext": [_hover(op) for op in ops],
+        "width": 0.4 if queued else 0.7,
+        # The outline parts neighbours, and keeps a bar of under a pixel in sight.
+        "marker": {"color": f"{colour}99", "line": {"color": colour, "width": 1}},
+    }
+
+
+def _hover(op: OpResult) -> str:
+    return (
+        f"<b>{literal(op.name)}</b><br>{op.collective} of {format_size(op.bytes)}, "
+        f"{literal(op.algorithm)} {literal(op.protocol)}<br>starts at {time_text(op.start_us)}"
+        f"<br>takes {time_text(op.time_us)}"
+        + (f"<br>queued for {time_text(op.wait_us)}" if op.wait_us > 0 else "")
+    )
