@@ -10,10 +10,10 @@ from published import Run
 from simflow.hardware.accuracy import band_of
 from simflow.hardware.profiles import Profile, flattened
 from simflow.measure.curve import Curve
-from simflow.measure.fitting import fit
+from simflow.measure.fitting import Method, fit
 
 START = tomllib.loads((Path(__file__).parent / "starting_profile.toml").read_text())
-_ANCHOR = 3e-4
+_METHOD = Method(anchor=5e-4, outlier_above=0.1, most_steps=25)
 _LEAST_POINTS = 6  # A site's band with fewer points counts for less.
 
 
@@ -77,7 +77,7 @@ def _fit(
     weights = np.array([1 / max(counts[cell], _LEAST_POINTS) for cell in cells])
     # A site's own profile may go beyond the fabric's NVLink speed, but the built-in one may not.
     ceilings = {key: 1.0 for key in keys if key.endswith("efficiency")}
-    return fit(curves, start, keys, weights, _ANCHOR, 20, ceilings).profile
+    return fit(curves, start, keys, weights, _METHOD, ceilings).profile
 
 
 def _thinned(curve: Curve) -> Curve:

@@ -15,10 +15,6 @@ _SLOTS = 8
 _PAYLOAD_FRACTION = {KernelKind.LL: 8 / 16, KernelKind.LL128: 120 / 128}
 _SLOT_BYTES = {Protocol.LL: 32 << 10, Protocol.LL128: 576_000}
 _BYTES_PER_CHANNEL = {Protocol.LL: 4096, Protocol.LL128: 5120, Protocol.SIMPLE: 32 << 10}
-# What a warp moves in one pass. LL and LL128 flag each line, so over NVLink the receiver
-# can start after one pass, without waiting for the whole chunk.
-_PASS_BYTES = {Protocol.LL: 256, Protocol.LL128: 1920}
-_MOST_PASSES = 8
 _MOST_EAGER_BYTES = 8 << 10  # Above it, a libfabric transport first asks the receiver.
 
 
@@ -91,8 +87,3 @@ class Context(NamedTuple):
             ),
             0.0 if tuning.cuda_graph else host_us * tuning.gpus_per_thread,
         )
-
-
-def passes_in(chunk_bytes: float, protocol: Protocol) -> int:
-    """Into how many messages a chunk is cut."""
-    return min(math.ceil(chunk_bytes / _PASS_BYTES.get(protocol, math.inf)), _MOST_PASSES) or 1

@@ -17,6 +17,7 @@ from simflow.names import Collective
 from simflow.routing.router import connect
 from simflow.routing.routes import joined_routes, merged_routes, ranges
 from simflow_native.connections import ANY_NIC, Connections, Routes
+from simflow_native.distances import offsets
 from simflow_native.jit import Longs
 
 
@@ -79,12 +80,8 @@ class _Lane:
         streams: int,
         path: int,
     ) -> None:
-        self._graph, self._communicator, self._inner, self._number = (
-            graph,
-            communicator,
-            inner,
-            stream,
-        )
+        self._graph, self._communicator = graph, communicator
+        self._inner, self._number = inner, stream
         rings, group = ring_counts(communicator), communicator.group_of_segment
         self._gpu, nic, _ = visit_servers(communicator, path % rings, rings, alternate=False)
         self._head, self._segment = communicator.first_member, communicator.segment_of_member
@@ -169,30 +166,32 @@ class _Lane:
         load: float,
         segments: tuple[Longs, Longs] | None,
     ) -> Connections:
-        nics = (
-            np.full((2, len(source)), ANY_NIC) if segments is None else self._nic[list(segments),]
-        )
+        nics = np.full((2, len(source)), ANY_NIC)
+        if segments is not None:
+            nics[:] = self._nic[segments[0]], self._nic[segments[1]]
         nics[:, (nics == ANY_NIC).any(axis=0)] = ANY_NIC
         return connect(self._gpu[source], self._gpu[destination], *nics, self._number, load)
 
     def _add_switch_hops(self, upward: bool) -> None:
         """One hop a server. The head's own data goes through the switch like the others'."""
         router, head = self._communicator.router, self._head
-        graph, segments = router.nvlink, len(head)
+        graph = router.nvlink
         count = np.diff(graph.first_link)[self._gpu]
         ports = graph.link[ranges(graph.first_link[self._gpu], count)]
         member = np.repeat(self._members, count)
         of_head = member == head[self._segment[member]]
         link, member = np.r_[ports, ports[of_head] ^ 1], np.r_[member, member[of_head]]
-        latency = 2 * router.links.latency_us[link]
-        entries = Routes(np.arange(len(link) + 1), link ^ (not upward), 1 / count[member], latency)
+        order = np.argsort(member, kind="stable")
+        link, member = link[order], member[order]
+        first_entry = offsets(self._segment[member], len(head))
+        latency = 2 * np.maximum.reduceat(router.links.latency_us[link], first_entry[:-1])
         others = self._followers
         ends = (self._gpu[others], self._gpu[head[self._segment[others]]])
         spare = 2 * len(self._gpu) + upward
         points = (spare, self._up[head]) if upward else (self._down[head], spare)
         self._graph.add(
             Place(self._stream, *points, self._switch_work),
-            merged_routes(entries, self._segment[member], segments),
+            Routes(first_entry, link if upward else link ^ 1, 1 / count[member], latency),
             False,
             Pairs(*(ends if upward else ends[::-1]), np.ones(len(others))),
         )

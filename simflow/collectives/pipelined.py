@@ -3,7 +3,7 @@
 import math
 from functools import partial
 
-from simflow.collectives.context import Context, passes_in
+from simflow.collectives.context import Context
 from simflow.collectives.hierarchy import Inner, Outer, lay_out_hierarchy
 from simflow.collectives.layout import Layout, Schedule
 from simflow.collectives.pat import lay_out_pat
@@ -14,6 +14,9 @@ from simflow.names import Algorithm, Collective, Protocol
 
 _LEAST_SLICE_BYTES = 32 << 10
 _SLOTS_PER_RING_CHUNK = 4
+# LL and LL128 flag every line, so along a chain of NVLinks a receiver need not wait for the whole
+# chunk. Cutting it into this many messages comes close to that.
+_FLAGGED_PASSES = 8
 
 
 def ring_schedule(context: Context, protocol: Protocol) -> Schedule:
@@ -160,7 +163,7 @@ def _slot_by_slot(
 ) -> Schedule:
     chunks = math.ceil(context.size_bytes / (channels * most_chunk_bytes))
     chunk_bytes = context.size_bytes / (channels * chunks)
-    passes = passes_in(chunk_bytes, protocol)
+    passes = 1 if protocol is Protocol.SIMPLE else _FLAGGED_PASSES
     payload_bytes = chunk_bytes / passes
     return Schedule(
         algorithm,

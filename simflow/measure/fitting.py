@@ -26,21 +26,25 @@ class Fit(NamedTuple):
     """d log(time) / d log(constant) at the result: a row for each point, a column for each key."""
 
 
+class Method(NamedTuple):
+    anchor: float
+    """A constant that changes by a factor of e costs as much as this mean error, so one that the
+    data do not determine stays near its starting value."""
+    outlier_above: float = 1e6
+    """Errors beyond this pull less and less: for pooling sites, some of which are odd."""
+    most_steps: int = 30
+
+
 def fit(
     curves: Sequence[Curve],
     start: Profile,
     keys: Sequence[str],
-    weights: Floats | None = None,
-    anchor: float = 1e-4,
-    most_steps: int = 30,
+    weights: Floats,
+    method: Method,
     ceilings: Mapping[str, float] | None = None,
 ) -> Fit:
-    """Least robust error in log time, over the points of all `curves` in order.
-
-    A constant that changes by a factor of e costs as much as a mean error of `anchor`, so one that
-    the data do not determine stays near its value in `start`.
-    """
-    problem = _Problem(curves, start, keys, weights, anchor)
+    """Least robust error in log time. `weights` has one for each size of each curve in turn."""
+    problem = _Problem(curves, start, keys, weights, method)
     low, high = np.log(np.maximum([value_range(key) for key in keys], 1e-4)).T
     high = np.minimum(high, np.log([(ceilings or {}).get(key, np.inf) for key in keys]))
     solution = least_squares(
@@ -51,7 +55,7 @@ def fit(
         loss=problem.loss,
         x_scale=0.3,
         ftol=2e-3,
-        max_nfev=most_steps,
+        max_nfev=method.most_steps,
     )
     values = problem.values(solution.x)
     return Fit(start.with_values(values), values, solution.x, problem.slopes)
@@ -65,12 +69,11 @@ class _Problem:
         curves: Sequence[Curve],
         start: Profile,
         keys: Sequence[str],
-        weights: Floats | None,
-        anchor: float,
+        weights: Floats,
+        method: Method,
     ) -> None:
-        self._curves, self._start, self._keys, self._anchor = curves, start, keys, anchor
+        self._curves, self._start, self._keys, self._method = curves, start, keys, method
         self._measured = np.log(np.concatenate([curve.measured_us for curve in curves]))
-        weights = np.ones(len(self._measured)) if weights is None else weights
         self._weights = weights / weights.sum()
         self._reads = [[curve.reads(key) for curve in curves] for key in keys]
         self._last = (np.empty(0), np.empty(0))
@@ -104,6 +107,8 @@ class _Problem:
         """Each residual's cost and its slope by the square; no curvature, as in reweighting."""
         errors, changes = np.split(squares, [len(self._measured)])
         root = np.sqrt(errors + _ROBUST_ABOVE**2)
-        cost = np.r_[self._weights * (root - _ROBUST_ABOVE), self._anchor * changes]
-        slope = np.r_[self._weights / (2 * root), np.full(len(changes), self._anchor)]
+        anchor, far = self._method.anchor, self._method.outlier_above
+        cost = np.r_[self._weights * far * np.log1p((root - _ROBUST_ABOVE) / far), anchor * changes]
+        pull = self._weights / (2 * root * (1 + (root - _ROBUST_ABOVE) / far))
+        slope = np.r_[pull, np.full(len(changes), anchor)]
         return np.array([cost, slope, np.zeros(len(cost))])

@@ -9,10 +9,10 @@ from simflow.engine.settings import OnProgress, ignore_progress
 from simflow.hardware.accuracy import band_of
 from simflow.hardware.profiles import KernelKind, Profile
 from simflow.measure.curve import Curve
-from simflow.measure.fitting import Floats, fit
+from simflow.measure.fitting import Floats, Method, fit
 
 MAX_SITE_CONSTANTS = 8
-_ANCHOR = 5e-4
+_METHOD = Method(anchor=5e-4)
 _NOISE = 0.03  # Of one measured time.
 _MOST_DOUBT = 0.3  # A constant is determined if that noise leaves it known to about this fraction.
 
@@ -32,12 +32,12 @@ def fit_site(curves: Sequence[Curve], start: Profile) -> SiteFit:
     band = np.array([band_of(size) for curve in curves for size in curve.sizes.tolist()])
     weights = 1 / np.bincount(band)[band]
     # All candidates are fitted once, only to find the few that make the most difference.
-    trial = fit(curves, start, keys, weights, _ANCHOR)
+    trial = fit(curves, start, keys, weights, _METHOD)
     effects = weights @ np.abs(trial.slopes * trial.changes)
     keys = [
         keys[index] for index in sorted(np.argsort(-effects, kind="stable")[:MAX_SITE_CONSTANTS])
     ]
-    result = fit(curves, start, keys, weights, _ANCHOR)
+    result = fit(curves, start, keys, weights, _METHOD)
     doubtful = [
         key for key, doubt in zip(keys, _doubts(result.slopes), strict=True) if doubt > _MOST_DOUBT
     ]
