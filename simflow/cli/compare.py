@@ -3,38 +3,55 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Exit, Option
 
 import simflow
-from simflow.cli.options import FabricFlags, HtmlFile, Json, LibraryFlags, SimulationFlags
-from simflow.cli.output import html_of, progress, show, write_files
+from simflow.cli.options import (
+    CollectiveName,
+    FabricFlags,
+    HtmlFile,
+    Json,
+    LibraryFlags,
+    Logs,
+    SimulationFlags,
+)
+from simflow.cli.output import html_of, progress, say, show, write_files
+from simflow.errors import InputError
 from simflow.files import check_outputs
+from simflow.units import counted
 
-EXAMPLE = "simflow compare all_reduce.log --nic 200Gbps"
+EXAMPLE = "simflow compare all_reduce.log --nic 200Gbps --fail-below 0.9"
 
 
 def main(
-    logs: Annotated[
-        list[Path],
-        Argument(
-            metavar="LOG...", help="nccl-tests text or JSON, a CSV, a folder, or - for stdin."
-        ),
-    ],
+    logs: Logs,
     fabric_flags: FabricFlags,
     simulation_flags: SimulationFlags,
     library_flags: LibraryFlags,
-    collective: Annotated[
-        str | None, Option(metavar="NAME", help="The collective, if the log does not tell.")
+    collective: CollectiveName = None,
+    fail_below: Annotated[
+        float | None,
+        Option(
+            metavar="FRACTION",
+            help="Exit with 1 if a run reaches less than this much of the expected bandwidth.",
+        ),
     ] = None,
+    details: Annotated[
+        bool, Option("--details", help="Print every run in full, however many there are.")
+    ] = False,
     html_file: HtmlFile = None,
     as_json: Json = False,
 ) -> None:
-    """Show simulated beside measured times for nccl-tests logs.
+    """Say whether nccl-tests runs are as fast as they should be, and if not, why.
 
     The fabric comes from what each log states; options fill in or override that.
     """
-    from simflow.report.text import compared_run_text
+    from simflow.report.comparison_text import comparison_text, place_of
 
+    if fail_below is not None and not 0 < fail_below <= 1:
+        raise InputError(
+            f"--fail-below is {fail_below:g}", "Give a fraction above 0 and up to 1: 0.8 for 80%"
+        )
     check_outputs([html_file], [*logs, *fabric_flags.inputs, simulation_flags.profile])
     fabric, settings = fabric_flags.from_file(), simulation_flags.settings(library_flags)
     with progress() as report:
@@ -47,6 +64,13 @@ def main(
             on_progress=report,
             **fabric_flags.options,
         )
+    check_outputs([html_file], {Path(run.path) for run in result.runs})
     write_files({html_file: html_of(result)})
-    lines = [line for run in result.runs for line in ("", *compared_run_text(run))][1:]
-    show(result, result.warnings, None if as_json else lines)
+    show(result, result.warnings, None if as_json else comparison_text(result, details))
+    if failed := [run for run in result.runs if run.fraction_of_expected < (fail_below or 0)]:
+        worst = min(failed, key=lambda run: run.fraction_of_expected)
+        say(
+            f"failed: {counted(len(failed), 'run')} below {fail_below:g} of the expected "
+            f"bandwidth; the lowest is {worst.fraction_of_expected:.3f} ({place_of(worst)})."
+        )
+        raise Exit(1)

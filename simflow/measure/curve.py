@@ -1,5 +1,6 @@
 """A measured run, with what it takes to simulate it again under other constants."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -8,9 +9,11 @@ from numpy.typing import NDArray
 
 from simflow.collectives.layout import Schedule
 from simflow.collectives.library import Library
+from simflow.collectives.split import split_ranks
 from simflow.collectives.tuning import Tuning, tuning_from
 from simflow.engine.cluster import Cluster
 from simflow.engine.settings import Settings, not_modelled_warning
+from simflow.errors import InputError
 from simflow.hardware.profiles import Profile
 from simflow.measure.measurement import Measurement
 from simflow.measure.setup import Setup
@@ -60,18 +63,51 @@ class Curve:
         ]
 
 
-def curve_of(measurement: Measurement, setup: Setup, settings: Settings) -> Curve:
-    """With the launch mode, release and `NCCL_*` settings that the log shows, under `settings`."""
-    shown = Tuning(
-        gpus_per_thread=measurement.gpus_per_thread or 1, cuda_graph=measurement.cuda_graph
-    )
-    shown, not_modelled = tuning_from(measurement.nccl_settings, shown)
-    cluster = Cluster(setup.fabric, settings, tuning=shown.for_version(measurement.nccl_version))
-    cluster.warnings += not_modelled_warning(not_modelled)
-    return Curve(
+def curve_of(
+    measurement: Measurement,
+    setup: Setup,
+    settings: Settings,
+    earlier: dict[Hashable, Curve] | None = None,
+) -> Curve:
+    """With the launch mode, release and `NCCL_*` settings that the log shows, under `settings`.
+
+    Curves made with one `earlier` and the same `settings` share what is solved for a set-up.
+    """
+    tuning, warnings = _shown_tuning(measurement, setup)
+    fabric = setup.fabric if setup.options is None else (setup.fabric.gpus, repr(setup.options))
+    key = (fabric, setup.members.shape, setup.members.tobytes(), repr(tuning), *warnings)
+    earlier = {} if earlier is None else earlier
+    if key in earlier:
+        cluster, library = earlier[key].cluster, earlier[key].library
+    else:
+        cluster, members = Cluster(setup.fabric, settings, tuning=tuning), setup.members
+        cluster.warnings += warnings
+        if len(members) == 1:
+            groups = split_ranks(members.size, settings.nccl, cluster.tuning.gpus_per_thread)
+            members = members[0][groups]
+        library = cluster.library(members)
+    earlier[key] = Curve(
         cluster,
-        cluster.library(setup.members),
+        library,
         setup.collective,
         np.array([row.size_bytes for row in measurement.sizes]),
         np.array([row.time_us for row in measurement.sizes]),
     )
+    return earlier[key]
+
+
+def _shown_tuning(measurement: Measurement, setup: Setup) -> tuple[Tuning, list[str]]:
+    tuning = Tuning(
+        gpus_per_thread=measurement.gpus_per_thread or 1, cuda_graph=measurement.cuda_graph
+    )
+    not_modelled, warnings = [], []
+    for name, value in measurement.nccl_settings.items():
+        if (name, value) == ("NCCL_MNNVL_ENABLE", "0") and not setup.fabric.nvlink_domain:
+            continue
+        try:
+            tuning, unknown = tuning_from({name: value}, tuning)
+            not_modelled += unknown
+        except InputError as error:
+            warnings.append(f"{measurement.path}: ignored the log's {name} ({error.cause}).")
+    warnings += not_modelled_warning(not_modelled)
+    return tuning.for_version(measurement.nccl_version), warnings

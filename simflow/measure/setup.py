@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from simflow.errors import InputError, quoted
 from simflow.hardware.gpus import DEFAULT_GPU_TYPE, gpu_type_of_device, load_gpu_type
+from simflow.measure.logged_hardware import is_pcie_card, nic_kind_in, nics_by_host, platform_nics
 from simflow.measure.measurement import Measurement
 from simflow.names import Collective, Intra
 from simflow.topology.fabric import Fabric
@@ -24,6 +25,8 @@ class Setup:
     members: NDArray[np.int32]
     """The GPU of each rank, one group a row."""
     assumptions: tuple[str, ...]
+    options: FabricOptions | None = None
+    """What the fabric was built from; None if it was given whole."""
 
     @property
     def servers(self) -> int:
@@ -45,16 +48,18 @@ def setup_of(
     elif fabric and not (gpus or measurement.gpus):
         assumptions.append(f"The log gives no rank count; assumed all {ranks} GPUs of the fabric.")
     hosts = measurement.host_of_rank if len(measurement.host_of_rank) == ranks else ()
+    built_from = None
     if fabric is None:
         given = {name: value for name, value in options.items() if value is not None}
         stated = cast(FabricOptions, measurement.fabric_options | given)
-        fabric = fabric_of(_design(measurement, ranks, hosts, stated, assumptions))
+        design, built_from = _design(measurement, ranks, hosts, stated, assumptions)
+        fabric = fabric_of(design)
     gpu_of_rank = _place(ranks, hosts, fabric, assumptions)
     groups = measurement.group_of_rank if len(measurement.group_of_rank) == ranks else (0,) * ranks
     if len(set(Counter(groups).values())) > 1:
         raise InputError("its groups differ in size", "Split the ranks evenly")
     members = gpu_of_rank[np.argsort(groups, kind="stable")].reshape(len(set(groups)), -1)
-    return Setup(measurement.collective, fabric, members, tuple(assumptions))
+    return Setup(measurement.collective, fabric, members, tuple(assumptions), built_from)
 
 
 def _design(
@@ -63,7 +68,7 @@ def _design(
     hosts: tuple[str, ...],
     stated: FabricOptions,
     assumptions: list[str],
-) -> Design:
+) -> tuple[Design, FabricOptions]:
     options = stated.copy()
     if "gpu_type" not in stated:
         options["gpu_type"] = _gpu_type(measurement.device_name, assumptions)
@@ -74,6 +79,8 @@ def _design(
         usual = load_gpu_type(str(options["gpu_type"])).gpus_per_server
         if len(per_host) > 1 or gpus > usual:
             options["gpus_per_server"] = max(per_host.values())
+    logged = _logged(measurement, design_of(gpus, options, fill_servers=True), stated, assumptions)
+    options, stated = logged | options, logged | stated
     design = design_of(gpus, options, fill_servers=True)
     if not hosts and "gpus_per_server" not in stated:
         assumptions.append(
@@ -93,7 +100,40 @@ def _design(
         )
     if design.gpus > design.nvlink_domain:
         assumptions += _network_assumptions(design, stated)
-    return design
+    return design, options
+
+
+def _logged(
+    measurement: Measurement, usual: Design, stated: FabricOptions, assumptions: list[str]
+) -> FabricOptions:
+    """What the log shows of the hardware. What may as well be a fault is left to the diagnosis."""
+    logged: FabricOptions = {}
+    if is_pcie_card(measurement.device_name) and "nvlink_domain" not in stated:
+        logged["intra"] = Intra.PCIE
+    if measurement.nccl_settings.get("NCCL_MNNVL_ENABLE") == "0":
+        logged["nvlink_domain"] = usual.gpus_per_server
+    if kind := nic_kind_in(measurement):
+        logged["nic_kind"] = kind
+    if usual.servers == 1 or "nics_per_server" in stated:
+        return logged
+    listed = max(nics_by_host(measurement).values(), default=0)
+    if platform := platform_nics(measurement):
+        share = platform[0] * usual.gpus_per_server // usual.gpu_type.gpus_per_server
+        logged |= {"nics_per_server": min(max(1, share), platform[0]), "nic": platform[1]}
+    elif listed == usual.nics_per_server:
+        logged["nics_per_server"] = listed
+    # A longer list includes storage NICs, and one that GPUs cannot share evenly has lost some.
+    elif (
+        0 < listed < usual.nics_per_server
+        and usual.gpus_per_server % listed == 0
+        and "NCCL_IB_HCA" not in measurement.nccl_settings
+    ):
+        logged["nics_per_server"] = listed
+        assumptions.append(
+            f"NCCL found {counted(listed, 'NIC')} a server where {usual.nics_per_server} are "
+            "usual; assumed that none is missing (--nics-per-server)."
+        )
+    return logged
 
 
 def _gpu_type(device_name: str | None, assumptions: list[str]) -> str:

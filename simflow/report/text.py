@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from simflow.report.table import printable, table
 from simflow.results.collectives import BenchRow, OpResult, RunResult
-from simflow.results.comparison import ComparedRun, ComparedSize
+from simflow.results.comparison import ComparedSize
 from simflow.topology.summary import FabricSummary
 from simflow.units import counted, format_size, format_speed, format_time
 
@@ -94,35 +94,6 @@ def limits_by_size(rows: Sequence[BenchRow] | Sequence[ComparedSize]) -> list[st
         span = sizes[0] if len(sizes) == 1 else f"{sizes[0]} to {sizes[-1]}"
         ranges.append((span, algorithm, protocol, limit))
     return table(("sizes", "algorithm", "protocol", "limited by"), ranges)
-
-
-def compared_run_text(run: ComparedRun) -> list[str]:
-    place = printable(run.path) + (f", line {run.line}" if (run.line or 1) > 1 else "")
-    groups = f", in groups of {run.group_size}" if run.group_size < run.gpus else ""
-    header = (">size", ">measured us", ">simulated us", ">error", ">measured busbw")
-    rows = (
-        (
-            format_size(row.bytes),
-            f"{row.measured_us:.1f}",
-            f"{row.simulated_us:.1f}",
-            f"{row.error:+.0%}",
-            f"{row.measured_busbw_gbs:.2f}",
-            f"{row.simulated_busbw_gbs:.2f}",
-        )
-        for row in run.rows
-    )
-    return [
-        f"{place}: {run.collective} on {run.gpus:,} x {run.gpu_type} in "
-        f"{counted(run.servers, 'server')}{groups}",
-        *(f"  - {printable(assumption)}" for assumption in run.assumptions),
-        "",
-        *table((*header, ">simulated busbw"), rows),
-        "",
-        *limits_by_size(run.rows),
-        "",
-        f"Median error {run.median_abs_error:.1%} over {counted(len(run.rows), 'size')}. "
-        "Bandwidths are GB/s.",
-    ]
 
 
 def flows_text(result: "FlowsResult") -> list[str]:

@@ -12,7 +12,7 @@ ON_PLATEAU = 0.75
 LATENCY_BOUND = 1 / 3
 # The least healthy fraction of the expected bandwidth, by how much of the plateau the judged sizes
 # should reach. Healthy sites differ little in bandwidth and a lot in latency.
-_LEAST_HEALTHY = {ON_PLATEAU: 0.85, LATENCY_BOUND: 0.6, 0.0: 0.25}
+_LEAST_HEALTHY = {ON_PLATEAU: 0.8, LATENCY_BOUND: 0.6, 0.0: 0.25}
 # NCCL often beats the simulation a little, and a false "faster" sends people after other hardware.
 _LEAST_FASTER = 1.3
 _JUDGED_SIZES = 3

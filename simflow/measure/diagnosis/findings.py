@@ -1,0 +1,117 @@
+"""What a reader should know about a run besides its verdict and causes."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+from simflow.measure.curve import Curve
+from simflow.measure.diagnosis.advice import ADVICE
+from simflow.measure.diagnosis.better_hardware import better_hardware
+from simflow.measure.diagnosis.clues import Clues, excerpt, named
+from simflow.measure.diagnosis.verdict import ON_PLATEAU, Judgement, share_of_plateau
+from simflow.measure.measurement import Measurement
+from simflow.measure.setup import Setup
+from simflow.names import Algorithm, Collective
+from simflow.results.comparison import ComparedSize
+from simflow.units import counted, format_size
+
+_RISING_PER_DOUBLING = 1.1
+_LEAST_SIZE_OF_A_DIP = 1 << 20
+_DIP_FRACTION = 0.4
+_LEAST_SIZES_IN_A_DIP = 3
+
+
+def findings_of(
+    measurement: Measurement,
+    setup: Setup,
+    curve: Curve,
+    rows: Sequence[ComparedSize],
+    judgement: Judgement,
+    clues: Clues,
+) -> Iterator[str]:
+    if curve.library.communicator.ranks == 1:
+        yield "A group of one rank sends nothing, so there is nothing to judge."
+        return
+    if measurement.wrong_results:
+        yield "nccl-tests found wrong values in the results, which is a fault at any speed."
+    if judgement.verdict == "faster":
+        yield better_hardware(measurement, setup, curve)
+    else:
+        yield from _above_line_rate(curve, rows)
+    if judgement.verdict != "slow":
+        for cause, evidence in clues.shown.items():
+            yield " ".join([ADVICE[cause].summary, *evidence])
+        yield from _dip(rows)
+    elif setup.options is not None and setup.assumptions:
+        yield "If the hardware is not as assumed, the assumption may be what is wrong."
+    yield from _too_small(curve, rows)
+    if warnings := [line for line in measurement.info_lines if line.is_warning]:
+        hosts = named(list(dict.fromkeys(line.host for line in warnings)))
+        count = counted(len(warnings), "NCCL WARN line")
+        yield f"The log has {count} from {hosts}, first {excerpt(warnings[0].message)}."
+
+
+def _too_small(curve: Curve, rows: Sequence[ComparedSize]) -> Iterator[str]:
+    last = rows[-1]
+    halves = [row for row in rows if last.bytes / 4 <= row.bytes <= last.bytes / 1.9]
+    if (reached := share_of_plateau(curve)) < ON_PLATEAU:
+        yield (
+            f"Sizes up to {format_size(last.bytes)} are too small to judge the bandwidth well: the "
+            f"largest should reach {reached:.0%} of the plateau, so the tolerance is wide. Run "
+            "larger ones (-e 8G or more)."
+        )
+    elif halves and last.measured_busbw_gbs > _RISING_PER_DOUBLING * halves[-1].measured_busbw_gbs:
+        yield f"Busbw is still rising at {format_size(last.bytes)}; larger sizes may reach more."
+
+
+def _dip(rows: Sequence[ComparedSize]) -> Iterator[str]:
+    large = (row for row in rows if row.bytes >= _LEAST_SIZE_OF_A_DIP)
+    dips = [
+        list(same) for low, same in groupby(large, lambda r: 1 + r.error < _DIP_FRACTION) if low
+    ]
+    dip = max(dips, key=len, default=[])
+    if len(dip) >= _LEAST_SIZES_IN_A_DIP:
+        yield (
+            f"From {format_size(dip[0].bytes)} to {format_size(dip[-1].bytes)} the run falls to as "
+            f"little as {1 + min(row.error for row in dip):.0%} of the expected bandwidth. Try "
+            "other NCCL_ALGO and NCCL_PROTO values, and look for congestion."
+        )
+
+
+def _above_line_rate(curve: Curve, rows: Sequence[ComparedSize]) -> Iterator[str]:
+    peak = max(rows, key=lambda row: row.measured_busbw_gbs)
+    paths, communicator = curve.library.paths, curve.library.communicator
+    if communicator.spans_domains:
+        line_gbs, links = paths.nic_gbs * int(communicator.nics.count.min()), "a server's NICs"
+        if curve.collective is Collective.ALLTOALL:
+            line_gbs, links = line_gbs / paths.ranks_per_server, "a GPU's share of the NICs"
+    else:
+        gpu = curve.cluster.fabric.gpu_type
+        line_gbs, links = (
+            paths.inner_gbs * (gpu.nvlink_line_rate or gpu.nvlink) / gpu.nvlink,
+            "NVLink",
+        )
+    reason = _why_above(curve, peak.algorithm)
+    if reason and peak.measured_busbw_gbs > line_gbs:
+        yield (
+            f"Busbw reaches {peak.measured_busbw_gbs:.0f} GB/s, above the {line_gbs:.0f} GB/s line "
+            f"rate of {links}. That is no error: {reason}."
+        )
+
+
+def _why_above(curve: Curve, algorithm: str) -> str | None:
+    servers = curve.library.paths.servers
+    as_ring = "but nccl-tests counts the bytes that a ring would send"
+    if servers == 1:
+        return (
+            f"the NVSwitch adds the data (NVLS), {as_ring}" if algorithm == Algorithm.NVLS else None
+        )
+    if curve.collective is Collective.ALLTOALL:
+        return f"1/{servers} of an all-to-all stays inside each server, and busbw counts it too"
+    if algorithm in (Algorithm.NVLS, Algorithm.COLLNET_CHAIN, Algorithm.COLLNET_DIRECT):
+        return f"the network's switches add the data (SHARP), {as_ring}"
+    if curve.collective is Collective.ALLREDUCE and servers <= 3:
+        return (
+            f"between {servers} servers a tree sends less over the network, {as_ring}. Use "
+            "NCCL_ALGO=Ring to test the NICs"
+        )
+    return None

@@ -1,0 +1,98 @@
+"""Finds the level at which each candidate fault comes closest to a measured curve."""
+
+import math
+from collections.abc import Hashable
+from contextlib import suppress
+from functools import cache
+from statistics import median_high
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from simflow.errors import InputError
+from simflow.hardware.accuracy import band_of
+from simflow.measure.curve import Curve
+from simflow.measure.diagnosis.candidates import Candidate, candidates_for
+from simflow.measure.diagnosis.verdict import judged_part
+
+# By band of size: the inverse of how far healthy runs are from their simulations.
+_WEIGHTS = np.array([1 / 3, 1 / 2, 1])
+_LATENCY_ONLY_BYTES = 16 << 10
+_MOST_JUMPS = 5
+_MISFIT_FLOOR = 0.01
+_MOST_PLATEAU_ERROR = 0.14
+
+
+class Fit(NamedTuple):
+    cause: str
+    description: str
+    misfit: float
+    """The weighted mean of |log(simulated / measured)|."""
+    reaches_plateau: bool
+    """Whether it gives the measured bandwidth at the largest sizes."""
+    cost: float
+    """Lower is likelier. A fault that can take many levels pays for that freedom."""
+
+
+class Search:
+    """For runs of one set-up, collective and sizes, which share their simulations."""
+
+    def __init__(self, curve: Curve, network_is_known: bool = False) -> None:
+        octave = np.log2(np.maximum(curve.sizes, _LATENCY_ONLY_BYTES)).round()
+        self._chosen = np.diff(octave, append=np.inf) > 0
+        curve = curve.at(self._chosen)
+        self._judged = len(judged_part(curve).sizes)
+        self._weights = _WEIGHTS[[band_of(size) for size in curve.sizes.tolist()]]
+        self._candidates = list(candidates_for(curve, network_is_known))
+        self._times_us: dict[tuple[Candidate, int, int], NDArray[np.float64]] = {}
+
+    def fits(self, measured_us: NDArray[np.float64], skipped: set[str]) -> list[Fit]:
+        """The best for each cause, likeliest first."""
+        fits: list[Fit] = []
+        starts: dict[Hashable, int] = {}
+        for candidate in self._candidates:
+            # A fault that cuts a user's fabric in two would have stopped the run.
+            with suppress(InputError):
+                if candidate.cause not in skipped:
+                    fits.append(self._best(candidate, measured_us[self._chosen], starts))
+        best: dict[str, Fit] = {}
+        for fit in sorted(fits, key=lambda fit: (not fit.reaches_plateau, fit.cost)):
+            best.setdefault(fit.cause, fit)
+        return list(best.values())
+
+    def _best(
+        self, candidate: Candidate, measured_us: NDArray[np.float64], starts: dict[Hashable, int]
+    ) -> Fit:
+        """Laying out a fault is the cost, so levels are first tried on the largest sizes alone."""
+        levels, curve_at = candidate.levels, cache(candidate.curve_at)
+
+        def errors(index: int, first: int = 0) -> NDArray[np.float64]:
+            if (key := (candidate, index, first)) not in self._times_us:
+                self._times_us[key] = curve_at(levels[index]).at(slice(first, None)).simulated_us()
+            return np.log(self._times_us[key] / measured_us[first:])
+
+        def plateau_error(index: int) -> float:
+            return float(median_high(errors(index, -self._judged)))
+
+        def fit_at(index: int) -> Fit:
+            misfit = float(np.average(np.abs(errors(index)), weights=self._weights))
+            # The negative log likelihood of Laplace errors of unknown scale, under a flat prior.
+            cost = self._weights.sum() * math.log(misfit + _MISFIT_FLOOR) + math.log(len(levels))
+            reaches = abs(plateau_error(index)) < _MOST_PLATEAU_ERROR
+            return Fit(candidate.cause, candidate.describe(levels[index]), misfit, reaches, cost)
+
+        if candidate.proportional:
+            tried = [starts.get(levels, len(levels) // 3)]
+            for _ in range(_MOST_JUMPS):
+                wanted = math.log(levels[tried[-1]]) + plateau_error(tried[-1])
+                tried.append(int(np.abs(np.log(levels) - wanted).argmin()))
+            index = min(tried, key=lambda index: abs(plateau_error(index)))
+            starts.setdefault(levels, index)
+            step = 1 if np.average(errors(index), weights=self._weights) > 0 else -1
+            tried = [index, min(max(index + step, 0), len(levels) - 1)]
+        else:
+            tried = list(range(len(levels)))
+        tried.sort(key=lambda index: abs(plateau_error(index)))
+        close = [index for index in tried if abs(plateau_error(index)) < _MOST_PLATEAU_ERROR]
+        return min(map(fit_at, close or tried[:1]), key=lambda fit: fit.cost)

@@ -1,0 +1,148 @@
+"""The result of `compare` as text: the answer first."""
+
+import textwrap
+from collections import Counter
+from collections.abc import Iterator
+
+from simflow.hardware.accuracy import BAND_NAMES, band_of
+from simflow.report.table import printable, table
+from simflow.report.text import limits_by_size
+from simflow.results.comparison import ComparedRun, Comparison
+from simflow.units import counted, format_size
+
+_WIDTH = 100
+_MOST_RUNS_IN_FULL = 3
+_MOST_OVERVIEW_ROWS = 30
+_MOST_CAUSES_IN_FULL = 3
+
+
+def comparison_text(result: Comparison, every_run: bool = False) -> Iterator[str]:
+    """Of many runs, an overview and the slowest one's diagnosis, unless `every_run` is asked."""
+    runs = result.runs
+    if len(runs) > 1:
+        yield from _overview(result)
+    if every_run or len(runs) <= _MOST_RUNS_IN_FULL:
+        for run in runs:
+            yield from [""] * (len(runs) > 1)
+            yield from (*_diagnosis(run), "", *_sizes(run))
+        return
+    if slow := [run for run in runs if run.verdict == "slow"]:
+        slowest = min(slow, key=lambda run: run.fraction_of_expected)
+        yield from ("", "The slowest run:", *_diagnosis(slowest))
+    else:
+        yield from _items("Assumed", [text for run in runs for text in run.assumptions])
+    yield from ("", "--details shows each run's findings, assumptions and sizes.")
+
+
+def place_of(run: ComparedRun) -> str:
+    return printable(run.path) + (f", line {run.line}" if (run.line or 1) > 1 else "")
+
+
+def _overview(result: Comparison) -> Iterator[str]:
+    runs, verdicts = result.runs, Counter(run.verdict for run in result.runs)
+    yield f"{len(runs):,} runs: {', '.join(f'{n:,} {v}' for v, n in verdicts.most_common())}."
+    for suspect in result.suspect_hosts:
+        yield (
+            f"Suspect host {printable(suspect.host)}: slow in {suspect.slow_runs} of its "
+            f"{counted(suspect.runs, 'run')}."
+        )
+    if verdicts["slow"] == len(runs):
+        yield "All runs are slow, so no host stands out: look at what they all share."
+    elif verdicts["slow"] and not result.suspect_hosts:
+        yield "No host stands out among the slow runs."
+    shown = sorted(runs, key=lambda run: (run.verdict != "slow", run.fraction_of_expected))
+    header = ("verdict", ">of expected", "collective", ">GPUs", "likeliest cause", "log")
+    rows = (
+        (
+            run.verdict,
+            f"{run.fraction_of_expected:.0%}",
+            run.collective,
+            f"{run.gpus:,}",
+            run.causes[0].cause + " or alike" * bool(run.causes[0].alike) if run.causes else "",
+            place_of(run) + " (see findings)" * bool(run.findings and not run.causes),
+        )
+        for run in shown[:_MOST_OVERVIEW_ROWS]
+    )
+    yield from ("", *table(header, rows))
+    if rest := shown[_MOST_OVERVIEW_ROWS:]:
+        least = min(run.fraction_of_expected for run in rest)
+        yield f"... and {len(rest):,} more, at {least:.0%} or above."
+
+
+def _diagnosis(run: ComparedRun) -> Iterator[str]:
+    groups = f", in groups of {run.group_size}" if run.group_size < run.gpus else ""
+    yield (
+        f"{place_of(run)}: {run.collective} on {run.gpus:,} x {run.gpu_type} in "
+        f"{counted(run.servers, 'server')}{groups}"
+    )
+    if run.group_size > 1:
+        yield (
+            f"{run.verdict.upper()}: {run.fraction_of_expected:.0%} of the expected bandwidth at "
+            "the largest sizes."
+        )
+    if run.causes:
+        yield from ("", "Likely causes:")
+        yield from _causes(run)
+    yield from _items("Findings", run.findings)
+    yield from _items("Assumed", run.assumptions)
+
+
+def _causes(run: ComparedRun) -> Iterator[str]:
+    for number, cause in enumerate(run.causes[:_MOST_CAUSES_IN_FULL], 1):
+        yield from _wrapped(f"{cause.summary} ({cause.cause})", f"  {number}. ")
+        yield from _wrapped(" ".join(cause.evidence), "     ")
+        yield from _wrapped(f"Check: {cause.check}", "     ")
+    if rest := run.causes[_MOST_CAUSES_IN_FULL:]:
+        names = ", ".join(cause.cause for cause in rest)
+        yield from _wrapped(f"Also possible: {names} (--json has their checks).", "  ")
+    if (first := run.causes[0]).alike:
+        yield from _wrapped(
+            f"The curve alone cannot tell {first.cause} from {', '.join(first.alike)}; "
+            "the checks can.",
+            "  ",
+        )
+
+
+def _items(title: str, texts: list[str]) -> Iterator[str]:
+    if texts:
+        yield from ("", f"{title}:")
+    for text in dict.fromkeys(texts):
+        yield from _wrapped(text, "  - ")
+
+
+def _wrapped(text: str, lead: str) -> list[str]:
+    return textwrap.wrap(
+        printable(text),
+        _WIDTH,
+        initial_indent=lead,
+        subsequent_indent=" " * len(lead),
+        break_on_hyphens=False,
+    )
+
+
+def _sizes(run: ComparedRun) -> Iterator[str]:
+    header = (">size", ">measured us", ">simulated us", ">error", ">measured busbw")
+    rows = (
+        (
+            format_size(row.bytes),
+            f"{row.measured_us:.1f}",
+            f"{row.simulated_us:.1f}",
+            f"{row.error:+.0%}",
+            f"{row.measured_busbw_gbs:.2f}",
+            f"{row.simulated_busbw_gbs:.2f}",
+        )
+        for row in run.rows
+    )
+    yield from (*table((*header, ">simulated busbw"), rows), "", *limits_by_size(run.rows), "")
+    yield (
+        f"Median error {run.median_abs_error:.1%} over {counted(len(run.rows), 'size')}. "
+        "Bandwidths are GB/s."
+    )
+    validated = {
+        BAND_NAMES[band_of(row.bytes)]: row.expected_error
+        for row in run.rows
+        if row.expected_error is not None
+    }
+    if validated:
+        errors = ", ".join(f"{error:.0%} ({band})" for band, error in validated.items())
+        yield f"On healthy clusters, this kind of prediction was off by {errors}."
