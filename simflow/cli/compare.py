@@ -52,7 +52,13 @@ def main(
         raise InputError(
             f"--fail-below is {fail_below:g}", "Give a fraction above 0 and up to 1: 0.8 for 80%"
         )
-    check_outputs([html_file], [*logs, *fabric_flags.inputs, simulation_flags.profile])
+    # An earlier page may be replaced, but not a log that is skipped as unreadable.
+    in_folders = (
+        [path for log in logs for path in log.rglob("*") if path.suffix.lower() != ".html"]
+        if html_file
+        else []
+    )
+    check_outputs([html_file], [*logs, *in_folders, *fabric_flags.inputs, simulation_flags.profile])
     fabric, settings = fabric_flags.from_file(), simulation_flags.settings(library_flags)
     with progress() as report:
         result = simflow.compare(

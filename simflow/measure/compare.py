@@ -15,7 +15,7 @@ from simflow.measure.diagnosis.clues import clues_in
 from simflow.measure.diagnosis.findings import findings_of
 from simflow.measure.diagnosis.hosts import Trial, suspect_hosts
 from simflow.measure.diagnosis.search import Search
-from simflow.measure.diagnosis.verdict import ON_PLATEAU, Judgement, judge, share_of_plateau
+from simflow.measure.diagnosis.verdict import Judgement, judge, reaches_plateau
 from simflow.measure.measurement import Measurement
 from simflow.measure.reading import read_measurements
 from simflow.measure.setup import Setup, setup_of
@@ -78,7 +78,7 @@ def _trial(run: _Judged) -> Trial:
     curve, is_slow = run.curve, run.judgement.verdict == "slow"
     communicator = curve.library.communicator
     # Small sizes pass on a slow host too, so they clear none.
-    tells = is_slow or (communicator.ranks > 1 and share_of_plateau(curve) >= ON_PLATEAU)
+    tells = is_slow or reaches_plateau(curve)
     hosts = frozenset(run.measurement.host_of_rank if tells else ())
     return Trial(hosts, is_slow, (curve.collective, communicator.servers_spanned > 1))
 
@@ -146,4 +146,5 @@ def _diagnosed(
         median_abs_error=median(abs(row.error) for row in rows),
         assumptions=list(setup.assumptions),
         rows=rows,
+        reaches_plateau=reaches_plateau(curve),
     )

@@ -31,7 +31,8 @@ def comparison_text(result: Comparison, every_run: bool = False) -> Iterator[str
         yield from ("", "The slowest run:", *_diagnosis(slowest))
     else:
         yield from _items("Assumed", [text for run in runs for text in run.assumptions])
-    yield from ("", "--details shows each run's findings, assumptions and sizes.")
+    noted = counted(sum(bool(run.findings) for run in runs), "run")
+    yield from ("", f"--details shows every run in full, with the findings on {noted}.")
 
 
 def place_of(run: ComparedRun) -> str:
@@ -59,7 +60,7 @@ def _overview(result: Comparison) -> Iterator[str]:
             run.collective,
             f"{run.gpus:,}",
             run.causes[0].cause + " or alike" * bool(run.causes[0].alike) if run.causes else "",
-            place_of(run) + " (see findings)" * bool(run.findings and not run.causes),
+            place_of(run) + (" (small sizes only)" if not run.reaches_plateau else ""),
         )
         for run in shown[:_MOST_OVERVIEW_ROWS]
     )
@@ -78,7 +79,7 @@ def _diagnosis(run: ComparedRun) -> Iterator[str]:
     if run.group_size > 1:
         yield (
             f"{run.verdict.upper()}: {run.fraction_of_expected:.0%} of the expected bandwidth at "
-            "the largest sizes."
+            f"the largest sizes{'' if run.reaches_plateau else ', which are too small to be sure'}."
         )
     if run.causes:
         yield from ("", "Likely causes:")

@@ -61,6 +61,8 @@ class ComparedRun(Result):
     assumptions: list[str]
     """What the log does not state, and what was taken in its place."""
     rows: list[ComparedSize]
+    reaches_plateau: bool = True
+    """False if the sizes are too small to show the links' full speed, which weakens the verdict."""
 
     def to_frame(self) -> "pd.DataFrame":
         return frame_of(self.rows, ComparedSize)

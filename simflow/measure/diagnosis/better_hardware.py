@@ -15,8 +15,9 @@ from simflow.measure.diagnosis.faults import rebuilt
 from simflow.measure.diagnosis.verdict import judged_part
 from simflow.measure.measurement import Measurement
 from simflow.measure.setup import Setup
-from simflow.names import Intra, NicKind
+from simflow.names import Intra, NicKind, Routing
 from simflow.topology.generate import build_fabric
+from simflow.topology.links import Tier
 
 _MOST_ERROR = 0.15
 _MOST_NAMED = 3
@@ -43,6 +44,8 @@ def _alternatives(
     measurement: Measurement, setup: Setup, curve: Curve
 ) -> Iterator[tuple[str, Curve]]:
     tuning = curve.cluster.tuning
+    if (curve.cluster.router.links.tier == Tier.UPLINK).any():
+        yield "--routing adaptive", rebuilt(curve, routing=Routing.ADAPTIVE)
     if curve.library.communicator.spans_domains and setup.fabric.nic_kind is NicKind.IB:
         sharp = rebuilt(curve, tuning=replace(tuning, sharp=True))
         yield "--nccl NCCL_COLLNET_ENABLE=1 (SHARP)", sharp

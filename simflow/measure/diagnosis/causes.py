@@ -6,7 +6,7 @@ from simflow.measure.diagnosis.clues import Clues
 from simflow.measure.diagnosis.search import Fit, Search
 from simflow.results.comparison import Cause
 
-_MOST_MISFIT = 0.4
+_MOST_MISFIT = 0.3
 # Misfits are alike if they differ by less than the model's own error could make them.
 _ALIKE_RATIO, _ALIKE_MARGIN = 1.25, 0.02
 _LISTED_RATIO, _LISTED_MARGIN = 2, 0.05

@@ -7,7 +7,7 @@ from simflow.measure.curve import Curve
 from simflow.measure.diagnosis.advice import ADVICE
 from simflow.measure.diagnosis.better_hardware import better_hardware
 from simflow.measure.diagnosis.clues import Clues, excerpt, named
-from simflow.measure.diagnosis.verdict import ON_PLATEAU, Judgement, share_of_plateau
+from simflow.measure.diagnosis.verdict import Judgement, reaches_plateau
 from simflow.measure.measurement import Measurement
 from simflow.measure.setup import Setup
 from simflow.names import Algorithm, Collective
@@ -41,8 +41,11 @@ def findings_of(
         for cause, evidence in clues.shown.items():
             yield " ".join([ADVICE[cause].summary, *evidence])
         yield from _dip(rows)
-    elif setup.options is not None and setup.assumptions:
-        yield "If the hardware is not as assumed, the assumption may be what is wrong."
+    elif setup.options is not None and any("(--" in text for text in setup.assumptions):
+        yield (
+            "The assumed hardware may be what is wrong: if this cluster was built with less, say "
+            "so with the options named in the assumptions."
+        )
     yield from _too_small(curve, rows)
     if warnings := [line for line in measurement.info_lines if line.is_warning]:
         hosts = named(list(dict.fromkeys(line.host for line in warnings)))
@@ -53,11 +56,10 @@ def findings_of(
 def _too_small(curve: Curve, rows: Sequence[ComparedSize]) -> Iterator[str]:
     last = rows[-1]
     halves = [row for row in rows if last.bytes / 4 <= row.bytes <= last.bytes / 1.9]
-    if (reached := share_of_plateau(curve)) < ON_PLATEAU:
+    if not reaches_plateau(curve):
         yield (
-            f"Sizes up to {format_size(last.bytes)} are too small to judge the bandwidth well: the "
-            f"largest should reach {reached:.0%} of the plateau, so the tolerance is wide. Run "
-            "larger ones (-e 8G or more)."
+            f"Sizes up to {format_size(last.bytes)} are too small to show the links' full speed, "
+            "so the verdict allows a wide margin. Run larger ones (-e 8G or more)."
         )
     elif halves and last.measured_busbw_gbs > _RISING_PER_DOUBLING * halves[-1].measured_busbw_gbs:
         yield f"Busbw is still rising at {format_size(last.bytes)}; larger sizes may reach more."

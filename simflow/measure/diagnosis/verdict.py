@@ -7,12 +7,12 @@ import numpy as np
 
 from simflow.measure.curve import Curve
 
-PLATEAU_BYTES = 64 << 30
-ON_PLATEAU = 0.75
-LATENCY_BOUND = 1 / 3
+_PLATEAU_BYTES = 64 << 30
+_ON_PLATEAU = 0.75
+_LATENCY_BOUND = 1 / 3
 # The least healthy fraction of the expected bandwidth, by how much of the plateau the judged sizes
 # should reach. Healthy sites differ little in bandwidth and a lot in latency.
-_LEAST_HEALTHY = {ON_PLATEAU: 0.8, LATENCY_BOUND: 0.6, 0.0: 0.25}
+_LEAST_HEALTHY = {_ON_PLATEAU: 0.8, _LATENCY_BOUND: 0.6, 0.0: 0.25}
 # NCCL often beats the simulation a little, and a false "faster" sends people after other hardware.
 _LEAST_FASTER = 1.3
 _JUDGED_SIZES = 3
@@ -30,7 +30,7 @@ def judge(curve: Curve) -> Judgement:
     largest = judged_part(curve)
     # Spikes only ever add time, so the faster of two sizes is the one to trust.
     fraction = float(median_high(largest.simulated_us() / largest.measured_us))
-    reached = share_of_plateau(curve)
+    reached = _share_of_plateau(curve)
     least = next(value for share, value in _LEAST_HEALTHY.items() if reached >= share)
     if fraction < least:
         return Judgement("slow", fraction)
@@ -42,8 +42,12 @@ def judged_part(curve: Curve) -> Curve:
     return curve.at(curve.sizes >= curve.sizes[-1] / _JUDGED_SPAN).at(slice(-_JUDGED_SIZES, None))
 
 
-def share_of_plateau(curve: Curve) -> float:
+def reaches_plateau(curve: Curve) -> bool:
+    return curve.library.communicator.ranks > 1 and _share_of_plateau(curve) >= _ON_PLATEAU
+
+
+def _share_of_plateau(curve: Curve) -> float:
     """The simulated bandwidth at the judged sizes, over that of a very large message."""
-    sizes = [median_high(judged_part(curve).sizes.tolist()), PLATEAU_BYTES]
+    sizes = [median_high(judged_part(curve).sizes.tolist()), _PLATEAU_BYTES]
     rates = np.divide(sizes, curve.cluster.times_us(curve.library, curve.collective, sizes))
     return float(rates[0] / rates[1])
