@@ -22,7 +22,7 @@ MAX_RINGS = 32
 def ring_counts(communicator: Communicator) -> Longs:
     """Per group: how many rings it takes to use all its NICs, or all the links of its mesh."""
     first = communicator.first_segment[:-1]
-    peers = communicator.ranks - 1
+    peers = max(communicator.ranks - 1, 1)
     # An odd number of GPUs splits into `peers` rings that share no link; an even number needs two
     # rings on each link.
     mesh_rings = peers if communicator.ranks % 2 or peers == 1 else 2 * peers

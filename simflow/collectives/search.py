@@ -30,6 +30,8 @@ class Paths:
     ranks: int
     servers: int
     ranks_per_server: int
+    one_per_server: bool
+    """In every group."""
     has_nvlink: bool
     inner_gbs: float
     """What a GPU can send to the others in its server."""
@@ -60,12 +62,13 @@ class Paths:
 
 
 def search_paths(communicator: Communicator, tuning: Tuning) -> Paths:
-    """For the most widely spread group."""
+    """For the fullest server of the most widely spread group."""
     router = communicator.router
     architecture = router.fabric.gpu_type.architecture
     since_hopper = architecture in _NVLINK_GBS
     group = int(np.argmax(communicator.segments_in_group))
-    segment, servers = communicator.first_segment[group], int(communicator.segments_in_group[group])
+    first, servers = communicator.first_segment[group], int(communicator.segments_in_group[group])
+    segment = int(first + np.argmax(communicator.segment_size[first : first + servers]))
     local = math.ceil(communicator.ranks / servers)
     rings = int(ring_counts(communicator)[group])
     link_gbs, budget_gbs = _NVLINK_GBS.get(architecture, (20, 20))
@@ -109,12 +112,13 @@ def search_paths(communicator: Communicator, tuning: Tuning) -> Paths:
         ranks=communicator.ranks,
         servers=servers,
         ranks_per_server=local,
+        one_per_server=bool(communicator.segment_size.max() == 1),
         has_nvlink=has_nvlink,
         inner_gbs=wired_gbs,
         nvlinks=nvlinks,
         nics=rings if servers > 1 else 0,
         nic_gbs=nic_gbs,
-        gpu_nic_gbs=nic_gbs * max(1, math.ceil(len(own_nics) / local)),
+        gpu_nic_gbs=nic_gbs * max(1, math.ceil(len(own_nics) / communicator.segment_size[segment])),
         count=count,
         ring_gbs=ring_gbs,
         tree_inner_gbs=tree_inner_gbs,

@@ -81,7 +81,7 @@ def possible_choices(paths: Paths, collective: Collective, tuning: Tuning) -> It
         Algorithm.COLLNET_CHAIN: sharp and allreduce and local <= 8,
         Algorithm.NVLS: nvls and reduces_or_gathers and (sharp or not across),
         Algorithm.NVLS_TREE: nvls and tuning.nvls_tree and allreduce and across and paths.heads > 1,
-        Algorithm.PAT: tuning.pat and collective.splits_buffer and local == 1,
+        Algorithm.PAT: tuning.pat and collective.splits_buffer and paths.one_per_server,
     }
     for algorithm in filter(runs.__getitem__, Algorithm):
         for protocol in Protocol if algorithm in (Algorithm.TREE, Algorithm.RING) else [_SIMPLE]:
