@@ -15,6 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
 from pathlib import Path
 
+import diagnosis
 import numpy as np
 from built_in import write_accuracy, write_profile
 from profile_fit import fit_profile, is_fitted, network_of
@@ -95,6 +96,7 @@ def main() -> None:
     for site in filter(without.__contains__, SCALING_SITES):
         scaling |= scaling_errors([run for run in runs if run.site == site], without[site])
     report(unseen, calibrated, scaling, {run: run.curve.errors(general) for run in runs})
+    diagnosis.report(runs_in(arguments.folder), lambda run: without.get(run.site, general))
 
 
 if __name__ == "__main__":

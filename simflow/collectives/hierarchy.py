@@ -170,7 +170,9 @@ class _Lane:
         if segments is not None:
             nics[:] = self._nic[segments[0]], self._nic[segments[1]]
         nics[:, (nics == ANY_NIC).any(axis=0)] = ANY_NIC
-        return connect(self._gpu[source], self._gpu[destination], *nics, self._number, load)
+        return connect(
+            self._gpu[source], self._gpu[destination], nics[0], nics[1], self._number, load
+        )
 
     def _add_switch_hops(self, upward: bool) -> None:
         """One hop a server. The head's own data goes through the switch like the others'."""
@@ -190,7 +192,7 @@ class _Lane:
         spare = 2 * len(self._gpu) + upward
         points = (spare, self._up[head]) if upward else (self._down[head], spare)
         self._graph.add(
-            Place(self._stream, *points, self._switch_work),
+            Place(self._stream, points[0], points[1], self._switch_work),
             Routes(first_entry, link if upward else link ^ 1, 1 / count[member], latency),
             False,
             Pairs(*(ends if upward else ends[::-1]), np.ones(len(others))),

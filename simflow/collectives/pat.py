@@ -28,5 +28,5 @@ def lay_out_pat(communicator: Communicator, channels: int, gathers: bool) -> Lay
                 (phase + 1) * ranks + peer % ranks,
                 shards,
             )
-            graph.connect(place, connect(gpu, gpu[peer], *ends, channel, shards))
+            graph.connect(place, connect(gpu, gpu[peer], ends[0], ends[1], channel, shards))
     return graph.layout()

@@ -89,7 +89,7 @@ def search_paths(communicator: Communicator, tuning: Tuning) -> Paths:
         count = min(max(1, int(inner_gbs / ring_gbs)), _MOST_PATHS)
         tree_inner_gbs, heads = ring_gbs, min(local, MAX_RINGS)
         head_inner_gbs = budget(min(inner_gbs / (heads + 1), 80 if nvlinks > 12 else 15))
-        head_outer_gbs = 90 if link_gbs > 20 else 60 if nvlinks > 12 else 30
+        head_outer_gbs: float = 90 if link_gbs > 20 else 60 if nvlinks > 12 else 30
     else:
         # The ports of one GPU's NICs count as one NIC.
         heads = min(rings, local)

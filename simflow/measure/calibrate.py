@@ -1,26 +1,23 @@
 """Fits a profile to a site's nccl-tests logs."""
 
 from collections.abc import Iterator, Sequence
-from os import PathLike
 from pathlib import Path
 from typing import Unpack
 
 import numpy as np
 
 from simflow.engine.settings import OnProgress, Settings, ignore_progress
-from simflow.errors import InputError, located
+from simflow.errors import InputError
 from simflow.files import StrPath, atomic_write, check_outputs
 from simflow.hardware.accuracy import BAND_NAMES, band_of
 from simflow.hardware.profile_text import profile_text
 from simflow.hardware.profiles import Profile, changes_from_built_in
-from simflow.measure.curve import Curve, curve_of
-from simflow.measure.diagnosis.verdict import judge
+from simflow.measure.curve import Curve
+from simflow.measure.diagnosis.verdict import Judgement
 from simflow.measure.fitting import Floats
 from simflow.measure.measurement import Measurement
-from simflow.measure.reading import read_measurements
-from simflow.measure.setup import setup_of
+from simflow.measure.runs import judged_runs
 from simflow.measure.site_fit import SiteFit, fit_site, left_out_errors
-from simflow.names import Collective
 from simflow.results.calibration import BandError, Calibration, SiteConstant
 from simflow.topology.fabric import Fabric
 from simflow.topology.options import FabricOptions
@@ -45,22 +42,16 @@ def calibrate(
 
     The other arguments are those of `compare`. The fit starts from the profile in `settings`.
     """
-    if fabric and any(value is not None for value in options.values()):
-        raise InputError("both a fabric and options to build one were given", "Give only one")
     if Path(output).suffix.lower() != ".toml":
         raise InputError("a profile's name must end in .toml", "Rename it", output)
-    kind = None if collective is None else Collective.parse(collective)
-    paths = [logs] if isinstance(logs, str | PathLike) else logs
-    measurements = [each for path in paths for each in read_measurements(path, kind)]
+    runs = judged_runs(logs, fabric, settings, collective, gpus, options, on_progress)
+    measurements = [run.measurement for run in runs]
     check_outputs([output], {each.path for each in measurements})
-    curves, warnings = [], []
-    for measurement in measurements:
-        with located(measurement.path, measurement.line):
-            setup = setup_of(measurement, fabric, gpus, options)
-            curve = curve_of(measurement, setup, settings or Settings())
-        notes = [*measurement.warnings, *setup.assumptions, *_fault_warning(measurement, curve)]
+    warnings: list[str] = []
+    for measurement, setup, curve, judgement in runs:
+        notes = [*measurement.warnings, *setup.assumptions, *_fault_warning(judgement)]
         warnings += [*(f"{measurement.path}: {note}" for note in notes), *curve.cluster.warnings]
-        curves += [curve] * (curve.library.communicator.ranks > 1)
+    curves = [run.curve for run in runs if run.curve.library.communicator.ranks > 1]
     _check_one_site(curves)
 
     start = curves[0].cluster.profile
@@ -101,8 +92,8 @@ def _check_one_site(curves: Sequence[Curve]) -> None:
             raise InputError(f"the logs are from several {what} ({listed})", "Calibrate each apart")
 
 
-def _fault_warning(measurement: Measurement, curve: Curve) -> Iterator[str]:
-    verdict, fraction = judge(curve)[:2]
+def _fault_warning(judgement: Judgement) -> Iterator[str]:
+    verdict, fraction = judgement
     if verdict == "slow":
         yield (
             f"This run reaches only {fraction:.0%} of the expected bandwidth, and the profile "

@@ -1,36 +1,26 @@
 """Simulated beside measured, with a diagnosis."""
 
 from collections.abc import Hashable, Sequence
-from os import PathLike
 from statistics import median
-from typing import NamedTuple, Unpack
+from typing import Unpack
 
 from simflow.engine.bench import simulate_sizes
 from simflow.engine.settings import OnProgress, Settings, ignore_progress
-from simflow.errors import InputError, located
 from simflow.files import StrPath
-from simflow.measure.curve import Curve, curve_of
+from simflow.measure.curve import Curve
 from simflow.measure.diagnosis.causes import rank_causes
 from simflow.measure.diagnosis.clues import clues_in
 from simflow.measure.diagnosis.findings import findings_of
 from simflow.measure.diagnosis.hosts import Trial, suspect_hosts
 from simflow.measure.diagnosis.search import Search
-from simflow.measure.diagnosis.verdict import Judgement, judge, reaches_plateau
+from simflow.measure.diagnosis.verdict import reaches_plateau
 from simflow.measure.measurement import Measurement
-from simflow.measure.reading import read_measurements
-from simflow.measure.setup import Setup, setup_of
-from simflow.names import Collective
+from simflow.measure.runs import JudgedRun, judged_runs
+from simflow.measure.setup import Setup
 from simflow.results.comparison import ComparedRun, ComparedSize, Comparison, SuspectHost
 from simflow.topology.fabric import Fabric
 from simflow.topology.options import FabricOptions
 from simflow.units import bandwidth_gbs, counted
-
-
-class _Judged(NamedTuple):
-    measurement: Measurement
-    setup: Setup
-    curve: Curve
-    judgement: Judgement
 
 
 def compare(
@@ -48,19 +38,7 @@ def compare(
     Without `fabric`, each run gets one built from what its log states. `collective`, `gpus` and
     the options of `build_fabric` fill in or override that.
     """
-    if fabric and any(value is not None for value in options.values()):
-        raise InputError("both a fabric and options to build one were given", "Give only one")
-    kind = None if collective is None else Collective.parse(collective)
-    paths = [logs] if isinstance(logs, str | PathLike) else logs
-    measurements = [each for path in paths for each in read_measurements(path, kind)]
-    judged: list[_Judged] = []
-    curves: dict[Hashable, Curve] = {}
-    for measurement in measurements:
-        with located(measurement.path, measurement.line):
-            setup = setup_of(measurement, fabric, gpus, options)
-            curve = curve_of(measurement, setup, settings or Settings(), curves)
-        judged.append(_Judged(measurement, setup, curve, judge(curve)))
-        on_progress("Simulating", len(judged) / len(measurements))
+    judged = judged_runs(logs, fabric, settings, collective, gpus, options, on_progress)
     suspects = suspect_hosts([_trial(each) for each in judged])
     runs: list[ComparedRun] = []
     warnings: list[str] = []
@@ -74,7 +52,7 @@ def compare(
     return Comparison(runs=runs, suspect_hosts=suspects, warnings=list(dict.fromkeys(warnings)))
 
 
-def _trial(run: _Judged) -> Trial:
+def _trial(run: JudgedRun) -> Trial:
     curve, is_slow = run.curve, run.judgement.verdict == "slow"
     communicator = curve.library.communicator
     # Small sizes pass on a slow host too, so they clear none.
@@ -112,7 +90,7 @@ def _rows(
 
 
 def _diagnosed(
-    run: _Judged,
+    run: JudgedRun,
     rows: list[ComparedSize],
     suspects: list[SuspectHost],
     searches: dict[Hashable, Search],

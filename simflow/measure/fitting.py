@@ -1,7 +1,7 @@
 """Fits a profile's constants to measured curves."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -52,7 +52,7 @@ def fit(
         np.clip(problem.origin, low + 1e-3, high - 1e-3) - problem.origin,
         problem.jacobian,
         bounds=(low - problem.origin, high - problem.origin),
-        loss=problem.loss,
+        loss=cast(Any, problem.loss),  # The stubs expect a loss that can skip its slopes.
         x_scale=0.3,
         ftol=2e-3,
         max_nfev=method.most_steps,
@@ -85,14 +85,12 @@ class _Problem:
 
     def _log_times(self, changes: Floats, curves: Sequence[Curve]) -> Floats:
         profile = self._start.with_values(self.values(changes))
-        return np.log(
-            np.concatenate([np.empty(0), *(curve.simulated_us(profile) for curve in curves)])
-        )
+        return np.concatenate([np.empty(0), *(np.log(c.simulated_us(profile)) for c in curves)])
 
     def residuals(self, changes: Floats) -> Floats:
         if not np.array_equal(changes, self._last[0]):
             self._last = changes.copy(), self._log_times(changes, self._curves)
-        return np.r_[self._last[1] - self._measured, changes]
+        return np.concatenate([self._last[1] - self._measured, changes])
 
     def jacobian(self, changes: Floats) -> Floats:
         here = self.residuals(changes)[: len(self._measured)] + self._measured
@@ -101,9 +99,9 @@ class _Problem:
             rows, stepped = np.concatenate(reads), changes.copy()
             stepped[column] -= _STEP  # Downwards, since efficiencies often sit at their limit.
             self.slopes[rows, column] = (here[rows] - self._log_times(stepped, curves)) / _STEP
-        return np.r_[self.slopes, np.eye(len(changes))]
+        return np.vstack([self.slopes, np.eye(len(changes))])
 
-    def loss(self, squares: Floats) -> Floats:
+    def loss(self, squares: Floats, /) -> Floats:
         """Each residual's cost and its slope by the square; no curvature, as in reweighting."""
         errors, changes = np.split(squares, [len(self._measured)])
         root = np.sqrt(errors + _ROBUST_ABOVE**2)

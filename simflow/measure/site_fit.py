@@ -107,4 +107,5 @@ def _candidates(curves: Sequence[Curve], start: Profile) -> tuple[dict[str, bool
 def _doubts(slopes: Floats) -> Floats:
     """The standard error of each constant's logarithm, with the others free too."""
     information = slopes.T @ slopes / _NOISE**2 + np.eye(slopes.shape[1])
-    return np.sqrt(np.diag(np.linalg.inv(information)))
+    doubts: Floats = np.sqrt(np.diag(np.linalg.inv(information)))
+    return doubts

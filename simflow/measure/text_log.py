@@ -3,10 +3,11 @@
 import re
 
 from simflow.measure.debug_lines import DebugLine, environment_setting, split_debug_line
-from simflow.measure.limits import MAX_GPUS, MAX_LINE_CHARACTERS, MAX_ROWS, MAX_RUNS, check_count
+from simflow.measure.limits import MAX_GPUS, MAX_ROWS, MAX_RUNS, check_count
 from simflow.measure.printed import Invocation, Rank, version_name
 from simflow.measure.settings import ShellEcho, header_options
 from simflow.measure.text_rows import ROW_START, RowText, column_names, read_rows
+from simflow.tables.rows import MAX_LINE_CHARACTERS
 
 _ANSI_ESCAPE = re.compile(r"\x1b(?:\[[0-9;?]{0,40}+[A-Za-z]|\(B)")
 _RANK = re.compile(

@@ -4,14 +4,14 @@ import textwrap
 from collections import Counter
 from collections.abc import Iterator
 
-from simflow.hardware.accuracy import BAND_NAMES, band_of
 from simflow.report.table import printable, table
-from simflow.report.text import limits_by_size
+from simflow.report.text import limits_by_size, validated_errors
 from simflow.results.comparison import ComparedRun, Comparison
 from simflow.units import counted, format_size
 
 _WIDTH = 100
 _MOST_RUNS_IN_FULL = 3
+_MOST_RUNS_OF_ONE_LOG = 10
 _MOST_OVERVIEW_ROWS = 30
 _MOST_CAUSES_IN_FULL = 3
 
@@ -21,7 +21,8 @@ def comparison_text(result: Comparison, every_run: bool = False) -> Iterator[str
     runs = result.runs
     if len(runs) > 1:
         yield from _overview(result)
-    if every_run or len(runs) <= _MOST_RUNS_IN_FULL:
+    in_one_log = len({run.path for run in runs}) == 1
+    if every_run or len(runs) <= (_MOST_RUNS_OF_ONE_LOG if in_one_log else _MOST_RUNS_IN_FULL):
         for run in runs:
             yield from [""] * (len(runs) > 1)
             yield from (*_diagnosis(run), "", *_sizes(run))
@@ -139,11 +140,4 @@ def _sizes(run: ComparedRun) -> Iterator[str]:
         f"Median error {run.median_abs_error:.1%} over {counted(len(run.rows), 'size')}. "
         "Bandwidths are GB/s."
     )
-    validated = {
-        BAND_NAMES[band_of(row.bytes)]: row.expected_error
-        for row in run.rows
-        if row.expected_error is not None
-    }
-    if validated:
-        errors = ", ".join(f"{error:.0%} ({band})" for band, error in validated.items())
-        yield f"On healthy clusters, this kind of prediction was off by {errors}."
+    yield from validated_errors(run.rows)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from statistics import fmean
 
 from simflow.names import Collective
-from simflow.report.text import limits_by_size
+from simflow.report.text import limits_by_size, validated_errors
 from simflow.results.collectives import BenchResult, BenchRow
 from simflow.units import counted
 
@@ -51,7 +51,7 @@ def nccl_table(result: BenchResult, factor: float, list_ranks: bool) -> Iterator
     yield "#"
     yield f"# Collective test concluded: {program}"
     yield "#"
-    yield from (f"# {line}" for line in limits_by_size(result.rows))
+    yield from (f"# {line}" for line in limits_by_size(result.rows) + validated_errors(result.rows))
 
 
 def _rank_lines(result: BenchResult) -> Iterator[str]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING
 
+from simflow.hardware.accuracy import BAND_NAMES, band_of
 from simflow.report.table import printable, table
 from simflow.results.collectives import BenchRow, OpResult, RunResult
 from simflow.results.comparison import ComparedSize
@@ -62,6 +63,7 @@ def run_text(result: RunResult) -> list[str]:
         f"Total {format_time(result.total_us)} on {counted(result.gpus, 'GPU')}, of which compute "
         f"{format_time(result.compute_us)}. NICs sent {format_size(network_bytes)}. "
         "Bandwidths are GB/s.",
+        *validated_errors(result.ops),
     ]
 
 
@@ -94,6 +96,17 @@ def limits_by_size(rows: Sequence[BenchRow] | Sequence[ComparedSize]) -> list[st
         span = sizes[0] if len(sizes) == 1 else f"{sizes[0]} to {sizes[-1]}"
         ranges.append((span, algorithm, protocol, limit))
     return table(("sizes", "algorithm", "protocol", "limited by"), ranges)
+
+
+def validated_errors(rows: Sequence[BenchRow] | Sequence[ComparedSize]) -> list[str]:
+    """For each band of sizes, the worst among these rows."""
+    errors: dict[int, float] = {}
+    for row in rows:
+        if row.expected_error is not None:
+            band = band_of(row.bytes)
+            errors[band] = max(errors.get(band, 0), row.expected_error)
+    listed = ", ".join(f"{errors[band]:.0%} ({BAND_NAMES[band]})" for band in sorted(errors))
+    return [f"On healthy clusters, this kind of prediction was off by {listed}."] if errors else []
 
 
 def flows_text(result: "FlowsResult") -> list[str]:

@@ -91,7 +91,10 @@ def test_errors(options, words):
     ("workload", "name"),
     [
         (collective_workload("allreduce", dp=2048), "allreduce_dp_tp1_dp2048.txt"),
-        (collective_workload("alltoall", tp=2, dp=8, ep=4, group="ep"), "alltoall_ep_tp2_dp8_ep4.txt"),
+        (
+            collective_workload("alltoall", tp=2, dp=8, ep=4, group="ep"),
+            "alltoall_ep_tp2_dp8_ep4.txt",
+        ),
         (Workload((Layer("idle"),), gpus=None), "workload_tp1.txt"),
     ],
 )
