@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import Field
 from pydantic.fields import FieldInfo
 
+from simflow.errors import InputError
 from simflow.files import StrPath
 from simflow.hardware.gpus import Architecture
 from simflow.hardware.validation import Record, TomlFile
@@ -136,7 +137,10 @@ def load_profile(name_or_path: StrPath) -> Profile:
         return Profile(**_built_in())
     if Path(name_or_path).suffix.lower() != ".toml":
         raise unknown_name("profile", name_or_path, [DEFAULT_PROFILE, "FILE.toml"])
-    return TomlFile(name_or_path, PROFILE_FORMAT_VERSION).build(Profile, _built_in())
+    file = TomlFile(name_or_path, PROFILE_FORMAT_VERSION)
+    if not file.values:
+        raise InputError("this profile sets no constant", "Write it again", name_or_path)
+    return file.build(Profile, _built_in())
 
 
 @cache

@@ -12,8 +12,8 @@ from simflow_native.jit import Longs
 
 def ranges(first: NDArray[np.integer], count: NDArray[np.integer]) -> Longs:
     """first[0], first[0] + 1, ... for count[0] numbers, then the same for each next entry."""
-    numbers: Longs = np.arange(count.sum())
-    return numbers + np.repeat(first - (np.cumsum(count) - count), count)
+    numbers: Longs = np.arange(count.sum()) + np.repeat(first - (np.cumsum(count) - count), count)
+    return numbers
 
 
 def routes_at(routes: Routes, indices: NDArray[np.integer]) -> Routes:

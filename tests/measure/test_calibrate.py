@@ -75,6 +75,7 @@ def test_a_profile_for_other_hardware_is_not_used_in_silence(cli):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        ("", "sets no constant"),
         ("format_version = 2", "line 1: format_version is '2'"),
         ("[network.ib]\nefficiency = 1.5", "line 2: network.ib.efficiency is '1.5'"),
         ("[gpu.hopper]\nlaunch = 3", "line 2: unknown key 'gpu.hopper.launch'"),
