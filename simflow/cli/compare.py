@@ -33,7 +33,7 @@ def main(
         float | None,
         Option(
             metavar="FRACTION",
-            help="Exit with 1 if a run reaches less than this much of the expected bandwidth.",
+            help="Exit with 1 if a run breaks, or reaches less than this much of the expected.",
         ),
     ] = None,
     details: Annotated[
@@ -73,6 +73,9 @@ def main(
     check_outputs([html_file], {Path(run.path) for run in result.runs})
     write_files({html_file: html_of(result)})
     show(result, result.warnings, None if as_json else comparison_text(result, details))
+    if fail_below and result.failures:
+        say(f"failed: {counted(len(result.failures), 'run')} broke; first, {result.failures[0]}")
+        raise Exit(1)
     if failed := [run for run in result.runs if run.fraction_of_expected < (fail_below or 0)]:
         worst = min(failed, key=lambda run: run.fraction_of_expected)
         say(

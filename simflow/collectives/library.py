@@ -62,7 +62,8 @@ class Library:
             return None
         possible = possible_choices(self.paths, collective, self.tuning)
         names = ", ".join(dict.fromkeys(choice.algorithm for choice in possible))
-        return f"here it can use {names}, and only tree and ring have LL and LL128"
+        protocols = ", and only tree and ring have LL and LL128"
+        return f"here it can use {names}{protocols if collective in self.tuning.protocols else ''}"
 
     def _allowed(self, collective: Collective) -> list[Choice]:
         algorithms = self.tuning.algorithms.get(collective, Algorithm)

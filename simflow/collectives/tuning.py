@@ -91,8 +91,11 @@ def tuning_from(variables: Mapping[str, str], base: Tuning) -> tuple[Tuning, lis
             changes["protocols"] = allowed_by_collective(value, Protocol)
         elif name in _COUNTS:
             key, least, greatest = _COUNTS[name]
-            if (count := _integer(name, value)) > 0:
-                changes[key] = min(max(count, least), greatest)
+            count = _integer(name, value)
+            if least <= count <= greatest:
+                changes[key] = count
+            elif count:  # 0 leaves the choice to NCCL.
+                not_modelled.append(f"NCCL_{name}={value} (outside {least} to {greatest})")
         elif name in _SWITCHES:
             changes[_SWITCHES[name]] = _integer(name, value) != 0
         elif name == "PXN_DISABLE":

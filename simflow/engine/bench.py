@@ -8,7 +8,7 @@ from simflow.collectives.communicator import Communicator
 from simflow.collectives.library import Library
 from simflow.collectives.split import split_ranks
 from simflow.engine.cluster import Cluster
-from simflow.engine.settings import OnProgress, Settings, ignore_progress
+from simflow.engine.settings import OnProgress, Settings, ignore_progress, variables_of
 from simflow.engine.simulate import Timeline, simulate_ops
 from simflow.errors import InputError
 from simflow.names import Collective, Group
@@ -59,7 +59,7 @@ def bench(
     library = cluster.library(members)
     unit = _SHARE_ALIGNMENT_BYTES * members.shape[1] if kind.splits_buffer else _ELEMENT_BYTES
     rounded = [parse_size(size) // unit * unit for size in sizes]
-    if (cluster.settings.algo or cluster.settings.proto) and (reason := library.cannot_run(kind)):
+    if reason := library.cannot_run(kind):
         raise InputError(f"the forced algorithm or protocol cannot run {kind}: {reason}")
     timeline = simulate_sizes(cluster, library, kind, rounded, record_traffic)
     fields = set(BenchRow.model_fields)
@@ -72,6 +72,8 @@ def bench(
         gpus_per_thread=gpus_per_thread,
         group_size=members.shape[1],
         group_of_rank=(np.argsort(members, axis=None) // members.shape[1]).tolist(),
+        nccl=variables_of(cluster.settings)
+        | ({"NCCL_COLLNET_ENABLE": "1"} if cluster.tuning.sharp else {}),
         rows=[BenchRow(**op.model_dump(include=fields)) for op in timeline.collectives.values()],
         traffic=timeline.traffic,
         warnings=[

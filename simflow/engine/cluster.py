@@ -1,6 +1,7 @@
 """A fabric ready to run collectives: its router, its library and what has been solved on it."""
 
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 
 from simflow.collectives.communicator import Communicator
 from simflow.collectives.layout import Schedule
@@ -10,7 +11,7 @@ from simflow.engine.loads import LoadedLayout
 from simflow.engine.settings import OnProgress, Settings, ignore_progress, tuning_of
 from simflow.engine.transfer import Transfer
 from simflow.hardware.profiles import DEFAULT_PROFILE, Profile, changes_from_built_in, load_profile
-from simflow.names import Collective
+from simflow.names import Collective, NicKind
 from simflow.routing.router import Router
 from simflow.topology.fabric import Fabric
 from simflow_native.jit import Ints
@@ -31,6 +32,9 @@ class Cluster:
         self.tuning, self.warnings = tuning_of(settings, tuning)
         if str(settings.profile) != DEFAULT_PROFILE:
             self.warnings += _other_hardware_warning(self.profile, fabric)
+        if self.tuning.sharp and fabric.nic_kind is not NicKind.IB:
+            self.tuning = replace(self.tuning, sharp=False)
+            self.warnings.append(f"SHARP needs InfiniBand, so it is off on {fabric.nic_kind}.")
         self.router = Router(
             fabric,
             settings.routing,

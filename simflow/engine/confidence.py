@@ -17,7 +17,9 @@ def kind_of(library: Library) -> str:
 
 
 def expected_error(library: Library, collective: Collective, size_bytes: int) -> float | None:
-    return validation_of(kind_of(library), collective).errors[band_of(size_bytes)]
+    known = validation_of(kind_of(library), collective)
+    is_alike = library.paths.architecture in known.architectures
+    return known.errors[band_of(size_bytes)] if is_alike else None
 
 
 def beyond_measured(library: Library, ops: Sequence[OpResult]) -> Iterator[str]:
@@ -39,7 +41,9 @@ def _gaps(library: Library, known: Validation, ops: Sequence[OpResult]) -> Itera
         yield f"at most {known.most_gpus:,} GPUs"
     if library.paths.architecture not in known.architectures:
         yield f"no GPU like the {library.communicator.router.fabric.gpu_type.name}"
-    if bands := sorted({band_of(op.bytes) for op in ops if op.expected_error is None}):
+    if bands := sorted(
+        {band_of(op.bytes) for op in ops if known.errors[band_of(op.bytes)] is None}
+    ):
         yield f"no size of {' or '.join(BAND_NAMES[band] for band in bands)}"
     if algorithms := sorted({op.algorithm for op in ops} - set(known.algorithms)):
         yield f"no run of {' or '.join(algorithms)}"

@@ -33,11 +33,19 @@ class Settings(Record):
     """nccl-tests' `-g`: one thread launches on this many GPUs in turn."""
 
 
+def variables_of(settings: Settings) -> dict[str, str]:
+    """The `NCCL_*` variables that would have the same effect."""
+    given = [*settings.nccl.items(), ("ALGO", settings.algo), ("PROTO", settings.proto)]
+    return {
+        f"NCCL_{name.upper().removeprefix('NCCL_')}": value
+        for name, value in given
+        if value is not None
+    }
+
+
 def tuning_of(settings: Settings, base: Tuning | None = None) -> tuple[Tuning, list[str]]:
     """The settings on top of `base`, and a warning for those that are not modelled."""
-    forced = {"NCCL_ALGO": settings.algo, "NCCL_PROTO": settings.proto}
-    variables = {**settings.nccl, **{k: v for k, v in forced.items() if v is not None}}
-    tuning, not_modelled = tuning_from(variables, base or Tuning())
+    tuning, not_modelled = tuning_from(variables_of(settings), base or Tuning())
     asked = frozenset().union(*tuning.algorithms.values()) if settings.algo else frozenset()
     if asked and asked <= {Algorithm.COLLNET_CHAIN, Algorithm.COLLNET_DIRECT}:
         tuning = replace(tuning, sharp=True)

@@ -13,7 +13,7 @@ from simflow.hardware.accuracy import BAND_NAMES, band_of
 from simflow.hardware.profile_text import profile_text
 from simflow.hardware.profiles import Profile, changes_from_built_in
 from simflow.measure.curve import Curve
-from simflow.measure.diagnosis.verdict import Judgement
+from simflow.measure.diagnosis.verdict import Judgement, reaches_plateau
 from simflow.measure.fitting import Floats
 from simflow.measure.measurement import Measurement
 from simflow.measure.runs import judged_runs
@@ -24,7 +24,8 @@ from simflow.topology.options import FabricOptions
 from simflow.units import counted
 
 MIN_POINTS, MAX_POINTS = 4, 50_000
-_POOR_FIT = 0.15
+_POOR_FIT = 0.1
+_MOST_FRACTION = 3  # No constant can make the simulation this much faster.
 
 
 def calibrate(
@@ -49,6 +50,13 @@ def calibrate(
     check_outputs([output], {each.path for each in measurements})
     warnings: list[str] = []
     for measurement, setup, curve, judgement in runs:
+        if judgement.fraction_of_expected > _MOST_FRACTION and reaches_plateau(curve):
+            raise InputError(
+                f"this run is {judgement.fraction_of_expected:.3g} times as fast as expected",
+                "Check the fabric options, the rank count, and that times are in microseconds",
+                measurement.path,
+                measurement.line,
+            )
         notes = [*measurement.warnings, *setup.assumptions, *_fault_warning(judgement)]
         warnings += [*(f"{measurement.path}: {note}" for note in notes), *curve.cluster.warnings]
     curves = [run.curve for run in runs if run.curve.library.communicator.ranks > 1]
@@ -59,16 +67,16 @@ def calibrate(
     after = left_out_errors(curves, start, on_progress)
     site = fit_site(curves, start)
     sizes = np.concatenate([curve.sizes for curve in curves])
+    band = np.array([band_of(size) for size in sizes.tolist()])
+    bands = list(_band_errors(band, before, after))
     result = Calibration(
         path=str(output),
         runs=len(curves),
         error_before=float(np.median(before)),
         error_after=float(np.median(after)),
-        bands=list(
-            _band_errors(np.array([band_of(size) for size in sizes.tolist()]), before, after)
-        ),
+        bands=bands,
         constants=list(_constants(site, start)),
-        warnings=[*dict.fromkeys(warnings), *_fit_warnings(site, before, after)],
+        warnings=[*dict.fromkeys(warnings), *_fit_warnings(site, bands)],
     )
     with atomic_write(output) as file:
         file.write(_profile_file(result, site, measurements))
@@ -107,17 +115,18 @@ def _fault_warning(judgement: Judgement) -> Iterator[str]:
         )
 
 
-def _fit_warnings(site: SiteFit, before: Floats, after: Floats) -> Iterator[str]:
+def _fit_warnings(site: SiteFit, bands: Sequence[BandError]) -> Iterator[str]:
     if site.undetermined:
         yield (
             f"These logs cannot determine {', '.join(site.undetermined)}. Sweeps from 8 B to "
-            "8 GiB, on one server and on several, determine the most."
+            "8 GiB determine the most: one on one server, and one on several with NCCL_ALGO=Ring."
         )
-    if np.median(after) > min(_POOR_FIT, np.median(before) + 0.01):
-        yield (
-            f"The fit still misses sizes left out by {np.median(after):.0%}. The runs may be "
-            "noisy, or the fabric options wrong."
-        )
+    for band in bands:
+        if band.error_after > _POOR_FIT:
+            yield (
+                f"At sizes of {band.sizes} the fit still misses by {band.error_after:.0%}. The "
+                "runs may be noisy, or the fabric options wrong."
+            )
 
 
 def _band_errors(band: np.ndarray, before: Floats, after: Floats) -> Iterator[BandError]:

@@ -49,7 +49,15 @@ def compare(
         warnings += [*each.setup.fabric.warnings, *notes]
         warnings += [f"{each.measurement.path}: {note}" for note in each.measurement.warnings]
         on_progress("Diagnosing", len(runs) / len(judged))
-    return Comparison(runs=runs, suspect_hosts=suspects, warnings=list(dict.fromkeys(warnings)))
+    measurements = [each.measurement for each in judged]
+    crashes = [crash for each in measurements for crash in each.crashes]
+    wrong = [f"{each.path}: wrong results." for each in measurements if each.wrong_results]
+    return Comparison(
+        runs=runs,
+        suspect_hosts=suspects,
+        failures=crashes + wrong,
+        warnings=list(dict.fromkeys(crashes + warnings)),
+    )
 
 
 def _trial(run: JudgedRun) -> Trial:

@@ -59,6 +59,8 @@ class Measurement:
     """Fabric options that a CSV states in its comments, by their Python names."""
     wrong_results: bool = False
     """Whether nccl-tests' own check of the data failed."""
+    crashes: tuple[str, ...] = ()
+    """On the first measurement of a file or folder: where a log says that nccl-tests failed."""
     assumptions: tuple[str, ...] = ()
     """What was inferred rather than read, each with its evidence."""
     warnings: tuple[str, ...] = ()

@@ -1,9 +1,11 @@
 """Reads measurements from a file, a folder or stdin, in whichever format they have."""
 
 import os
+import re
+from dataclasses import replace
 from pathlib import Path
 
-from simflow.errors import InputError, located
+from simflow.errors import InputError, located, quoted
 from simflow.files import STDIN, StrPath, read_text
 from simflow.measure.assembly import assemble, with_warnings
 from simflow.measure.csv_table import find_header, read_csv_table
@@ -13,6 +15,7 @@ from simflow.measure.measurement import Measurement
 from simflow.measure.text_log import read_text_log
 from simflow.names import Collective
 
+_CRASH = re.compile(r"Test (?:(?:NCCL |CUDA )?failure|timeout)|Segmentation fault")
 _FIX = "Give the text or JSON output of nccl-tests, or a CSV with the columns bytes and time_us"
 
 
@@ -23,14 +26,19 @@ def read_measurements(path: StrPath, collective: Collective | None = None) -> li
     measurement raises InputError.
     """
     name = os.fspath(path)
+    crashes: list[str] = []
     with located(name):
-        if name != STDIN and os.path.isdir(name):  # noqa: PTH112  (Path.is_dir can raise)
-            return _read_folder(name, collective)
-        return _read_file(name, collective)
+        is_folder = name != STDIN and os.path.isdir(name)  # noqa: PTH112  (Path.is_dir can raise)
+        first, *rest = (_read_folder if is_folder else _read_file)(name, collective, crashes)
+    return [replace(first, crashes=tuple(crashes)), *rest]
 
 
-def _read_file(path: str, collective: Collective | None) -> list[Measurement]:
+def _read_file(path: str, collective: Collective | None, crashes: list[str]) -> list[Measurement]:
+    """Adds to `crashes` even if the file then turns out to hold no measurement."""
     text = read_text(path, MAX_FILE_MIB)
+    if crash := _CRASH.search(text):
+        line = text.count("\n", 0, crash.start()) + 1
+        crashes.append(f"{path}, line {line}: the run ended with {quoted(crash[0])}.")
     check_count(text.count("\n"), MAX_LINES, "lines")
     if is_json(text):
         return assemble([read_json_log(text)], path, collective)
@@ -41,12 +49,14 @@ def _read_file(path: str, collective: Collective | None) -> list[Measurement]:
     raise InputError("it holds no measurement" if text.strip() else "it is empty", _FIX)
 
 
-def _read_folder(folder: str, collective: Collective | None) -> list[Measurement]:
+def _read_folder(
+    folder: str, collective: Collective | None, crashes: list[str]
+) -> list[Measurement]:
     measurements: list[Measurement] = []
     files, skipped = _files_under(folder)
     for file in files:
         try:
-            measurements += _read_file(str(file), collective)
+            measurements += _read_file(str(file), collective, crashes)
         except InputError as error:
             where = f"line {error.line}: " if error.line else ""
             skipped.append(f"Skipped {file} ({where}{error.cause}).")

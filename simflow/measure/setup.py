@@ -54,6 +54,10 @@ def setup_of(
         stated = cast(FabricOptions, measurement.fabric_options | given)
         design, built_from = _design(measurement, ranks, hosts, stated, assumptions)
         fabric = fabric_of(design)
+    elif (gpu := gpu_type_of_device(measurement.device_name or "")) not in (None, fabric.gpu_type):
+        assumptions.append(
+            f"The log names {gpu and gpu.name} GPUs, but the fabric has {fabric.gpu_type.name}."
+        )
     gpu_of_rank = _place(ranks, hosts, fabric, assumptions)
     groups = measurement.group_of_rank if len(measurement.group_of_rank) == ranks else (0,) * ranks
     if len(set(Counter(groups).values())) > 1:
@@ -83,8 +87,9 @@ def _design(
     options, stated = logged | options, logged | stated
     design = design_of(gpus, options, fill_servers=True)
     if not hosts and "gpus_per_server" not in stated:
+        listed = "hosts for another rank count" if measurement.host_of_rank else "no hosts"
         assumptions.append(
-            f"The log lists no hosts; assumed {counted(design.servers, 'server')} of "
+            f"The log lists {listed}; assumed {counted(design.servers, 'server')} of "
             f"{counted(design.gpus_per_server, 'GPU')} (--gpus-per-server)."
         )
     if design.gpus_per_server > 1 and "intra" not in stated:

@@ -13,6 +13,7 @@ from simflow.measure.fitting import Floats, Method, fit
 
 MAX_SITE_CONSTANTS = 8
 _METHOD = Method(anchor=5e-4)
+_CLOSE = 0.05
 _NOISE = 0.03  # Of one measured time.
 _MOST_DOUBT = 0.3  # A constant is determined if that noise leaves it known to about this fraction.
 
@@ -27,6 +28,26 @@ class SiteFit(NamedTuple):
 def fit_site(curves: Sequence[Curve], start: Profile) -> SiteFit:
     """All `curves` are of one GPU architecture and one kind of NIC."""
     hardware, others = _candidates(curves, start)
+    nics = next(key for key in hardware if key.endswith(".efficiency"))
+    if hardware[nics] and not _limits_any(curves, start, nics):
+        # Such runs show only that the NICs are fast enough. Left free, the fit would slow the NICs
+        # until they limit too; so it may do that only if nothing else explains the runs.
+        held = _fit_best(curves, start, hardware | {nics: False}, others)
+        across = [curve for curve in curves if curve.reads(nics).any()]
+        if max(curve.at(slice(-2, None)).errors(held.profile).min() for curve in across) < _CLOSE:
+            return held
+    return _fit_best(curves, start, hardware, others)
+
+
+def _limits_any(curves: Sequence[Curve], profile: Profile, efficiency: str) -> bool:
+    """Whether a tenth less of an efficiency would slow any measured size by half as much."""
+    less = profile.with_values({efficiency: profile.value(efficiency) / 1.1})
+    return any((c.simulated_us(less) > 1.05 * c.simulated_us(profile)).any() for c in curves)
+
+
+def _fit_best(
+    curves: Sequence[Curve], start: Profile, hardware: dict[str, bool], others: dict[str, bool]
+) -> SiteFit:
     keys = [key for key, used in (hardware | others).items() if used]
     # Half of a usual sweep is sizes that all take the same time, so each band counts alike.
     band = np.array([band_of(size) for curve in curves for size in curve.sizes.tolist()])
@@ -96,6 +117,7 @@ def _candidates(curves: Sequence[Curve], start: Profile) -> tuple[dict[str, bool
         "kernel.simple.start_us": simple,
         "kernel.nvls.start_us": nvls,
         "kernel.nvls.step_us": nvls,
+        "kernel.nvls.channel_factor": nvls,
         "kernel.p2p.start_us": p2p,
         "kernel.p2p.channel_factor": p2p,
         "kernel.p2p.network_factor": p2p_across,

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from statistics import fmean
 
 from simflow.names import Collective
+from simflow.report.table import printable
 from simflow.report.text import limits_by_size, validated_errors
 from simflow.results.collectives import BenchResult, BenchRow
 from simflow.units import counted
@@ -31,10 +32,12 @@ def nccl_table(result: BenchResult, factor: float, list_ranks: bool) -> Iterator
         f"# Simulated by simflow: {counted(result.gpus // result.group_size, 'group')} of "
         f"{result.group_size} x {result.gpu_type}, on {counted(result.servers, 'server')}"
     )
+    for name, value in result.nccl.items():
+        yield printable(f"# NCCL INFO {name} set by environment to {value}")
     yield f"# Collective test starting: {program}"
     yield (
         f"# nThread 1 nGpus {result.gpus_per_thread} minBytes {min(sizes)} maxBytes {max(sizes)} "
-        f"step: {factor:g}(factor) warmup iters: 0 iters: 1 agg iters: 1 validation: 1 graph: 0"
+        f"step: {factor:g}(factor) warmup iters: 1 iters: 1 agg iters: 1 validation: 1 graph: 0"
     )
     yield "#"
     if list_ranks:

@@ -81,6 +81,8 @@ class BenchResult(ResultWithTraffic):
     group_size: int
     """Below `gpus` under a split mask."""
     group_of_rank: list[int] = Field(exclude=True, repr=False)
+    nccl: dict[str, str] = Field(default_factory=dict)
+    """The `NCCL_*` variables that were simulated."""
     rows: list[BenchRow]
     warnings: list[str]
 

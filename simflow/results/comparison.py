@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING, Literal
 
+from pydantic import Field
+
 from simflow.names import Collective
 from simflow.results.base import Result, frame_of
 from simflow.results.collectives import TierLoad
@@ -79,4 +81,6 @@ class Comparison(Result):
     runs: list[ComparedRun]
     suspect_hosts: list[SuspectHost]
     """The hosts that the slow runs share, likeliest first."""
+    failures: list[str] = Field(default_factory=list)
+    """Runs that crashed or gave wrong results, whatever their speed."""
     warnings: list[str]

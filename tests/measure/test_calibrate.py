@@ -7,6 +7,7 @@ import pytest
 import simflow
 from simflow.hardware.profiles import load_profile
 from simflow.units import size_ladder
+from tests.measure.simulated_logs import log_text
 
 TRUE_SITE = """
 [gpu.hopper]
@@ -51,6 +52,23 @@ def test_one_server_cannot_determine_the_network(cli):
     assert "cannot determine" in outcome.err
     assert "network.ib.efficiency" in outcome.err
     assert "network" not in tomllib.loads(Path("site.toml").read_text())
+
+
+def test_nics_that_limit_nothing_keep_their_efficiency(cli):
+    Path("run.log").write_text(log_text(16, "allreduce", slowdown=1.2))
+    Path("one.log").write_text(log_text(8, "allreduce", slowdown=1.2))
+    constants = {
+        each["key"]: each
+        for each in cli("calibrate run.log one.log -o s.toml --json").json["constants"]
+    }
+    nics = constants["network.ib.efficiency"]
+    assert (nics["after"], nics["determined"]) == (nics["before"], False)
+
+
+def test_times_in_the_wrong_unit_are_refused(cli):
+    Path("run.log").write_text(log_text(16, slowdown=0.1))
+    outcome = cli("calibrate run.log -o site.toml")
+    assert (outcome.code, "times are in microseconds" in outcome.err) == (2, True)
 
 
 def test_it_warns_before_it_fits_a_fault(cli):

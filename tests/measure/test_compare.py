@@ -58,6 +58,43 @@ def test_the_gate_fails_after_writing_everything(cli, fraction, code):
     assert Path("page.html").exists()
 
 
+@pytest.mark.parametrize("rows", ["", log_text(8, sizes=SIZES[:2])])
+def test_a_crashed_run_fails_the_gate(cli, rows):
+    Path("logs").mkdir()
+    Path("logs/fine.log").write_text(log_text(8))
+    Path("logs/lost.log").write_text(rows + "node0: Test NCCL failure common.cu:1 'remote error'\n")
+    assert cli("compare logs").code == 0
+    outcome = cli("compare logs --fail-below 0.5")
+    assert outcome.code == 1
+    assert "1 run broke; first, logs/lost.log" in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("slowdown", "finding"),
+    [
+        (lambda size: 10 if size == SIZES[-1] else 1, "to 8 GiB the run falls"),
+        (0.1, "faster than any algorithm"),
+    ],
+)
+def test_odd_curves_get_a_finding(cli, slowdown, finding):
+    Path("run.log").write_text(log_text(slowdown=slowdown))
+    assert finding in " ".join(cli("compare run.log --json").json["runs"][0]["findings"])
+
+
+@pytest.mark.parametrize("options", ["--algo tree", "--algo sharp", "--nccl nvls_enable=0"])
+def test_a_bench_table_carries_its_settings(cli, options):
+    Path("run.log").write_text(cli(f"bench allreduce --gpus 32 --size 1G 8G {options}").out)
+    result = cli("compare run.log --json").json
+    assert result["runs"][0]["fraction_of_expected"] == pytest.approx(1, abs=1e-3)
+    assert not any("warm-up" in warning for warning in result["warnings"])
+
+
+def test_a_topology_of_other_gpus_is_pointed_out(cli):
+    cli("topo --gpus 16 --gpu-type A100 -o fabric")
+    Path("run.log").write_text(log_text())
+    assert "The log names H100 GPUs" in cli("compare run.log --topo fabric").out
+
+
 @pytest.mark.parametrize("value", ["80", "0", "-1", "nan"])
 def test_the_gate_takes_a_fraction(cli, value):
     outcome = cli(f"compare run.log --fail-below {value}")

@@ -15,6 +15,7 @@ from simflow.results.comparison import ComparedSize
 from simflow.units import counted, format_size
 
 _RISING_PER_DOUBLING = 1.1
+_MOST_BEYOND_BOUND = 1.1  # The bound takes NVLink at a usable speed, which real GPUs pass a little.
 _LEAST_SIZE_OF_A_DIP = 1 << 20
 _DIP_FRACTION = 0.4
 _LEAST_SIZES_IN_A_DIP = 3
@@ -37,6 +38,11 @@ def findings_of(
         yield better_hardware(measurement, setup, curve)
     else:
         yield from _above_line_rate(curve, rows)
+    if any(row.measured_us * _MOST_BEYOND_BOUND < row.bound_us for row in rows):
+        yield (
+            "The run is faster than any algorithm can be on this fabric's links. Check the fabric "
+            "options, the rank count, and that times are in microseconds."
+        )
     if judgement.verdict != "slow":
         for cause, evidence in clues.shown.items():
             yield " ".join([ADVICE[cause].summary, *evidence])
@@ -71,7 +77,9 @@ def _dip(rows: Sequence[ComparedSize]) -> Iterator[str]:
         list(same) for low, same in groupby(large, lambda r: 1 + r.error < _DIP_FRACTION) if low
     ]
     dip = max(dips, key=len, default=[])
-    if len(dip) >= _LEAST_SIZES_IN_A_DIP:
+    if dips and dips[-1][-1] is rows[-1]:
+        dip = dips[-1]  # One row may be a spike, but nothing follows to show that.
+    if len(dip) >= _LEAST_SIZES_IN_A_DIP or rows[-1] in dip:
         yield (
             f"From {format_size(dip[0].bytes)} to {format_size(dip[-1].bytes)} the run falls to as "
             f"little as {1 + min(row.error for row in dip):.0%} of the expected bandwidth. Try "
@@ -93,10 +101,11 @@ def _above_line_rate(curve: Curve, rows: Sequence[ComparedSize]) -> Iterator[str
             "NVLink",
         )
     reason = _why_above(curve, peak.algorithm)
-    if reason and peak.measured_busbw_gbs > line_gbs:
+    if peak.measured_busbw_gbs > line_gbs:
+        unexplained = f"The simulated {peak.algorithm} cannot do that; hardware or settings differ"
         yield (
             f"Busbw reaches {peak.measured_busbw_gbs:.0f} GB/s, above the {line_gbs:.0f} GB/s line "
-            f"rate of {links}. That is no error: {reason}."
+            f"rate of {links}. {f'That is no error: {reason}' if reason else unexplained}."
         )
 
 
@@ -111,9 +120,13 @@ def _why_above(curve: Curve, algorithm: str) -> str | None:
         return f"1/{servers} of an all-to-all stays inside each server, and busbw counts it too"
     if algorithm in (Algorithm.NVLS, Algorithm.COLLNET_CHAIN, Algorithm.COLLNET_DIRECT):
         return f"the network's switches add the data (SHARP), {as_ring}"
-    if curve.collective is Collective.ALLREDUCE and servers <= 3:
+    if curve.collective is Collective.ALLREDUCE and servers <= 3 and not _is_forced_ring(curve):
         return (
             f"between {servers} servers a tree sends less over the network, {as_ring}. Use "
             "NCCL_ALGO=Ring to test the NICs"
         )
     return None
+
+
+def _is_forced_ring(curve: Curve) -> bool:
+    return curve.cluster.tuning.algorithms.get(curve.collective) == frozenset([Algorithm.RING])
