@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 from published import Run, read_runs
+from scoring import print_markdown
 
 import simflow
 from simflow.engine.cluster import Cluster
@@ -66,8 +67,7 @@ def under(curve: Curve, profile: Profile) -> Curve:
 
 def print_table(title: str, header: list[str], rows: list[list[str]]) -> None:
     print(f"\n{title}\n")
-    for row in (header, ["---"] * len(header), *rows):
-        print(f"| {' | '.join(row)} |")
+    print_markdown(header, rows)
 
 
 def report_faulty(curves: dict[Run, Curve]) -> None:

@@ -27,6 +27,10 @@ def row(name: str, errors: Errors) -> list[str]:
 
 
 def table(title: str, rows: list[list[str]]) -> None:
-    for cells in ([title, *BAND_NAMES], ["---"] * (1 + len(BAND_NAMES)), *rows):
-        print(f"| {' | '.join(cells)} |")
+    print_markdown([title, *BAND_NAMES], rows)
     print()
+
+
+def print_markdown(header: list[str], rows: list[list[str]]) -> None:
+    for cells in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(cells)} |")

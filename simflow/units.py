@@ -9,6 +9,7 @@ MAX_SIZE_BYTES = 1 << 50
 MIN_SPEED_GBPS, MAX_SPEED_GBPS = 1e-9, 1e9
 MAX_LADDER_SIZES = 10_000
 BENCH_SIZE_RANGE = (8, 8 << 30)
+BENCH_ELEMENT_BYTES = 4  # float, nccl-tests' default type
 BYTES_PER_US_PER_GBPS = 125.0
 
 _QUANTITY = re.compile(

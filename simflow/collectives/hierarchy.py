@@ -15,7 +15,7 @@ from simflow.collectives.layout import Layout, Pairs
 from simflow.collectives.ring import ring_counts, visit_servers
 from simflow.names import Collective
 from simflow.routing.router import connect
-from simflow.routing.routes import joined_routes, merged_routes, ranges
+from simflow.routing.routes import joined, merged_routes, ranges
 from simflow_native.connections import ANY_NIC, Connections, Routes
 from simflow_native.distances import offsets
 from simflow_native.jit import Longs
@@ -209,7 +209,7 @@ class _Lane:
         to_root = self._connect(self._head[others], self._head[roots], 1.0, (others, roots))
         up = router.route(to_root)
         groups, owner = np.unique(communicator.group_of_segment[others], return_inverse=True)
-        both_ways = joined_routes([up, up._replace(link=up.link ^ 1)])
+        both_ways = joined([up, up._replace(link=up.link ^ 1)])
         routes = merged_routes(both_ways, np.r_[owner, owner], len(groups))
         if collective is not Collective.ALLREDUCE:
             # A server has only its own shards to give to an allgather, or to get from a scatter.

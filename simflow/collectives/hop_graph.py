@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from simflow.collectives.layout import Layout, Pairs
 from simflow.routing.router import Router
-from simflow.routing.routes import joined_routes, ranges, routes_at
+from simflow.routing.routes import joined, ranges, routes_at
 from simflow_native.connections import Connections, Routes
 from simflow_native.distances import offsets
 
@@ -55,7 +55,7 @@ class HopGraph:
         )
         return Layout(
             Pairs._make(map(np.concatenate, zip(*self._pairs, strict=True))),
-            routes_at(joined_routes(self._routes), order),
+            routes_at(joined(self._routes), order),
             over_network,
             offsets(stream, stream[-1] + 1),
             np.r_[0, np.cumsum(last - first)],

@@ -15,6 +15,7 @@ from simflow.names import Collective, Group
 from simflow.results.collectives import BenchResult, BenchRow
 from simflow.topology.fabric import Fabric
 from simflow.units import (
+    BENCH_ELEMENT_BYTES,
     BENCH_SIZE_RANGE,
     MAX_LADDER_SIZES,
     counted,
@@ -25,7 +26,6 @@ from simflow.units import (
 from simflow.workload.graph import Op
 from simflow.workload.trace import Communication
 
-_ELEMENT_BYTES = 4  # float, nccl-tests' default type
 _SHARE_ALIGNMENT_BYTES = 16
 
 
@@ -57,7 +57,7 @@ def bench(
         )
     members = split_ranks(gpus, cluster.settings.nccl, gpus_per_thread)
     library = cluster.library(members)
-    unit = _SHARE_ALIGNMENT_BYTES * members.shape[1] if kind.splits_buffer else _ELEMENT_BYTES
+    unit = _SHARE_ALIGNMENT_BYTES * members.shape[1] if kind.splits_buffer else BENCH_ELEMENT_BYTES
     rounded = [parse_size(size) // unit * unit for size in sizes]
     if reason := library.cannot_run(kind):
         raise InputError(f"the forced algorithm or protocol cannot run {kind}: {reason}")

@@ -11,7 +11,7 @@ from simflow.results.flows import FlowsResult
 from simflow.routing.router import Router, connect
 from simflow.topology.fabric import Fabric
 from simflow.topology.links import describe_link
-from simflow.units import BYTES_PER_US_PER_GBPS, counted
+from simflow.units import counted
 from simflow.workload.flow_file import read_flows
 from simflow.workload.flow_list import checked_flows
 from simflow_native import events
@@ -42,7 +42,7 @@ def run_flows(
     routes = router.route(connect(given.source, given.destination))
     to_itself, count = given.source == given.destination, len(given.source)
     outcome = events.simulate(
-        router.links.gbps * BYTES_PER_US_PER_GBPS,
+        router.links.bytes_per_us,
         Streams(
             routes.first_entry, routes.link, routes.load, np.ones(count), np.full(count, np.inf)
         ),

@@ -6,8 +6,7 @@ import numpy as np
 
 from simflow.collectives.layout import Costs, Layout
 from simflow.engine.solving import finish_times
-from simflow.topology.links import Links, Tier
-from simflow.units import BYTES_PER_US_PER_GBPS
+from simflow.topology.links import Links
 from simflow_native import pipelines
 from simflow_native.distances import offsets
 from simflow_native.jit import Floats, Longs
@@ -20,10 +19,10 @@ class LoadedLayout:
 
     def __init__(self, layout: Layout, links: Links) -> None:
         self.layout = layout
-        self.capacity = links.gbps * BYTES_PER_US_PER_GBPS
+        self.capacity = links.bytes_per_us
         self.link_load = np.bincount(layout.routes.link, layout.routes.load, len(links.gbps))
         """Payload on each link for each byte that a hop sends."""
-        self._is_nvlink = links.tier == Tier.INTRA
+        self._is_nvlink = links.is_intra
         self._solved: dict[tuple[float, float], Floats] = {}
 
     def steady_us_per_byte(self, costs: Costs) -> Floats:

@@ -1,18 +1,10 @@
 """Small conveniences around the event loop."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from simflow_native import events
 from simflow_native.jit import Floats
 from simflow_native.maxmin import Streams
-
-
-def joined_streams(parts: Sequence[Streams]) -> Streams:
-    entry_counts = np.concatenate([np.diff(part.first_entry) for part in parts])
-    columns = (np.concatenate(column) for column in list(zip(*parts, strict=True))[1:])
-    return Streams(np.r_[0, np.cumsum(entry_counts)], *columns)
 
 
 def independent_messages(sizes: Floats, latency_us: Floats) -> events.Messages:

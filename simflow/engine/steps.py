@@ -8,10 +8,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from simflow.collectives.layout import Schedule
 from simflow.engine.settings import OnProgress
-from simflow.engine.solving import joined_streams
 from simflow.engine.streams import Span
 from simflow.engine.transfer import Transfer
 from simflow.errors import InputError
+from simflow.routing.routes import joined
 from simflow.workload.graph import Op
 from simflow_native import events
 from simflow_native.distances import offsets
@@ -54,7 +54,7 @@ def run_as_steps(
         _spell_out(graph, transfer, first_stream[transfer], launches[index], ends[index])
     outcome = events.simulate(
         next((transfer.loaded.capacity for transfer in transfers.values()), np.empty(0)),
-        joined_streams(streams),
+        joined(streams),
         graph.messages(),
         on_progress=lambda done: on_progress("Simulating", done),
     )

@@ -6,7 +6,8 @@ import numpy as np
 
 from simflow.collectives.layout import Schedule
 from simflow.engine.loads import LoadedLayout
-from simflow.engine.solving import finish_times, joined_streams
+from simflow.engine.solving import finish_times
+from simflow.routing.routes import joined
 from simflow_native import pipelines
 from simflow_native.jit import Floats, Longs
 from simflow_native.maxmin import Streams
@@ -69,7 +70,7 @@ class Transfer:
         used = self.loaded.link_load > 0
         if not any(other.loaded.link_load[used].any() for other in others):
             return self.alone_us
-        streams = joined_streams([part._paced_streams() for part in (self, *others)])
+        streams = joined([part._paced_streams() for part in (self, *others)])
         own = len(self._stream_us)
         sizes = np.where(np.arange(len(streams.weight)) < own, self.hop_bytes, np.inf)
         return float(finish_times(self.loaded.capacity, streams, sizes)[:own].max())

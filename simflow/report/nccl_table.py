@@ -7,9 +7,8 @@ from simflow.names import Collective
 from simflow.report.table import printable
 from simflow.report.text import limits_by_size, validated_errors
 from simflow.results.collectives import BenchResult, BenchRow
-from simflow.units import counted
+from simflow.units import BENCH_ELEMENT_BYTES, counted
 
-_ELEMENT_BYTES = 4
 # Each collective's program, reduction and root.
 _COLUMNS = {
     Collective.ALLREDUCE: ("all_reduce_perf", "sum", -1),
@@ -72,7 +71,9 @@ def _rank_lines(result: BenchResult) -> Iterator[str]:
 def _row(result: BenchResult, row: BenchRow) -> str:
     collective = result.collective
     _, reduction, root = _COLUMNS[collective]
-    count = row.bytes // _ELEMENT_BYTES // (result.group_size if collective.splits_buffer else 1)
+    count = (
+        row.bytes // BENCH_ELEMENT_BYTES // (result.group_size if collective.splits_buffer else 1)
+    )
     decimals = 2 if row.time_us < 1e4 else 1 if row.time_us < 1e5 else 0
     figures = (f"{row.time_us:.{decimals}f}", f"{row.algbw_gbs:.2f}", f"{row.busbw_gbs:.2f}")
     # nccl-tests cannot check these two in place, and parsers tell them from the others by that.

@@ -1,6 +1,7 @@
 """Selecting, joining and merging sets of routes."""
 
 from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,6 +9,8 @@ from numpy.typing import NDArray
 from simflow_native.connections import Routes
 from simflow_native.distances import offsets
 from simflow_native.jit import Longs
+
+Table = TypeVar("Table", bound=NamedTuple)
 
 
 def ranges(first: NDArray[np.integer], count: NDArray[np.integer]) -> Longs:
@@ -23,10 +26,11 @@ def routes_at(routes: Routes, indices: NDArray[np.integer]) -> Routes:
     return Routes(first_entry, routes.link[entries], routes.load[entries], routes.latency[indices])
 
 
-def joined_routes(parts: Sequence[Routes]) -> Routes:
-    count = np.concatenate([np.diff(part.first_entry) for part in parts])
-    columns = (np.concatenate(column) for column in list(zip(*parts, strict=True))[1:])
-    return Routes(np.r_[0, np.cumsum(count)], *columns)
+def joined(parts: Sequence[Table]) -> Table:
+    """Routes or streams one after another: any named tuple that starts with `first_entry`."""
+    first_entries, *columns = zip(*parts, strict=True)
+    count = np.concatenate([np.diff(first_entry) for first_entry in first_entries])
+    return parts[0]._make([np.r_[0, np.cumsum(count)], *map(np.concatenate, columns)])
 
 
 def merged_routes(routes: Routes, owner: Longs, owners: int) -> Routes:

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from simflow.names import Intra
 from simflow.topology.fabric import Fabric, NodeKind
+from simflow.units import BYTES_PER_US_PER_GBPS
 
 
 class Tier(IntEnum):
@@ -36,6 +38,14 @@ class Links:
     @property
     def tail(self) -> NDArray[np.int32]:
         return self.head.reshape(-1, 2)[:, ::-1].ravel()
+
+    @cached_property
+    def bytes_per_us(self) -> NDArray[np.float64]:
+        return self.gbps * BYTES_PER_US_PER_GBPS
+
+    @cached_property
+    def is_intra(self) -> NDArray[np.bool_]:
+        return np.equal(self.tier, Tier.INTRA)
 
 
 def links_of(fabric: Fabric) -> Links:

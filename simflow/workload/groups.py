@@ -30,7 +30,7 @@ class ParallelLayout:
         if self.dp % self.ep:
             raise InputError(
                 f"EP = {self.ep} does not divide DP = {self.gpus} / {replica} = {self.dp}",
-                f"Use an EP of {_nearest_divisors(self.dp, self.ep)}",
+                f"Use an EP of {nearest_divisors(self.dp, self.ep)}",
             )
 
     @property
@@ -45,7 +45,7 @@ class ParallelLayout:
         return np.moveaxis(ranks, axis, -1).reshape(-1, ranks.shape[axis]).copy()
 
 
-def _nearest_divisors(number: int, wanted: int) -> str:
+def nearest_divisors(number: int, wanted: int) -> str:
     divisors = np.flatnonzero(number % np.arange(1, number + 1) == 0) + 1
     nearest = [*divisors[divisors < wanted][-1:], *divisors[divisors > wanted][:1]]
     return " or ".join(str(divisor) for divisor in nearest)

@@ -6,6 +6,7 @@ from simflow.errors import InputError
 from simflow.names import Collective, Group
 from simflow.topology.fabric import MAX_GPUS
 from simflow.units import parse_size, size_ladder
+from simflow.workload.groups import nearest_divisors
 from simflow.workload.trace import Communication, Layer, LayerPhase, Workload
 
 DEFAULT_SIZES_BYTES = tuple(size_ladder("1MiB", "1GiB", 4))
@@ -63,12 +64,10 @@ def _check_layout(tp: int, dp: int, ep: int) -> None:
             "Lower --tp or --dp",
         )
     if dp % ep:
-        divisors = [count for count in range(1, dp + 1) if dp % count == 0]
-        eps = [d for d in divisors if d < ep][-1:] + [d for d in divisors if d > ep][:1]
         dps = [n for n in (dp - dp % ep, dp - dp % ep + ep) if 0 < n * tp <= MAX_GPUS]
         other_dp = f", or --dp {' or '.join(map(str, dps))}" if dps else ""
         raise InputError(
-            f"ep {ep} does not divide dp {dp}", f"Use --ep {' or '.join(map(str, eps))}{other_dp}"
+            f"ep {ep} does not divide dp {dp}", f"Use --ep {nearest_divisors(dp, ep)}{other_dp}"
         )
 
 
