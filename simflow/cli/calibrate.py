@@ -7,9 +7,9 @@ from typing import Annotated
 from typer import Option
 
 import simflow
+from simflow.cli.fabric_flags import FabricFlags
 from simflow.cli.options import (
     CollectiveName,
-    FabricFlags,
     Json,
     LibraryFlags,
     Logs,

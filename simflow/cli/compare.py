@@ -6,9 +6,9 @@ from typing import Annotated
 from typer import Exit, Option
 
 import simflow
+from simflow.cli.fabric_flags import FabricFlags
 from simflow.cli.options import (
     CollectiveName,
-    FabricFlags,
     HtmlFile,
     Json,
     LibraryFlags,

@@ -6,16 +6,13 @@ import sys
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, is_dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, cast
+from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
 import simflow
 from simflow.cli.output import discard_stdout
 from simflow.errors import FieldError, InputError, quoted
-
-if TYPE_CHECKING:
-    from simflow.topology.options import FabricOptions
 
 _BROKEN_PIPE_EXIT = 141  # As a shell reports it; typer would use 1, which is for failed checks.
 
@@ -40,85 +37,17 @@ MatrixFile = Annotated[
 ]
 
 
-def _option(metavar: str, text: str, *names: str) -> Any:
+def option(metavar: str, text: str, *names: str) -> Any:
     return Option(*names, metavar=metavar, help=text, show_default=False)
 
 
 @dataclass(frozen=True)
-class FabricFlags:
-    topo: Annotated[Path | None, _option("FILE", "A SimAI topology file, instead of --gpus.")] = (
-        None
-    )
-    gpus: Annotated[int | None, _option("N", "GPUs in the fabric.")] = None
-    gpu_type: Annotated[
-        str | None,
-        _option(
-            "TYPE",
-            "A100, A100-40, A800, H100 (default), H200, H800, H20, GH200, B200, GB200, GB300, 910B "
-            "or a TOML file. Its usual server gives the defaults below.",
-        ),
-    ] = None
-    gpus_per_server: Annotated[int | None, _option("N", "GPUs in a server.")] = None
-    nics_per_server: Annotated[int | None, _option("N", "NICs in a server.")] = None
-    nic: Annotated[str | None, _option("SPEED", "A NIC's line rate: 400Gbps, 50GB/s.")] = None
-    nic_kind: Annotated[str | None, _option("KIND", "ib, roce, efa, slingshot or tcpx.")] = None
-    nvlink: Annotated[
-        str | None, _option("SPEED", "What a GPU's kernels can send inside the server.")
-    ] = None
-    intra: Annotated[str | None, _option("KIND", "In a server: switch, mesh or pcie.")] = None
-    nvlink_domain: Annotated[int | None, _option("N", "GPUs that share NVLink.")] = None
-    switch_ports: Annotated[int | None, _option("N", "Ports of a switch (128).")] = None
-    oversubscription: Annotated[
-        float | None, _option("R", "A leaf's bandwidth down over its bandwidth up (1).")
-    ] = None
-    family: Annotated[str | None, _option("NAME", "rail (default) or non-rail.")] = None
-
-    @property
-    def options(self) -> "FabricOptions":
-        """Those given, other than --topo and --gpus."""
-        given = {name: value for name, value in asdict(self).items() if value is not None}
-        return cast("FabricOptions", {k: v for k, v in given.items() if k not in ("topo", "gpus")})
-
-    @property
-    def inputs(self) -> list[Path]:
-        """The files that these options may name."""
-        from simflow.topology.sidecar import sidecar_path
-
-        files = [self.topo, Path(sidecar_path(self.topo))] if self.topo else []
-        return [*files, Path(self.gpu_type)] if self.gpu_type else files
-
-    def from_file(self) -> "simflow.Fabric | None":
-        if self.topo is None:
-            return None
-        if self.options:
-            flags = ", ".join(_flag(name) for name in self.options)
-            raise InputError(
-                f"--topo describes the whole fabric, so {flags} cannot apply", "Drop one"
-            )
-        return simflow.read_topology(self.topo)
-
-    def fabric(self) -> "simflow.Fabric":
-        fabric = self.from_file()
-        if fabric is None:
-            return simflow.build_fabric(self.required_gpus(), **self.options)
-        if self.gpus not in (None, fabric.gpus):
-            cause = f"the file has {fabric.gpus} GPUs, but --gpus is {self.gpus}"
-            raise InputError(cause, "Drop --gpus", self.topo)
-        return fabric
-
-    def required_gpus(self) -> int:
-        if self.gpus is None:
-            raise InputError("no fabric was given", "Give --gpus N, or --topo FILE")
-        return self.gpus
-
-
-@dataclass(frozen=True)
 class SimulationFlags:
-    routing: Annotated[str | None, _option("NAME", "ecmp (default) or adaptive.")] = None
-    seed: Annotated[int | None, _option("N", "Seed of the ECMP hash (0).")] = None
-    profile: Annotated[str | None, _option("NAME", "nccl (default) or a TOML file.")] = None
+    routing: Annotated[str | None, option("NAME", "ecmp (default) or adaptive.")] = None
+    seed: Annotated[int | None, option("N", "Seed of the ECMP hash (0).")] = None
+    profile: Annotated[str | None, option("NAME", "nccl (default) or a TOML file.")] = None
     engine: Annotated[
-        str | None, _option("NAME", "streams (default), or steps: slower, message by message.")
+        str | None, option("NAME", "streams (default), or steps: slower, message by message.")
     ] = None
 
     def settings(self, library: "LibraryFlags | None" = None) -> "simflow.Settings":
@@ -132,14 +61,14 @@ class SimulationFlags:
 class LibraryFlags:
     algo: Annotated[
         str | None,
-        _option("NAME", "Force ring, tree, nvls, nvls-tree, pat, collnet-chain or collnet-direct."),
+        option("NAME", "Force ring, tree, nvls, nvls-tree, pat, collnet-chain or collnet-direct."),
     ] = None
-    proto: Annotated[str | None, _option("NAME", "Force ll, ll128 or simple.")] = None
+    proto: Annotated[str | None, option("NAME", "Force ll, ll128 or simple.")] = None
     nccl: Annotated[
-        list[str] | None, _option("NAME=VALUE", "An NCCL_* variable, as if set. May repeat.")
+        list[str] | None, option("NAME=VALUE", "An NCCL_* variable, as if set. May repeat.")
     ] = None
     gpus_per_thread: Annotated[
-        int | None, _option("G", "GPUs that one thread launches on.", "-g", "--gpus-per-thread")
+        int | None, option("G", "GPUs that one thread launches on.", "-g", "--gpus-per-thread")
     ] = None
 
     def values(self) -> dict[str, Any]:
@@ -152,12 +81,12 @@ class LibraryFlags:
 @dataclass(frozen=True)
 class SizeFlags:
     size: Annotated[
-        list[str] | None, _option("SIZE", "A buffer size: 1024, 64K, 16M, 1G. May repeat.")
+        list[str] | None, option("SIZE", "A buffer size: 1024, 64K, 16M, 1G. May repeat.")
     ] = None
-    minbytes: Annotated[str | None, _option("SIZE", "First size.", "-b", "--minbytes")] = None
-    maxbytes: Annotated[str | None, _option("SIZE", "Last size.", "-e", "--maxbytes")] = None
+    minbytes: Annotated[str | None, option("SIZE", "First size.", "-b", "--minbytes")] = None
+    maxbytes: Annotated[str | None, option("SIZE", "Last size.", "-e", "--maxbytes")] = None
     stepfactor: Annotated[
-        float | None, _option("F", "Factor between sizes (2).", "-f", "--stepfactor")
+        float | None, option("F", "Factor between sizes (2).", "-f", "--stepfactor")
     ] = None
 
     @property
@@ -199,7 +128,7 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
         except InputError as error:
             if not isinstance(error, FieldError) or error.key not in flat:
                 raise
-            cause = _flag(error.key) + error.cause.removeprefix(error.key)
+            cause = flag(error.key) + error.cause.removeprefix(error.key)
             raise InputError(cause, error.fix) from None
 
     keywords = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in flat.values()]
@@ -208,5 +137,5 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
     return call
 
 
-def _flag(name: str) -> str:
+def flag(name: str) -> str:
     return "--" + name.replace("_", "-")

@@ -6,8 +6,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 import simflow
+from simflow.cli.fabric_flags import FabricFlags
 from simflow.cli.options import (
-    FabricFlags,
     FlowsFile,
     HtmlFile,
     Json,

@@ -8,7 +8,8 @@ from typing import Annotated
 from typer import Option
 
 import simflow
-from simflow.cli.options import FabricFlags, Json
+from simflow.cli.fabric_flags import FabricFlags
+from simflow.cli.options import Json
 from simflow.cli.output import say, show
 from simflow.files import atomic_write, check_outputs
 

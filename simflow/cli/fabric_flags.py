@@ -1,0 +1,78 @@
+"""The options that describe a fabric."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, cast
+
+import simflow
+from simflow.cli.options import flag, option
+from simflow.errors import InputError
+
+if TYPE_CHECKING:
+    from simflow.topology.options import FabricOptions
+
+
+@dataclass(frozen=True)
+class FabricFlags:
+    topo: Annotated[Path | None, option("FILE", "A SimAI topology file, instead of --gpus.")] = None
+    gpus: Annotated[int | None, option("N", "GPUs in the fabric.")] = None
+    gpu_type: Annotated[
+        str | None,
+        option(
+            "TYPE",
+            "A100, A100-40, A800, H100 (default), H200, H800, H20, GH200, B200, GB200, GB300, 910B "
+            "or a TOML file. Its usual server gives the defaults below.",
+        ),
+    ] = None
+    gpus_per_server: Annotated[int | None, option("N", "GPUs in a server.")] = None
+    nics_per_server: Annotated[int | None, option("N", "NICs in a server.")] = None
+    nic: Annotated[str | None, option("SPEED", "A NIC's line rate: 400Gbps, 50GB/s.")] = None
+    nic_kind: Annotated[str | None, option("KIND", "ib, roce, efa, slingshot or tcpx.")] = None
+    nvlink: Annotated[
+        str | None, option("SPEED", "What a GPU's kernels can send inside the server.")
+    ] = None
+    intra: Annotated[str | None, option("KIND", "In a server: switch, mesh or pcie.")] = None
+    nvlink_domain: Annotated[int | None, option("N", "GPUs that share NVLink.")] = None
+    switch_ports: Annotated[int | None, option("N", "Ports of a switch (128).")] = None
+    oversubscription: Annotated[
+        float | None, option("R", "A leaf's bandwidth down over its bandwidth up (1).")
+    ] = None
+    family: Annotated[str | None, option("NAME", "rail (default) or non-rail.")] = None
+
+    @property
+    def options(self) -> "FabricOptions":
+        """Those given, other than --topo and --gpus."""
+        given = {name: value for name, value in asdict(self).items() if value is not None}
+        return cast("FabricOptions", {k: v for k, v in given.items() if k not in ("topo", "gpus")})
+
+    @property
+    def inputs(self) -> list[Path]:
+        """The files that these options may name."""
+        from simflow.topology.sidecar import sidecar_path
+
+        files = [self.topo, Path(sidecar_path(self.topo))] if self.topo else []
+        return [*files, Path(self.gpu_type)] if self.gpu_type else files
+
+    def from_file(self) -> "simflow.Fabric | None":
+        if self.topo is None:
+            return None
+        if self.options:
+            flags = ", ".join(flag(name) for name in self.options)
+            raise InputError(
+                f"--topo describes the whole fabric, so {flags} cannot apply", "Drop one"
+            )
+        return simflow.read_topology(self.topo)
+
+    def fabric(self) -> "simflow.Fabric":
+        fabric = self.from_file()
+        if fabric is None:
+            return simflow.build_fabric(self.required_gpus(), **self.options)
+        if self.gpus not in (None, fabric.gpus):
+            cause = f"the file has {fabric.gpus} GPUs, but --gpus is {self.gpus}"
+            raise InputError(cause, "Drop --gpus", self.topo)
+        return fabric
+
+    def required_gpus(self) -> int:
+        if self.gpus is None:
+            raise InputError("no fabric was given", "Give --gpus N, or --topo FILE")
+        return self.gpus
