@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import sys
+from types import ModuleType
 from typing import Annotated
 
 import typer
@@ -13,6 +14,7 @@ from simflow import __version__
 from simflow.cli import bench, calibrate, compare, flows, run, topo, workload
 from simflow.cli.options import command
 from simflow.cli.output import discard_stdout, say
+from simflow.cli.simai import topo as simai_topo
 from simflow.errors import InputError
 
 app = typer.Typer(
@@ -23,9 +25,23 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="\b\nExample:\n  simflow bench allreduce --gpus 64 --gpu-type H100",
 )
-for module in (topo, workload, run, bench, compare, calibrate, flows):
-    name = module.__name__.rpartition(".")[2]
-    app.command(name, epilog=f"\b\nExample:\n  {module.EXAMPLE}")(command(module.main))
+simai = typer.Typer(
+    help="Stand in for SimAI's programs, with their flags, variables and files.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    epilog=f"\b\nExample:\n  {simai_topo.EXAMPLE}",
+)
+
+
+def _add_commands(group: typer.Typer, *modules: ModuleType) -> None:
+    for module in modules:
+        name = module.__name__.rpartition(".")[2]
+        group.command(name, epilog=f"\b\nExample:\n  {module.EXAMPLE}")(command(module.main))
+
+
+_add_commands(app, topo, workload, run, bench, compare, calibrate, flows)
+_add_commands(simai, simai_topo)
+app.add_typer(simai, name="simai")
 
 
 def _print_version(asked: bool) -> None:

@@ -1,0 +1,1 @@
+"""`simflow simai`: one module for each of SimAI's programs."""
