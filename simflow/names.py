@@ -69,6 +69,7 @@ class Group(Name):
     DP = "dp"
     EP = "ep"
     DP_EP = "dp-ep"
+    PP = "pp"
 
 
 class Phase(Name):

@@ -11,6 +11,7 @@ import simflow
 from simflow.cli.options import Json, SizeFlags
 from simflow.cli.output import say
 from simflow.files import check_outputs
+from simflow.workload.trace import ROW_GROUPS
 
 EXAMPLE = "simflow workload --dp 2048 allreduce"
 _FIRST_SIZE, _LAST_SIZE = 1 << 20, 1 << 30
@@ -27,7 +28,7 @@ def main(
     ep: Annotated[int, Option(metavar="N", help="Expert-parallel ranks, out of the DP ones.")] = 1,
     group: Annotated[
         str | None,
-        Option(metavar="KIND", help="Who runs it: tp, dp, ep or dp-ep. With --dp, it is dp."),
+        Option(metavar="KIND", help=f"Who runs it: {', '.join(ROW_GROUPS)}. With --dp, it is dp."),
     ] = None,
     output: Annotated[
         Path | None, Option("-o", "--output", metavar="FILE", help="Where to write.")

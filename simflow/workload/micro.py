@@ -7,7 +7,7 @@ from simflow.names import Collective, Group
 from simflow.topology.fabric import MAX_GPUS
 from simflow.units import parse_size, size_ladder
 from simflow.workload.groups import nearest_divisors
-from simflow.workload.trace import Communication, Layer, LayerPhase, Workload
+from simflow.workload.trace import Communication, Layer, LayerPhase, Workload, parse_row_group
 
 DEFAULT_SIZES_BYTES = tuple(size_ladder("1MiB", "1GiB", 4))
 
@@ -35,7 +35,7 @@ def collective_workload(
     `sizes` are bytes or text such as `16MiB`, and default to 1 MiB to 1 GiB in steps of 4.
     """
     kind = Collective.parse(collective)
-    chosen = _default_group(dp, ep) if group is None else Group.parse(group)
+    chosen = _default_group(dp, ep) if group is None else parse_row_group(group)
     dp = ep if dp is None else dp
     _check_layout(tp, dp, ep)
     # A lone "16M" is a sequence too, of characters.

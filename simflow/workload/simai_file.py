@@ -18,7 +18,13 @@ from simflow.topology.simai_text import (
     resembles_workload_header,
 )
 from simflow.units import counted
-from simflow.workload.simai_header import HEADER_FORM, format_header, parse_header, starts_with_kind
+from simflow.workload.simai_header import (
+    HEADER_FORM,
+    check_checkpoints,
+    format_header,
+    parse_header,
+    starts_with_kind,
+)
 from simflow.workload.simai_rows import (
     format_row,
     has_unused_size,
@@ -43,9 +49,12 @@ def read_workload(path: StrPath) -> Workload:
         with located(path, header_line.number):
             workload = parse_header(header_line)
         layers, row_warnings = _read_rows(lines, count_line)
-    return dataclasses.replace(
+    workload = dataclasses.replace(
         workload, layers=layers, path=str(path), warnings=workload.warnings + row_warnings
     )
+    with located(path, header_line.number):
+        check_checkpoints(workload)
+    return workload
 
 
 def _is_count(line: Line) -> bool:
@@ -140,6 +149,8 @@ def write_workload(workload: Workload, path: StrPath) -> tuple[str, ...]:
     if not 1 <= len(workload.layers) <= MAX_ROWS:
         cause = f"a workload file holds from 1 to {MAX_ROWS:,} rows, not {len(workload.layers):,}"
         raise InputError(cause, path=path)
+    with located(path):
+        check_checkpoints(workload)
     with atomic_write(path) as file:
         file.write(f"{format_header(workload)}\n{len(workload.layers)}\n")
         file.writelines(f"{format_row(layer)}\n" for layer in workload.layers)

@@ -9,7 +9,7 @@ from simflow.errors import InputError, quoted
 from simflow.names import folded
 from simflow.topology.fabric import MAX_GPUS
 from simflow.topology.simai_text import Line, is_number, parse_whole
-from simflow.units import MAX_SIZE_BYTES
+from simflow.units import MAX_SIZE_BYTES, counted
 from simflow.workload.trace import Workload
 
 USUAL_KIND = "HYBRID_TRANSFORMER_FWD_IN_BCKWD"
@@ -59,11 +59,6 @@ def parse_header(line: Line) -> Workload:
         warnings.append(
             f"The schedule of workload kind {kind} is not modelled. The rows run as in "
             f"{USUAL_KIND}, with every column used, so times may differ from SimAI's."
-        )
-    if any(values.get(key) for key in _LIST_KEYS):
-        warnings.append(
-            "The workload has checkpoints, but recomputation is not modelled. To count it, add "
-            "the forward time of those rows to their input-gradient time."
         )
     single = {key: numbers[0] for key, numbers in values.items() if key not in _LIST_KEYS}
     return Workload(
@@ -134,6 +129,19 @@ def _parse_list(key: str, fields: list[str]) -> tuple[int, ...]:
             f"Give a count and then that many row indices, like {key}: 2 0 4",
         )
     return tuple(rows)
+
+
+def check_checkpoints(workload: Workload) -> None:
+    """Refuse a checkpoint index that names no row."""
+    rows = len(workload.layers)
+    lists = (workload.checkpoints, workload.checkpoint_initiates)
+    for key, indices in zip(_LIST_KEYS, lists, strict=True):
+        for index in indices:
+            if not 0 <= index < rows:
+                raise InputError(
+                    f"{key} names row {index}, but the workload has {counted(rows, 'row')}",
+                    f"Rows count from 0, so the last is {rows - 1}",
+                )
 
 
 def _unknown_key_warning(word: str) -> str:

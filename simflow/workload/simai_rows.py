@@ -8,7 +8,7 @@ from simflow.errors import InputError, quoted
 from simflow.names import Collective, Group, Phase, folded
 from simflow.topology.simai_text import Line, is_number, parse_whole
 from simflow.units import MAX_SIZE_BYTES, counted
-from simflow.workload.trace import Communication, Layer, LayerPhase
+from simflow.workload.trace import ROW_GROUPS, Communication, Layer, LayerPhase
 
 MAX_TIME_NS = 10**15
 _COLUMNS = 12
@@ -33,7 +33,7 @@ def _token(collective: Collective, suffix: Group | None) -> str:
 _TOKENS = {
     folded(_token(collective, suffix)): (collective, suffix)
     for collective in Collective
-    for suffix in (None, *Group)
+    for suffix in (None, *ROW_GROUPS)
 }
 
 

@@ -2,7 +2,27 @@
 
 from dataclasses import dataclass, field
 
-from simflow.names import Collective, Group, Phase
+from simflow.errors import InputError
+from simflow.names import Collective, Group, Phase, folded, unknown_name
+
+ROW_GROUPS = (Group.TP, Group.DP, Group.EP, Group.DP_EP)
+"""The groups that a row can name. Pipeline sends follow from the header instead."""
+
+
+def parse_row_group(name: str) -> Group:
+    for group in ROW_GROUPS:
+        if folded(group) == folded(str(name)):
+            return group
+    raise _not_a_row_group(name)
+
+
+def _not_a_row_group(name: str) -> InputError:
+    if folded(str(name)) != Group.PP:
+        return unknown_name("group", name, ROW_GROUPS)
+    return InputError(
+        "a row cannot run on the pp group, whose sends come from the header's pp and pp_comm",
+        f"Choose from {', '.join(ROW_GROUPS)}",
+    )
 
 
 @dataclass(frozen=True)
@@ -19,6 +39,10 @@ class Communication:
 class LayerPhase:
     compute_ns: int = 0
     communication: Communication | None = None
+
+    def __post_init__(self) -> None:
+        if self.communication is not None and self.communication.group not in ROW_GROUPS:
+            raise _not_a_row_group(self.communication.group)
 
 
 @dataclass(frozen=True)
@@ -61,7 +85,9 @@ class Workload:
     pipeline_send_bytes: int = 0
     """The header's `pp_comm`."""
     checkpoints: tuple[int, ...] = ()
+    """Rows, counted from 0, at which recomputation starts."""
     checkpoint_initiates: tuple[int, ...] = ()
+    """Rows, counted from 0, whose backward pass needs a recomputation first."""
     path: str | None = field(default=None, compare=False)
     """The file that it was read from, for messages."""
     warnings: tuple[str, ...] = field(default=(), compare=False)

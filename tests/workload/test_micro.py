@@ -77,7 +77,8 @@ def test_warnings(options, words):
         ({"tp": 2, "dp": 1 << 20}, "2,097,152 GPUs, over the limit of 1,048,576"),
         ({"dp": 8, "ep": 3}, "ep 3 does not divide dp 8. Use --ep 2 or 4, or --dp 6 or 9."),
         ({"dp": 2, "ep": 8}, "Use --ep 2, or --dp 8."),
-        ({"group": "pp"}, "unknown group 'pp'"),
+        ({"group": "pp"}, "cannot run on the pp group"),
+        ({"group": "cluster"}, "unknown group 'cluster'. Choose from tp, dp, ep, dp-ep."),
         ({"sizes": ["big"]}, "'big' is not a size"),
     ],
 )

@@ -8,7 +8,7 @@ from simflow.errors import InputError
 from simflow.names import Collective, Group
 from simflow.units import MAX_SIZE_BYTES
 from simflow.workload.simai_file import read_workload, write_workload
-from simflow.workload.trace import Communication, Layer, LayerPhase, Workload
+from simflow.workload.trace import ROW_GROUPS, Communication, Layer, LayerPhase, Workload
 
 KIND = "HYBRID_TRANSFORMER_FWD_IN_BCKWD"
 HEADER = (
@@ -130,11 +130,16 @@ def test_what_is_ignored_gets_a_warning(read, old, new, words):
     assert words in warning
 
 
-def test_checkpoints_are_kept_with_a_warning(read):
+def test_checkpoints_are_kept(read):
     lists = "checkpoints: 2 0 1 checkpoint_initiates: 1 1"
     workload = read(CLEAN.replace("checkpoints: 0 checkpoint_initiates: 0", lists))
     assert (workload.checkpoints, workload.checkpoint_initiates) == ((0, 1), (1,))
-    assert "recomputation is not modelled" in workload.warnings[0]
+    assert workload.warnings == ()
+
+
+def test_a_row_cannot_name_the_pipeline_group():
+    with pytest.raises(InputError, match="cannot run on the pp group"):
+        phase(0, "sendrecv", "pp", 8)
 
 
 @pytest.mark.parametrize(
@@ -157,6 +162,9 @@ def test_checkpoints_are_kept_with_a_warning(read):
         (": 4096", ":", 1, "pp_comm has no value"),
         (": 4096", ": -0.5", 1, "'-0.5'"),
         ("checkpoints: 0", "checkpoints: 2 0", 1, "2 declared and 1 found"),
+        ("checkpoints: 0", "checkpoints: 1 2", 1, "checkpoints names row 2"),
+        ("initiates: 0", "initiates: 2 0 7", 1, "checkpoint_initiates names row 7"),
+        ("ALLTOALL_EP", "SENDRECV_PP", 4, "unknown fwd collective 'SENDRECV_PP'"),
         ("\t100\n", "\n", 3, "11 columns where 12 are needed"),
         ("\t100\n", "\n100\t", 3, "11 columns"),
         ("\t100\n", "\t100\t", 3, "24 columns"),
@@ -225,20 +233,19 @@ def test_an_empty_workload_is_not_written(tmp_path):
 
 counts, sizes, times = st.integers(1, 1 << 20), st.integers(0, 1 << 50), st.integers(0, 10**15)
 communications = st.builds(
-    Communication, st.sampled_from(Collective), st.sampled_from(Group), sizes
+    Communication, st.sampled_from(Collective), st.sampled_from(ROW_GROUPS), sizes
 )
 phases = st.builds(LayerPhase, times, st.none() | communications)
 layers = st.builds(Layer, st.text("az09_-.`é", min_size=1), phases, phases, phases, times)
-indices = st.lists(st.integers(0, 99), max_size=3).map(tuple)
-workloads = st.builds(
-    Workload,
-    st.lists(layers, min_size=1, max_size=3).map(tuple),
-    st.none() | counts,
-    *[counts] * 5,
-    sizes,
-    indices,
-    indices,
-)
+
+
+def workloads_of(rows):
+    indices = st.lists(st.integers(0, len(rows) - 1), max_size=3).map(tuple)
+    layout = (st.none() | counts, *[counts] * 5)
+    return st.builds(Workload, st.just(tuple(rows)), *layout, sizes, indices, indices)
+
+
+workloads = st.lists(layers, min_size=1, max_size=3).flatmap(workloads_of)
 
 
 @settings(QUICK, max_examples=60)
