@@ -101,6 +101,14 @@ class Family(Name):
     NON_RAIL = "non-rail"
 
 
+class Template(Name):
+    """The networks that SimAI's generator knows by name."""
+
+    SPECTRUM_X = "Spectrum-X"
+    ALIBABA_HPN = "AlibabaHPN"
+    DCN_PLUS = "DCN+"
+
+
 class Routing(Name):
     ECMP = "ecmp"
     ADAPTIVE = "adaptive"
