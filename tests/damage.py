@@ -1,0 +1,23 @@
+"""Seeded damage to a file, for the property tests of readers."""
+
+from hypothesis import settings
+from hypothesis import strategies as st
+
+QUICK = settings(derandomize=True, deadline=None, max_examples=60, database=None)
+
+_PIECES = [
+    *"\n\t ,;|#\"'=:.-[]{}\\0²٣",
+    *("nan", "inf", "-1", "1e999", "1e-999", "null", "true", "9" * 30, "9" * 5000, "[" * 2000),
+]
+_INSERTIONS = st.sampled_from([piece.encode() for piece in _PIECES]) | st.binary(max_size=3)
+
+
+@st.composite
+def damaged(draw, text):
+    """The bytes of `text`, with a few stretches cut, replaced or repeated."""
+    data = text.encode()
+    for _ in range(draw(st.integers(1, 3))):
+        start = draw(st.integers(0, len(data)))
+        end = start + draw(st.sampled_from([0, 1, 4, 40, len(data)]))
+        data = data[:start] + draw(_INSERTIONS | st.just(2 * data[start:end])) + data[end:]
+    return data
