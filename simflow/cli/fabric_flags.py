@@ -4,6 +4,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, cast
 
+from typer import Option
+
 import simflow
 from simflow.cli.options import flag, option
 from simflow.errors import InputError
@@ -38,6 +40,17 @@ class FabricFlags:
         float | None, option("R", "A leaf's bandwidth down over its bandwidth up (1).")
     ] = None
     family: Annotated[str | None, option("NAME", "rail (default) or non-rail.")] = None
+    dual_tor: Annotated[
+        bool | None,
+        Option("--dual-tor", help="Cable each NIC to two leaves; --nic is then a port's speed."),
+    ] = None
+    dual_plane: Annotated[
+        bool | None,
+        Option("--dual-plane", help="As --dual-tor, with separate spines for each set of leaves."),
+    ] = None
+    template: Annotated[
+        str | None, option("NAME", "One of SimAI's networks: Spectrum-X, AlibabaHPN or DCN+.")
+    ] = None
 
     @property
     def options(self) -> "FabricOptions":
@@ -73,6 +86,10 @@ class FabricFlags:
         return fabric
 
     def required_gpus(self) -> int:
-        if self.gpus is None:
+        from simflow.topology.options import usual_gpus
+
+        if self.gpus is not None:
+            return self.gpus
+        if self.template is None:
             raise InputError("no fabric was given", "Give --gpus N, or --topo FILE")
-        return self.gpus
+        return usual_gpus(self.template)

@@ -30,13 +30,13 @@ def main(
     """Write a fabric as a SimAI topology file, or check one given with --topo."""
     from simflow.report.text import fabric_text
     from simflow.topology.export import write_graphml
-    from simflow.topology.generate import simai_file_name
+    from simflow.topology.generate import usual_file_name
     from simflow.topology.options import design_of
     from simflow.topology.sidecar import sidecar_path
 
     if output is None and fabric_flags.topo is None:
         design = design_of(fabric_flags.required_gpus(), fabric_flags.options)
-        output = Path(simai_file_name(design))
+        output = Path(usual_file_name(design))
     check_outputs([output, output and sidecar_path(output), graphml], fabric_flags.inputs)
     fabric = fabric_flags.fabric()
     path = str(output or fabric_flags.topo)

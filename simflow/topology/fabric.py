@@ -1,5 +1,6 @@
 """A cluster's GPUs, switches and cables, as arrays."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -32,6 +33,15 @@ class Cables:
 
     def __len__(self) -> int:
         return len(self.ends)
+
+    @staticmethod
+    def concatenate(parts: Sequence["Cables"]) -> "Cables":
+        return Cables(
+            ends=np.concatenate([part.ends for part in parts]),
+            gbps=np.concatenate([part.gbps for part in parts]),
+            latency_us=np.concatenate([part.latency_us for part in parts]),
+            error_rate=np.concatenate([part.error_rate for part in parts]),
+        )
 
 
 @dataclass(frozen=True, eq=False)

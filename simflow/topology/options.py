@@ -15,8 +15,9 @@ from simflow.hardware.gpus import (
     load_gpu_type,
 )
 from simflow.hardware.validation import Record, SpeedGbps
-from simflow.names import Family, Intra, NicKind
+from simflow.names import Family, Intra, NicKind, Template
 from simflow.topology.fabric import MAX_GPUS
+from simflow.topology.shape import Shape, sizing_of, template_shape
 from simflow.units import counted
 
 USUAL_SWITCH_PORTS = 128
@@ -39,6 +40,9 @@ class FabricOptions(TypedDict, total=False):
     switch_ports: int | None
     oversubscription: float | None
     family: str | None
+    dual_tor: bool | None
+    dual_plane: bool | None
+    template: str | None
 
 
 class _Given(Record):
@@ -51,8 +55,11 @@ class _Given(Record):
     intra: Intra | None = None
     nvlink_domain: int | None = Field(default=None, ge=1, le=MAX_GPUS)
     switch_ports: int | None = Field(default=None, ge=2, le=MAX_GPUS)
-    oversubscription: float = Field(default=1.0, ge=1, le=MAX_GPUS)
-    family: Family = Family.RAIL
+    oversubscription: float | None = Field(default=None, ge=1, le=MAX_GPUS)
+    family: Family | None = None
+    dual_tor: bool = False
+    dual_plane: bool = False
+    template: Template | None = None
 
 
 @dataclass(frozen=True)
@@ -64,6 +71,7 @@ class Design:
     gpus_per_server: int
     nics_per_server: int
     nic_gbps: float
+    """Of one port, where a NIC has two."""
     nic_kind: NicKind
     intra: Intra
     intra_link_gbps: float
@@ -72,8 +80,13 @@ class Design:
     switch_ports: int
     ports_may_grow: bool
     """Whether larger switches may be used where two tiers of these are not enough."""
-    oversubscription: float
-    family: Family
+    oversubscription: float | None
+    """None leaves it to the template, and is otherwise 1."""
+    shape: Shape
+
+    @property
+    def family(self) -> Family:
+        return self.shape.family
 
     @property
     def servers(self) -> int:
@@ -96,12 +109,14 @@ def design_of(gpus: int, options: FabricOptions, fill_servers: bool = False) -> 
     intra = given.intra or gpu.intra
     gbps = given.nvlink or (gpu.pcie if intra is Intra.PCIE else gpu.nvlink)
     usual_nics = max(1, gpu.nics_per_server * gpus_per_server // gpu.gpus_per_server)
+    shape = _shape(given)
+    usual_nic_gbps = sizing_of(shape).nic_gbps if shape.template else gpu.nic / shape.leaf_sets
     return Design(
         gpus=whole_servers,
         gpu_type=gpu,
         gpus_per_server=gpus_per_server,
         nics_per_server=given.nics_per_server or usual_nics,
-        nic_gbps=given.nic or gpu.nic,
+        nic_gbps=given.nic or usual_nic_gbps,
         nic_kind=given.nic_kind or gpu.nic_kind,
         intra=intra,
         # A mesh is wired for the whole server, however few of its GPUs take part.
@@ -110,8 +125,33 @@ def design_of(gpus: int, options: FabricOptions, fill_servers: bool = False) -> 
         switch_ports=given.switch_ports or USUAL_SWITCH_PORTS,
         ports_may_grow=given.switch_ports is None,
         oversubscription=given.oversubscription,
-        family=given.family,
+        shape=shape,
     )
+
+
+def usual_gpus(template: str) -> int:
+    """The size of a template's cluster, where none is given."""
+    return sizing_of(template_shape(Template.parse(template), False, False)).gpus
+
+
+def _shape(given: _Given) -> Shape:
+    dual_tor = given.dual_tor or given.dual_plane
+    if given.template is None:
+        return Shape(given.family or Family.RAIL, dual_tor, given.dual_plane)
+    shape = template_shape(given.template, dual_tor, given.dual_plane)
+    conflicts = {
+        "--family": given.family not in (None, shape.family),
+        "--dual-plane": given.dual_plane and not shape.dual_plane,
+        "--dual-tor": given.dual_tor and not shape.dual_tor,
+        "--switch-ports": given.switch_ports is not None,
+    }
+    for flag, is_conflict in conflicts.items():
+        if is_conflict:
+            raise InputError(
+                f"--template sets up a {shape} network and its switches, so {flag} cannot apply",
+                "Drop one",
+            )
+    return shape
 
 
 def _nvlink_domain(given: _Given, gpu: GpuType, intra: Intra, gpus_per_server: int) -> int:

@@ -2,9 +2,10 @@
 
 import dataclasses
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, TextIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -180,6 +181,13 @@ def write_topology(fabric: Fabric, path: StrPath) -> None:
 
     A sidecar left by an earlier topology is removed. On an InputError, neither file has changed.
     """
+    write_spelt_topology(fabric, path, fabric.gpu_type.name, partial(write_links, fabric.cables))
+
+
+def write_spelt_topology(
+    fabric: Fabric, path: StrPath, gpu_name: str, write_link_lines: Callable[[TextIO], None]
+) -> None:
+    """`write_topology`, with the caller's spelling of the GPU type and of the links."""
     nvswitches = np.flatnonzero(fabric.node_kind == NodeKind.NVSWITCH).tolist()
     switches = np.flatnonzero(fabric.node_kind == NodeKind.SWITCH).tolist()
     sidecar = sidecar_of(fabric)
@@ -193,10 +201,10 @@ def write_topology(fabric: Fabric, path: StrPath) -> None:
     with restored_on_error(sidecar_path(path)), atomic_write(path) as file:
         file.write(
             f"{len(fabric.node_kind)} {fabric.gpus_per_server} {len(nvswitches)} {len(switches)} "
-            f"{len(fabric.cables)} {fabric.gpu_type.name}\n"
+            f"{len(fabric.cables)} {gpu_name}\n"
         )
         file.write("".join(f"{node} " for node in nvswitches + switches) + "\n")
-        write_links(fabric.cables, file)
+        write_link_lines(file)
         # A full disk must show before the sidecar is touched.
         file.flush()
         if needs_sidecar:

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple, TextIO
 
 import numpy as np
+from numpy.typing import NDArray
 
 from simflow.errors import InputError, located, quoted
 from simflow.topology.fabric import MAX_CABLES, Cables
@@ -51,13 +52,7 @@ def read_links(text: str, first: Line | None, nodes: int) -> tuple[Cables, Line 
         found += len(parts[-1])
         if found > MAX_CABLES:
             raise InputError(f"the file has more links than the limit of {MAX_CABLES:,}")
-    cables = Cables(
-        ends=np.concatenate([part.ends for part in parts]),
-        gbps=np.concatenate([part.gbps for part in parts]),
-        latency_us=np.concatenate([part.latency_us for part in parts]),
-        error_rate=np.concatenate([part.error_rate for part in parts]),
-    )
-    return cables, noise[0] if noise else None
+    return Cables.concatenate(parts), noise[0] if noise else None
 
 
 def _blocks(text: str, first: Line | None) -> Iterator[tuple[str, int]]:
@@ -127,7 +122,7 @@ def _cables(links: _LinkTexts, nodes: int) -> Cables:
     for text, index in distinct.items():
         rate, delay, error_rate = text.split()
         try:
-            values = _parse_rate_gbps(rate), _parse_delay_us(delay), _parse_error_rate(error_rate)
+            values = parse_rate_gbps(rate), parse_delay_us(delay), parse_error_rate(error_rate)
         except InputError as error:
             line = links.line_numbers[links.properties.index(text)]
             raise InputError(error.cause, error.fix, line=line) from None
@@ -148,7 +143,7 @@ def parse_node_id(field: str, nodes: int) -> int:
 
 
 @lru_cache(maxsize=1024)
-def _parse_rate_gbps(field: str) -> float:
+def parse_rate_gbps(field: str) -> float:
     if is_number(field) and float(field) > 0:
         raise InputError(
             f"the rate {quoted(field)} has no unit, and SimAI would read it as bit/s",
@@ -158,7 +153,7 @@ def _parse_rate_gbps(field: str) -> float:
 
 
 @lru_cache(maxsize=1024)
-def _parse_delay_us(field: str) -> float:
+def parse_delay_us(field: str) -> float:
     if is_number(field) and float(field) > 0:
         raise InputError(
             f"the delay {quoted(field)} has no unit, and SimAI would read it as seconds",
@@ -168,7 +163,7 @@ def _parse_delay_us(field: str) -> float:
 
 
 @lru_cache(maxsize=1024)
-def _parse_error_rate(field: str) -> float:
+def parse_error_rate(field: str) -> float:
     if not is_number(field) or not 0 <= float(field) <= 1:
         raise InputError(f"the error rate is {quoted(field)}", "Give a number from 0 to 1")
     return abs(float(field))
@@ -183,11 +178,20 @@ def write_links(cables: Cables, file: TextIO) -> None:
         for column in columns:
             codes = codes * _BLOCK_LINKS + np.searchsorted(np.sort(column), column)
         _, firsts, indices = np.unique(codes, return_index=True, return_inverse=True)
-        templates = [_line_template(*(column[link] for column in columns)) for link in firsts]
-        template = "".join(map(templates.__getitem__, indices.tolist()))
-        file.write(template % tuple(cables.ends[block].ravel().tolist()))
+        properties = [_properties_text(*(column[link] for column in columns)) for link in firsts]
+        write_spelt_links(cables.ends[block], properties, indices, file)
 
 
-def _line_template(gbps: float, latency_us: float, error_rate: float) -> str:
-    delay = f"{format_decimal(latency_us, -3)}ms"
-    return f"%d %d {format_speed(gbps)} {delay} {format_decimal(error_rate)}\n"
+def write_spelt_links(
+    ends: NDArray[np.int32], properties: Sequence[str], choice: NDArray[np.integer], file: TextIO
+) -> None:
+    """Write link i with the rate, delay and error rate that `properties[choice[i]]` spells."""
+    templates = [f"%d %d {text}\n" for text in properties]
+    for start in range(0, len(ends), _BLOCK_LINKS):
+        block = slice(start, start + _BLOCK_LINKS)
+        template = "".join(map(templates.__getitem__, choice[block].tolist()))
+        file.write(template % tuple(ends[block].ravel().tolist()))
+
+
+def _properties_text(gbps: float, latency_us: float, error_rate: float) -> str:
+    return f"{format_speed(gbps)} {format_decimal(latency_us, -3)}ms {format_decimal(error_rate)}"
