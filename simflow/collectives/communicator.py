@@ -4,6 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
+from simflow.names import Group
 from simflow.routing.router import Router
 from simflow.routing.routes import ranges
 from simflow_native.distances import offsets
@@ -17,8 +18,12 @@ class Communicator:
     Segments are numbered over all groups, and `members` keeps each one's GPUs together.
     """
 
-    def __init__(self, router: Router, members: Ints) -> None:
-        self.router = router
+    def __init__(
+        self, router: Router, members: Ints, kind: Group | None = None, parts: int = 1
+    ) -> None:
+        self.router, self.kind = router, kind
+        self.parts = parts
+        """The groups are this many equal runs, such as pipeline stages, which start apart."""
         self.by_rank = members
         self.groups, self.ranks = members.shape
         order = np.argsort(router.domain[members], axis=1, kind="stable")
@@ -32,6 +37,11 @@ class Communicator:
         self.first_segment = offsets(self.group_of_segment, self.groups)
         self.segments_in_group: Longs = np.diff(self.first_segment)
         self.spans_domains = bool(self.segments_in_group.max() > 1)
+
+    @property
+    def senders(self) -> Ints:
+        """Those of `by_rank` that send in a sendrecv: in a pipeline's pair, only the first."""
+        return self.by_rank[:, :1] if self.kind is Group.PP else self.by_rank
 
     @cached_property
     def servers_spanned(self) -> int:
@@ -72,7 +82,7 @@ class Communicator:
         """
         fabric = self.router.fabric
         gpu = np.arange(fabric.gpus, dtype=np.int32)[:, None]
-        if not pxn:
+        if not pxn or self.kind is Group.PP:
             return gpu.repeat(fabric.gpus_per_server, axis=1)
         segment = np.full(fabric.servers * fabric.gpus_per_server, -1)
         segment[self.members] = self.segment_of_member

@@ -86,4 +86,10 @@ class Context(NamedTuple):
                 payload * network.efficiency * kernel.network_factor,
             ),
             0.0 if tuning.cuda_graph else host_us * tuning.gpus_per_thread,
+            channel_bytes / (_SLOTS * self._network_slot_bytes(kind)),
         )
+
+    def _network_slot_bytes(self, kind: KernelKind) -> int:
+        if kind is KernelKind.P2P:
+            return self.tuning.network_chunk_bytes
+        return self.slot_bytes(Protocol(kind) if kind in _PAYLOAD_FRACTION else Protocol.SIMPLE)

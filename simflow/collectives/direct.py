@@ -43,7 +43,7 @@ def direct_schedule(context: Context) -> Schedule:
         parts,
         (context.collective, parts, rounds, "listed"),
         partial(_list_pairs, communicator, pxn, parts, rounds, all_to_all),
-        communicator.members.size * peers,
+        communicator.senders.size * peers,
         1,
         1,
         pair_bytes,
@@ -129,11 +129,8 @@ def _list_pairs(
     router, members = communicator.router, communicator.by_rank
     offsets = _peer_offsets(communicator) if all_to_all else np.ones((1, 1), np.int64)
     peers = offsets.shape[1]
-    source = members.repeat(peers)
-    destination = members[
-        :, (np.arange(communicator.ranks)[:, None] + offsets) % communicator.ranks
-    ]
-    destination = destination.ravel()
+    source, sending = communicator.senders.repeat(peers), np.arange(communicator.senders.shape[1])
+    destination = members[:, (sending[:, None] + offsets) % communicator.ranks].ravel()
     nic_count, first_nic = np.diff(router.nics.first_nic), router.nics.first_nic
     remote = router.domain[source] != router.domain[destination]
     lanes = np.where(remote, np.maximum(nic_count[destination], 1), 1)

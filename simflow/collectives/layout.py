@@ -9,6 +9,7 @@ import numpy as np
 from simflow.hardware.profiles import KernelKind
 from simflow_native.connections import Routes
 from simflow_native.jit import Flags, Floats, Ints, Longs
+from simflow_native.packets import Packets
 
 
 class Pairs(NamedTuple):
@@ -32,7 +33,7 @@ class Layout:
     routes: Routes
     over_network: Flags
     first_hop: Longs
-    """Stream s has hops first_hop[s] to first_hop[s + 1] - 1."""
+    """Stream s has hops first_hop[s] to first_hop[s + 1] - 1. Each group in turn has as many."""
     first_upstream: Longs
     upstream: Ints
     """Hop h passes on what hops upstream[first_upstream[h] : first_upstream[h + 1]] deliver."""
@@ -40,6 +41,17 @@ class Layout:
     """Whether each stream is a ring. If not, a hop is listed after its upstream hops."""
     work: Floats | float = 1.0
     """How many messages' worth of data each hop's busier GPU handles for each that it sends."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FlowLayout(Layout):
+    """Each hop is a connection of its own for one message, a *flow*. A group is one stream."""
+
+    share: Floats
+    """Per hop: its size, relative to the schedule's payload."""
+    round_trips: Floats | float = 1.0
+    """How many of its own pass before the flows that wait for it are released."""
+    flows_per_hop: int = 1
 
 
 def rings_upstream(hops: int, hops_per_ring: int) -> tuple[Longs, Ints]:
@@ -66,6 +78,8 @@ class Costs(NamedTuple):
     network: HopCost
     least_us: float
     """What the host needs to launch it. Launches overlap the collective before."""
+    window_share: float = 0.0
+    """How much of a connection's buffer a message fills until the receiver's answer frees it."""
 
 
 class Schedule(NamedTuple):
@@ -91,7 +105,11 @@ class Schedule(NamedTuple):
     connections_per_hop: int = 1
     """A hop competes for a link like this many flows."""
     listed: "Schedule | None" = None
-    """Where the layout sums over pairs: the same collective with every connection listed."""
+    """Where the layout sums over pairs or leaves out steps: the same with every hop listed."""
+    packets: Packets | None = None
+    """Set for a `FlowLayout`."""
+    repeats: float = 1.0
+    """The collective's steps over those that its layout lists."""
 
     @property
     def messages(self) -> int:

@@ -20,8 +20,8 @@ class Library:
     def __init__(self, communicator: Communicator, tuning: Tuning) -> None:
         self.communicator, self.tuning = communicator, tuning
         self.paths = search_paths(communicator, tuning)
-        self.unmet: dict[Collective, str] = {}
-        """For each collective whose forced algorithm or protocol cannot run: what was done."""
+        self.notes: dict[Collective, str] = {}
+        """For each collective that did not run as was asked: what was done, and why."""
         self._choices: dict[tuple[Collective, int], Choice] = {}
 
     def schedule(
@@ -35,7 +35,7 @@ class Library:
         )
         if collective in _DIRECT_COLLECTIVES:
             if collective in self.tuning.algorithms or collective in self.tuning.protocols:
-                self.unmet[collective] = "it has no choice of algorithm or protocol"
+                self._note_unmet(collective, "it has no choice of algorithm or protocol")
             return direct_schedule(context)
         algorithm, protocol = self.choose(collective, size_bytes)
         if collective in (Collective.BROADCAST, Collective.REDUCE):
@@ -65,6 +65,11 @@ class Library:
         protocols = ", and only tree and ring have LL and LL128"
         return f"here it can use {names}{protocols if collective in self.tuning.protocols else ''}"
 
+    def _note_unmet(self, collective: Collective, reason: str) -> None:
+        self.notes[collective] = (
+            f"The forced algorithm or protocol does not apply to {collective}: {reason}."
+        )
+
     def _allowed(self, collective: Collective) -> list[Choice]:
         algorithms = self.tuning.algorithms.get(collective, Algorithm)
         protocols = self.tuning.protocols.get(collective, Protocol)
@@ -74,7 +79,7 @@ class Library:
     def _candidates(self, collective: Collective) -> list[Choice]:
         if allowed := self._allowed(collective):
             return allowed
-        self.unmet[collective] = f"{self.cannot_run(collective)}; ring was used"
+        self._note_unmet(collective, f"{self.cannot_run(collective)}; ring was used")
         possible = possible_choices(self.paths, collective, self.tuning)
         rings = [choice for choice in possible if choice.algorithm is Algorithm.RING]
         protocols = self.tuning.protocols.get(collective, Protocol)

@@ -1,6 +1,7 @@
 """Simulates nccl-tests: one collective over all GPUs, at each of some sizes."""
 
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,10 +10,11 @@ from simflow.collectives.library import Library
 from simflow.collectives.split import split_ranks
 from simflow.engine.cluster import Cluster
 from simflow.engine.settings import OnProgress, Settings, ignore_progress, variables_of
-from simflow.engine.simulate import Timeline, simulate_ops
+from simflow.engine.simulate import Simulation
 from simflow.errors import InputError
-from simflow.names import Collective, Group
-from simflow.results.collectives import BenchResult, BenchRow
+from simflow.names import Collective, Group, Phase
+from simflow.results.collectives import BenchResult, BenchRow, OpResult
+from simflow.results.traffic import OpTraffic
 from simflow.topology.fabric import Fabric
 from simflow.units import (
     BENCH_ELEMENT_BYTES,
@@ -23,7 +25,7 @@ from simflow.units import (
     parse_size,
     size_ladder,
 )
-from simflow.workload.graph import Op
+from simflow.workload.graph import OpGraph
 from simflow.workload.trace import Communication
 
 _SHARE_ALIGNMENT_BYTES = 16
@@ -61,7 +63,7 @@ def bench(
     rounded = [parse_size(size) // unit * unit for size in sizes]
     if reason := library.cannot_run(kind):
         raise InputError(f"the forced algorithm or protocol cannot run {kind}: {reason}")
-    timeline = simulate_sizes(cluster, library, kind, rounded, record_traffic)
+    outcome = simulate_sizes(cluster, library, kind, rounded, record_traffic)
     fields = set(BenchRow.model_fields)
     return BenchResult(
         collective=kind,
@@ -74,14 +76,20 @@ def bench(
         group_of_rank=(np.argsort(members, axis=None) // members.shape[1]).tolist(),
         nccl=variables_of(cluster.settings)
         | ({"NCCL_COLLNET_ENABLE": "1"} if cluster.tuning.sharp else {}),
-        rows=[BenchRow(**op.model_dump(include=fields)) for op in timeline.collectives.values()],
-        traffic=timeline.traffic,
+        rows=[BenchRow(**op.model_dump(include=fields)) for op in outcome.rows],
+        traffic=outcome.traffic,
         warnings=[
             *fabric.warnings,
-            *timeline.warnings,
+            *outcome.warnings,
             *_notes(library.communicator, rounded, unit),
         ],
     )
+
+
+class SizesOutcome(NamedTuple):
+    rows: list[OpResult]
+    traffic: list[OpTraffic] | None
+    warnings: list[str]
 
 
 def simulate_sizes(
@@ -90,17 +98,14 @@ def simulate_sizes(
     collective: Collective,
     sizes: Sequence[int],
     record_traffic: bool = False,
-) -> Timeline:
+) -> SizesOutcome:
     """One collective at each size, one after another."""
-    ops = [
-        Op(
-            after=(index - 1,) if index else (),
-            communication=Communication(collective, Group.DP, size),
-            name=f"{collective}_{size}",
-        )
-        for index, size in enumerate(sizes)
-    ]
-    return simulate_ops(cluster, ops, {Group.DP: library}, record_traffic)
+    graph = OpGraph.in_turn([Communication(collective, Group.DP, size) for size in sizes])
+    simulation = Simulation(cluster, graph, {Group.DP: library}, record_traffic)
+    ops = [(op, f"{collective}_{size}", Phase.FORWARD) for op, size in enumerate(sizes)]
+    rows = [simulation.result(*op) for op in ops]
+    traffic = [each for op in ops for each in simulation.traffic(*op)] if record_traffic else None
+    return SizesOutcome(rows, traffic, simulation.warnings(rows))
 
 
 def _notes(communicator: Communicator, sizes: list[int], unit: int) -> Iterable[str]:

@@ -6,12 +6,20 @@ from dataclasses import replace
 from simflow.collectives.communicator import Communicator
 from simflow.collectives.layout import Schedule
 from simflow.collectives.library import Library
+from simflow.collectives.simai_library import SimaiLibrary
 from simflow.collectives.tuning import Tuning
+from simflow.engine.flow_transfer import FlowTransfer
 from simflow.engine.loads import LoadedLayout
-from simflow.engine.settings import OnProgress, Settings, ignore_progress, tuning_of
-from simflow.engine.transfer import Transfer
+from simflow.engine.settings import (
+    OnProgress,
+    Settings,
+    ignore_progress,
+    simai_profile_of,
+    tuning_of,
+)
+from simflow.engine.transfer import PipelinedTransfer, Transfer
 from simflow.hardware.profiles import DEFAULT_PROFILE, Profile, changes_from_built_in, load_profile
-from simflow.names import Collective, NicKind
+from simflow.names import Collective, Group, NicKind
 from simflow.routing.router import Router
 from simflow.topology.fabric import Fabric
 from simflow_native.jit import Ints
@@ -28,9 +36,12 @@ class Cluster:
         tuning: Tuning | None = None,
     ) -> None:
         self.fabric, self.settings, self.on_progress = fabric, settings, on_progress
-        self.profile = load_profile(settings.profile)
-        self.tuning, self.warnings = tuning_of(settings, tuning)
-        if str(settings.profile) != DEFAULT_PROFILE:
+        self.simai, simai_warnings = simai_profile_of(settings)
+        """Set under the `simai` profile, which leaves to `profile` only what SimAI cannot run."""
+        self.profile = load_profile(DEFAULT_PROFILE if self.simai else settings.profile)
+        self.tuning, self.warnings = (Tuning(), []) if self.simai else tuning_of(settings, tuning)
+        self.warnings += simai_warnings
+        if not self.simai and str(settings.profile) != DEFAULT_PROFILE:
             self.warnings += _other_hardware_warning(self.profile, fabric)
         if self.tuning.sharp and fabric.nic_kind is not NicKind.IB:
             self.tuning = replace(self.tuning, sharp=False)
@@ -45,15 +56,22 @@ class Cluster:
         )
         self._layouts: dict[Hashable, LoadedLayout] = {}
 
-    def library(self, members: Ints) -> Library:
+    def library(self, members: Ints, kind: Group | None = None, parts: int = 1) -> Library:
         """For groups of the GPUs in each row of `members`."""
-        return Library(Communicator(self.router, members), self.tuning)
+        communicator = Communicator(self.router, members, kind, parts)
+        if self.simai:
+            return SimaiLibrary(communicator, self.simai)
+        return Library(communicator, self.tuning)
 
     def loaded(self, library: Library, schedule: Schedule) -> LoadedLayout:
-        key = (library, schedule.layout_key)
+        key, parts = (library, schedule.layout_key), library.communicator.parts
         if key not in self._layouts:
-            self._layouts[key] = LoadedLayout(schedule.lay_out(), self.router.links)
+            self._layouts[key] = LoadedLayout(schedule.lay_out(), self.router.links, parts)
         return self._layouts[key]
+
+    def transfer(self, library: Library, schedule: Schedule) -> Transfer:
+        kind = FlowTransfer if schedule.packets else PipelinedTransfer
+        return kind(self.loaded(library, schedule), schedule)
 
     def times_us(
         self,
@@ -66,8 +84,8 @@ class Cluster:
         times = [0.0] * len(sizes)
         for index, size in enumerate(sizes):
             if schedule := library.schedule(collective, size, profile or self.profile):
-                transfer = Transfer(self.loaded(library, schedule), schedule)
-                times[index] = transfer.lead_us + transfer.alone_us
+                transfer = self.transfer(library, schedule)
+                times[index] = float(transfer.lead_us[0] + transfer.alone_us[0])
         return times
 
 

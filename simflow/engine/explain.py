@@ -1,6 +1,7 @@
 """Turns a collective's timing into a result that says why."""
 
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,16 +10,27 @@ from simflow.engine.bounds import bound_us_per_byte
 from simflow.engine.cluster import Cluster
 from simflow.engine.confidence import expected_error
 from simflow.engine.loads import LoadedLayout
-from simflow.engine.streams import Span
 from simflow.engine.transfer import Transfer
-from simflow.names import Engine, Intra
+from simflow.names import Engine, Group, Intra, Phase
 from simflow.results.collectives import OpResult, TierLoad
 from simflow.topology.links import Tier, describe_link
 from simflow.topology.summary import switch_tiers
 from simflow.units import bandwidth_gbs, counted
-from simflow.workload.graph import Op
+from simflow.workload.trace import Communication
 
 _NOTABLE = 1.1  # A limit is named in place of another when it costs this much more.
+
+
+class Occasion(NamedTuple):
+    """One time that a collective ran."""
+
+    name: str
+    phase: Phase
+    stage: int
+    part: int
+    start_us: float
+    wait_us: float
+    time_us: float
 
 
 class Explainer:
@@ -34,72 +46,89 @@ class Explainer:
         self._busiest_link = cache(self._describe_busiest_link)
 
     def result(
-        self, op: Op, library: Library, transfer: Transfer | None, span: Span, wait_us: float
+        self,
+        communication: Communication,
+        library: Library,
+        transfer: Transfer | None,
+        occasion: Occasion,
     ) -> OpResult:
-        assert op.communication is not None
-        collective, size_bytes = op.communication.collective, op.communication.size_bytes
-        communicator, algbw_gbs = library.communicator, bandwidth_gbs(size_bytes, span.time_us)
+        """A send is one stage's. Any other collective stands for those of all stages."""
+        collective, size_bytes = communication.collective, communication.size_bytes
+        communicator, time_us = library.communicator, occasion.time_us
+        algbw_gbs, is_send = bandwidth_gbs(size_bytes, time_us), communication.group is Group.PP
         idle = (
             "none: the group has one rank" if communicator.ranks == 1 else "none: nothing to send"
         )
-        tiers = self._tiers(transfer, span.time_us) if transfer else []
+        tiers = (
+            self._tiers(transfer, occasion.part if is_send else None, time_us) if transfer else []
+        )
+        is_validated = transfer and not self._cluster.simai
         return OpResult(
-            name=op.name,
-            phase=op.phase,
+            name=occasion.name,
+            phase=occasion.phase,
             collective=collective,
-            group=op.communication.group,
+            group=communication.group,
             group_size=communicator.ranks,
-            groups=communicator.groups,
+            groups=communicator.groups // (communicator.parts if is_send else 1),
             servers_spanned=communicator.servers_spanned,
+            stage=occasion.stage,
             bytes=size_bytes,
-            start_us=span.start_us,
-            wait_us=wait_us,
-            time_us=span.time_us,
+            start_us=occasion.start_us,
+            wait_us=occasion.wait_us,
+            time_us=time_us,
             algbw_gbs=algbw_gbs,
             busbw_gbs=algbw_gbs * collective.bus_factor(communicator.ranks),
             algorithm=str(transfer.schedule.algorithm) if transfer else "none",
             protocol=str(transfer.schedule.protocol) if transfer else "none",
             channels=transfer.schedule.channels if transfer else 0,
-            bottleneck=self._bottleneck(transfer, span.time_us) if transfer else idle,
+            bottleneck=self._bottleneck(transfer, occasion.part, time_us) if transfer else idle,
             network_bytes=sum(tier.bytes for tier in tiers if tier.tier == "NIC"),
             bound_us=size_bytes * self._bound_us_per_byte(library, collective),
-            expected_error=expected_error(library, collective, size_bytes) if transfer else None,
+            expected_error=expected_error(library, collective, size_bytes)
+            if is_validated
+            else None,
             tiers=tiers,
         )
 
-    def _bottleneck(self, transfer: Transfer, time_us: float) -> str:
-        link, alone_us = self._busiest_link(transfer), transfer.lead_us + transfer.alone_us
+    def _bottleneck(self, transfer: Transfer, part: int, time_us: float) -> str:
+        link, lead_us = self._busiest_link(transfer, part), transfer.lead_us[part]
+        alone_us = lead_us + transfer.alone_us[part]
+        link_us, channel_us = transfer.link_bound_us[part], transfer.channel_bound_us[part]
         if time_us > _NOTABLE * alone_us and self._cluster.settings.engine is Engine.STREAMS:
             limit = "links shared with an overlapping collective"
-        elif transfer.lead_us > transfer.schedule.costs.fixed_us:
+        elif lead_us > transfer.schedule.costs.fixed_us:
             limit = "the host's launches"
-        elif max(transfer.link_bound_us, transfer.channel_bound_us) < alone_us / 2:
+        elif max(link_us, channel_us) < alone_us / 2:
             limit = "latency"
-        elif transfer.channel_bound_us > _NOTABLE * transfer.link_bound_us:
+        elif channel_us > _NOTABLE * link_us:
             limit = f"the speed of {counted(transfer.schedule.channels, 'channel')}"
         else:
             return link
         return f"{limit}; the busiest link is {link}"
 
-    def _describe_busiest_link(self, transfer: Transfer) -> str:
-        link = transfer.loaded.busiest_link(transfer.schedule.costs)
+    def _describe_busiest_link(self, transfer: Transfer, part: int) -> str:
+        link = transfer.loaded.busiest_link(transfer.schedule.costs, part)
         return describe_link(self._cluster.fabric, self._cluster.router.links, link)
 
-    def _tiers(self, transfer: Transfer, time_us: float) -> list[TierLoad]:
+    def _tiers(self, transfer: Transfer, part: int | None, time_us: float) -> list[TierLoad]:
         sent = transfer.hop_bytes
         return [
             TierLoad(tier=name, bytes=sent * load, peak_utilization=sent * peak_us / time_us)
-            for name, load, peak_us in self._tier_loads(transfer.loaded)
+            for name, load, peak_us in self._tier_loads(transfer.loaded, part)
         ]
 
-    def _tier_loads_per_byte(self, loaded: LoadedLayout) -> list[tuple[str, float, float]]:
-        used = np.flatnonzero(loaded.link_load)
+    def _tier_loads_per_byte(
+        self, loaded: LoadedLayout, part: int | None
+    ) -> list[tuple[str, float, float]]:
+        own = loaded.links_of(part)
+        load, link = loaded.link_load[own], loaded.fabric_link[own]
+        busy_us, tiers, upward = load / loaded.capacity[own], self._tier[link], self._upward[link]
         inside = "PCIe" if self._cluster.fabric.intra is Intra.PCIE else "NVLink"
-        rows = []
-        for tier in np.unique(self._tier[used]):
-            links = used[self._tier[used] == tier]
-            load = loaded.link_load[links]
-            name = (inside, "NIC")[tier] if tier < 2 else f"tier {tier - 1}-{tier}"
-            peak_us = (load / loaded.capacity[links]).max()
-            rows.append((name, float(load[self._upward[links]].sum()), float(peak_us)))
-        return rows
+        return [
+            (
+                (inside, "NIC")[tier] if tier < 2 else f"tier {tier - 1}-{tier}",
+                float(load[(tiers == tier) & upward].sum()),
+                float(busy_us[tiers == tier].max()),
+            )
+            for tier in np.flatnonzero(np.bincount(tiers, load))
+        ]

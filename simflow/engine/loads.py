@@ -1,5 +1,6 @@
 """What a layout puts on the links, whatever the size."""
 
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -9,21 +10,40 @@ from simflow.engine.solving import finish_times
 from simflow.topology.links import Links
 from simflow_native import pipelines
 from simflow_native.distances import offsets
-from simflow_native.jit import Floats, Longs
+from simflow_native.jit import Floats, Ints, Longs
 from simflow_native.maxmin import Streams
+from simflow_native.renumbering import renumbered
 
 
 class LoadedLayout:
-    """All streams of a layout start together, so their sharing of links scales with the size and
-    is simulated once, for one byte a hop."""
+    """All streams of a part start together, so their sharing of links scales with the size and is
+    simulated once, for one byte a hop.
 
-    def __init__(self, layout: Layout, links: Links) -> None:
-        self.layout = layout
-        self.capacity = links.bytes_per_us
-        self.link_load = np.bincount(layout.routes.link, layout.routes.load, len(links.gbps))
+    Parts start at different times, so each has its own copy of the links that it uses, and the
+    routes here refer to those copies.
+    """
+
+    def __init__(self, layout: Layout, links: Links, parts: int = 1) -> None:
+        routes = layout.routes
+        self.first_stream: Longs = np.arange(parts + 1) * ((len(layout.first_hop) - 1) // parts)
+        first_entry = routes.first_entry[layout.first_hop[self.first_stream]]
+        own = renumbered(routes.link, first_entry, len(links.gbps))
+        self.layout = replace(layout, routes=routes._replace(link=own.link))
+        self.fabric_link, self.first_link = own.original, own.first_link
+        self.capacity = links.bytes_per_us[self.fabric_link]
+        self.link_load = np.bincount(own.link, routes.load, len(self.capacity))
         """Payload on each link for each byte that a hop sends."""
-        self._is_nvlink = links.is_intra
+        self._is_nvlink = links.is_intra[self.fabric_link]
         self._solved: dict[tuple[float, float], Floats] = {}
+
+    def links_of(self, part: int | None) -> slice:
+        return slice(None) if part is None else slice(*self.first_link[part : part + 2])
+
+    def hops_of(self, part: int) -> slice:
+        return slice(*self.layout.first_hop[self.first_stream[part : part + 2]])
+
+    def slowest_per_part(self, per_stream: Floats) -> Floats:
+        return np.maximum.reduceat(per_stream, self.first_stream[:-1])
 
     def steady_us_per_byte(self, costs: Costs) -> Floats:
         """On each hop's busiest link, while all hops are sending."""
@@ -54,25 +74,29 @@ class LoadedLayout:
             )
         return times
 
-    def busiest_link(self, costs: Costs) -> int:
-        return int(np.argmax(self.link_load / self.capacity / self._efficiency(costs)))
+    def busiest_link(self, costs: Costs, part: int) -> int:
+        """By its number in the fabric."""
+        own = self.links_of(part)
+        busy = self.link_load[own] / self.capacity[own] / self._efficiency(costs, own)
+        return int(self.fabric_link[own][busy == busy.max()].min())
 
-    def streams(self, costs: Costs, first_hop: Longs) -> Streams:
-        """With loads in bytes of the links' capacity."""
-        routes, count = self.layout.routes, len(first_hop) - 1
-        load = routes.load / self._efficiency(costs)[routes.link]
-        cap = np.full(count, np.inf)
-        return Streams(routes.first_entry[first_hop], routes.link, load, np.ones(count), cap)
+    def entry_loads(self, costs: Costs, entries: slice = slice(None)) -> Floats:
+        """In bytes of the links' capacity."""
+        routes = self.layout.routes
+        return routes.load[entries] / self._efficiency(costs, routes.link[entries])
 
     def stream_us_per_byte(self, costs: Costs) -> Floats:
         key = (costs.nvlink.efficiency, costs.network.efficiency)
         if key not in self._solved:
-            streams = self.streams(costs, self.layout.first_hop)
-            self._solved[key] = finish_times(self.capacity, streams, np.ones(len(streams.weight)))
+            routes, ones = self.layout.routes, np.ones(self.first_stream[-1])
+            first_entry = routes.first_entry[self.layout.first_hop]
+            loads = self.entry_loads(costs)
+            streams = Streams(first_entry, routes.link, loads, ones, ones * np.inf)
+            self._solved[key] = finish_times(self.capacity, streams, ones)
         return self._solved[key]
 
-    def _efficiency(self, costs: Costs) -> Floats:
-        return np.where(self._is_nvlink, costs.nvlink.efficiency, costs.network.efficiency)
+    def _efficiency(self, costs: Costs, links: slice | Ints) -> Floats:
+        return np.where(self._is_nvlink[links], costs.nvlink.efficiency, costs.network.efficiency)
 
 
 def _slower_plane(times: Floats, costs: Costs) -> Floats:

@@ -1,11 +1,17 @@
 """Simulates a workload."""
 
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Unpack
 
+import numpy as np
+
+from simflow.engine.activity import activity_of
+from simflow.engine.breakdown import breakdown_of
 from simflow.engine.cluster import Cluster
 from simflow.engine.settings import OnProgress, Settings, ignore_progress
-from simflow.engine.simulate import simulate_ops
+from simflow.engine.simulate import Simulation
+from simflow.engine.streams import Timeline
 from simflow.errors import InputError, located, quoted
 from simflow.names import Group, Phase
 from simflow.results.collectives import OpResult, RunResult
@@ -13,9 +19,11 @@ from simflow.topology.fabric import Fabric
 from simflow.topology.generate import default_fabric
 from simflow.topology.options import FabricOptions
 from simflow.units import counted
-from simflow.workload.graph import ops_of
+from simflow.workload.graph import NONE, Lane
 from simflow.workload.groups import ParallelLayout
-from simflow.workload.trace import Workload
+from simflow.workload.step import step_of
+from simflow.workload.trace import ROW_GROUPS, Workload
+from simflow_native.jit import Longs
 
 
 def run(
@@ -26,34 +34,89 @@ def run(
     record_traffic: bool = False,
     on_progress: OnProgress = ignore_progress,
 ) -> RunResult:
-    """Simulate one pass of a workload, on `fabric` or else on the default for its GPU count.
+    """Simulate one step of a workload, on `fabric` or else on the default for its GPU count.
 
     `record_traffic` keeps what the result's `flows` and `traffic_matrix` need.
     """
-    fabric = fabric or fabric_for_workload(workload)
-    gpus = workload.gpus or fabric.gpus
-    warnings = [*fabric.warnings, *workload.warnings, *_check_fit(workload, fabric, gpus)]
-    with located(workload.path):
-        layout = ParallelLayout(gpus, workload.tp, workload.ep, workload.pp)
-    ops = ops_of(workload)
-    cluster = Cluster(fabric, settings or Settings(), on_progress)
-    groups = dict.fromkeys(op.communication.group for op in ops if op.communication)
-    libraries = {group: cluster.library(layout.members(group)) for group in groups}
-    timeline = simulate_ops(cluster, ops, libraries, record_traffic)
-    in_file_order = sorted(
-        timeline.collectives,
-        key=lambda index: (ops[index].row, list(Phase).index(ops[index].phase)),
-    )
-    results = [timeline.collectives[index] for index in in_file_order]
-    computes_ns = (work.compute_ns for layer in workload.layers for work in layer.phases.values())
-    return RunResult(
-        gpus=gpus,
-        total_us=timeline.total_us,
-        compute_us=sum(computes_ns) / 1e3,
-        ops=results,
-        traffic=timeline.traffic,
-        warnings=[*warnings, *timeline.warnings, *_idle_network_notes(results, fabric)],
-    )
+    cluster = Cluster(fabric or fabric_for_workload(workload), settings or Settings(), on_progress)
+    return WorkloadRun(workload, cluster, record_traffic).result()
+
+
+class WorkloadRun:
+    """Making one runs it."""
+
+    def __init__(self, workload: Workload, cluster: Cluster, record_traffic: bool = False) -> None:
+        self.workload, self._records, fabric = workload, record_traffic, cluster.fabric
+        gpus = workload.gpus or fabric.gpus
+        self._warnings = [*fabric.warnings, *workload.warnings, *_check_fit(workload, fabric, gpus)]
+        with located(workload.path):
+            self.layout = ParallelLayout(gpus, workload.tp, workload.ep, workload.pp)
+            self.step = step_of(workload, newest_first=cluster.simai is not None)
+        self.graph = graph = self.step.program.graph
+        libraries = {
+            group: cluster.library(
+                self.layout.members(group), group, graph.stages * (2 if group is Group.PP else 1)
+            )
+            for group in dict.fromkeys(each.group for each in graph.communications)
+        }
+        self.simulation = Simulation(cluster, graph, libraries, record_traffic)
+
+    def result(self, timeline: Timeline | None = None) -> RunResult:
+        """With `timeline`, the totals are its own, and the ops are still as simulated."""
+        simulation, traffic = self.simulation, None
+        timeline = timeline or simulation.timeline
+        ops = [simulation.result(op, *self._name_of(op)) for op in self._listed_ops()]
+        if self._records:
+            sending = self._communicating.tolist()
+            traffic = [t for op in sending for t in simulation.traffic(op, *self._name_of(op))]
+        spent = breakdown_of(self.graph, timeline)
+        return RunResult(
+            gpus=self.layout.gpus,
+            total_us=float(timeline.end_us.max()),
+            compute_us=spent.compute_us,
+            exposed_us=spent.exposed_us,
+            bubble_us=spent.bubble_us,
+            stages=self.workload.pp,
+            ops=ops,
+            traffic=traffic,
+            activity=activity_of(self.step.program, self.step.turn, timeline, self._title_of),
+            warnings=[
+                *self._warnings,
+                *self.step.warnings,
+                *simulation.warnings(ops),
+                *_idle_network_notes(ops, simulation.cluster.fabric),
+            ],
+        )
+
+    @cached_property
+    def _communicating(self) -> Longs:
+        return np.flatnonzero(self.graph.ops.communication != NONE)
+
+    def _listed_ops(self) -> list[int]:
+        """Each row's collectives on their slowest stage, in the file's order; then all sends."""
+        table, timeline, ops = self.graph.ops, self.simulation.timeline, self._communicating
+        is_send = table.lane[ops] >= Lane.SEND_FORWARD
+        sends, ops = ops[is_send], ops[~is_send]
+        ops = ops[np.argsort(-timeline.time_us[ops], kind="stable")]
+        labels, first = np.unique(table.label[ops], return_index=True)
+        works, phases = [self.step.works[label] for label in labels], list(Phase)
+        places = [(work.row, work.recomputed, phases.index(work.phase)) for work in works]
+        in_order = ops[first[sorted(range(len(places)), key=places.__getitem__)]]
+        sends = sends[np.argsort(timeline.start_us[sends], kind="stable")]
+        return [*in_order.tolist(), *sends.tolist()]
+
+    def _name_of(self, op: int) -> tuple[str, Phase]:
+        lane, label, stage = self.graph.ops.lane[op], self.graph.ops.label[op], self.graph.stage[op]
+        if lane == Lane.SEND_FORWARD:
+            return f"send_{stage}_to_{stage + 1}_micro_batch_{label}", Phase.FORWARD
+        if lane == Lane.SEND_BACKWARD:
+            return f"send_{stage}_to_{stage - 1}_micro_batch_{label}", Phase.INPUT_GRADIENT
+        work = self.step.works[label]
+        name = self.workload.layers[work.row].name
+        return f"{name} (recomputed)" if work.recomputed else name, work.phase
+
+    def _title_of(self, op: int) -> str:
+        return " ".join(self._name_of(op))
 
 
 def fabric_for_workload(workload: Workload, **options: Unpack[FabricOptions]) -> Fabric:
@@ -78,16 +141,11 @@ def _check_fit(workload: Workload, fabric: Fabric, gpus: int) -> Iterable[str]:
             f"The workload has {counted(gpus, 'GPU')} and the fabric {fabric.gpus:,}: GPUs "
             f"0-{gpus - 1} were used, and the rest were idle."
         )
-    if workload.pp > 1:
-        yield (
-            f"pp is {workload.pp}: groups are formed within each stage and all stages run the rows "
-            "together, but pipeline sends (pp_comm) and the bubble are not modelled."
-        )
 
 
 def _idle_network_notes(results: list[OpResult], fabric: Fabric) -> Iterable[str]:
     """Why a result does not depend on the network, and how to get one that does."""
-    for group in Group:
+    for group in ROW_GROUPS:
         ops = [op for op in results if op.group is group]
         if not ops or any(op.network_bytes for op in ops) or not any(op.bytes for op in ops):
             continue

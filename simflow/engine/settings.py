@@ -7,7 +7,8 @@ from pathlib import Path
 from pydantic import Field
 
 from simflow.collectives.tuning import Tuning, tuning_from
-from simflow.hardware.profiles import DEFAULT_PROFILE
+from simflow.hardware.profiles import DEFAULT_PROFILE, is_simai
+from simflow.hardware.simai_profile import SimaiProfile, simai_profile
 from simflow.hardware.validation import Record
 from simflow.names import Algorithm, Engine, Routing
 
@@ -31,6 +32,8 @@ class Settings(Record):
     """Other `NCCL_*` variables."""
     gpus_per_thread: int | None = Field(default=None, ge=1, le=1024)
     """nccl-tests' `-g`: one thread launches on this many GPUs in turn."""
+    simai: Mapping[str, str] = {}
+    """For the `simai` profile: `AS_*` variables, and SimAI.conf's `PACKET_PAYLOAD_SIZE`."""
 
 
 def variables_of(settings: Settings) -> dict[str, str]:
@@ -52,6 +55,17 @@ def tuning_of(settings: Settings, base: Tuning | None = None) -> tuple[Tuning, l
     if settings.gpus_per_thread:
         tuning = replace(tuning, gpus_per_thread=settings.gpus_per_thread)
     return tuning, not_modelled_warning(not_modelled)
+
+
+def simai_profile_of(settings: Settings) -> tuple[SimaiProfile | None, list[str]]:
+    """None under another profile. Warns of settings that are for the profile not in use."""
+    if not is_simai(settings.profile):
+        unused = ", ".join(settings.simai)
+        return None, [f"Only the simai profile uses {unused}."] if unused else []
+    profile, warnings = simai_profile(settings.simai)
+    if unused := ", ".join([*variables_of(settings), *["-g"] * bool(settings.gpus_per_thread)]):
+        warnings.append(f"The simai profile runs as SimAI does, so it does not use {unused}.")
+    return profile, warnings
 
 
 def not_modelled_warning(variables: list[str]) -> list[str]:

@@ -1,107 +1,148 @@
 """Runs an op graph on a cluster, with either engine."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from functools import cache, cached_property
 
 import numpy as np
 
-from simflow.collectives.layout import Schedule
+from simflow.collectives.layout import Pairs, Schedule
 from simflow.collectives.library import Library
 from simflow.engine.cluster import Cluster
 from simflow.engine.confidence import beyond_measured
-from simflow.engine.explain import Explainer
+from simflow.engine.explain import Explainer, Occasion
+from simflow.engine.loads import LoadedLayout
 from simflow.engine.steps import check_message_count, run_as_steps
-from simflow.engine.streams import Span, run_as_streams
+from simflow.engine.streams import Sends, run_as_streams
 from simflow.engine.transfer import Transfer
-from simflow.names import Engine, Group
+from simflow.names import Engine, Group, Phase
 from simflow.results.collectives import OpResult
 from simflow.results.traffic import OpTraffic, check_flow_count
 from simflow.topology.connectivity import name_gpus
 from simflow.units import counted
-from simflow.workload.graph import Op
-from simflow.workload.trace import Communication
+from simflow.workload.graph import NONE, OpGraph
+from simflow_native.jit import Floats
 
 
-@dataclass(frozen=True)
-class Timeline:
-    total_us: float
-    collectives: dict[int, OpResult]
-    """By index in the graph."""
-    traffic: list[OpTraffic] | None
-    warnings: list[str]
+class Simulation:
+    """Making one runs it. Its methods say what happened to an op, given by its index."""
 
-
-def simulate_ops(
-    cluster: Cluster,
-    ops: Sequence[Op],
-    libraries: Mapping[Group, Library],
-    record_traffic: bool = False,
-) -> Timeline:
-    communications = {i: op.communication for i, op in enumerate(ops) if op.communication}
-    in_steps = cluster.settings.engine is Engine.STEPS
-    schedules: dict[Communication, Schedule] = {}
-    for each in dict.fromkeys(communications.values()):
-        schedule = libraries[each.group].schedule(each.collective, each.size_bytes, cluster.profile)
-        if schedule:
-            schedules[each] = _listed(schedule) if in_steps else schedule
-    sending = {index: each for index, each in communications.items() if each in schedules}
-    if in_steps:
-        check_message_count(schedules[each] for each in sending.values())
-    if record_traffic:
-        check_flow_count(max((_listed(each).hops for each in schedules.values()), default=0))
-
-    distinct = {
-        each: Transfer(cluster.loaded(libraries[each.group], schedule), schedule)
-        for each, schedule in schedules.items()
-    }
-    transfers = {index: distinct[each] for index, each in sending.items()}
-    if in_steps:
-        spans = run_as_steps(ops, transfers, cluster.on_progress)
-    else:
-        spans = run_as_streams(ops, transfers, cluster.on_progress)
-
-    explainer, results = Explainer(cluster), {}
-    for index, each in communications.items():
-        op, span = ops[index], spans[index]
-        wait_us = max(span.start_us - spans[op.after[0]].end_us, 0.0) if op.after[1:] else 0.0
-        results[index] = explainer.result(
-            op, libraries[each.group], transfers.get(index), span, wait_us
-        )
-    traffic = None
-    if record_traffic:
-        traffic = [
-            _traffic(
-                cluster, libraries[each.group], _listed(schedules[each]), ops[index], spans[index]
-            )
-            for index, each in sending.items()
+    def __init__(
+        self,
+        cluster: Cluster,
+        graph: OpGraph,
+        libraries: Mapping[Group, Library],
+        record_traffic: bool = False,
+    ) -> None:
+        self.cluster, self.graph, self._libraries = cluster, graph, libraries
+        in_steps = cluster.settings.engine is Engine.STEPS
+        self._schedules = [
+            libraries[each.group].schedule(each.collective, each.size_bytes, cluster.profile)
+            for each in graph.communications
         ]
-    warnings = list(cluster.warnings)
-    for group, library in libraries.items():
-        sent = [results[index] for index, each in sending.items() if each.group is group]
-        warnings += [*_library_warnings(library), *beyond_measured(library, sent)]
-    return Timeline(
-        max(span.end_us for span in spans), results, traffic, [*dict.fromkeys(warnings)]
-    )
+        if in_steps:
+            self._schedules = [each and _listed(each) for each in self._schedules]
+            check_message_count(self._message_count())
+        if record_traffic:
+            check_flow_count(max((_listed(s).hops for s in self._schedules if s), default=0))
+        self.transfers: list[Transfer | None] = [
+            schedule and cluster.transfer(libraries[each.group], schedule)
+            for each, schedule in zip(graph.communications, self._schedules, strict=True)
+        ]
+        """By communication. None where nothing is sent."""
+        run = run_as_steps if in_steps else run_as_streams
+        capacity = cluster.router.links.bytes_per_us
+        self.timeline = run(graph, self._sends(), capacity, cluster.on_progress)
+        self.total_us = float(self.timeline.end_us.max())
+        self._pairs = cache(_pairs_of_part)
+
+    def _message_count(self) -> int:
+        uses = np.bincount(self.graph.ops.communication + 1, minlength=len(self._schedules) + 1)
+        return sum(
+            schedule.hops
+            * schedule.messages
+            * count
+            // self._libraries[each.group].communicator.parts
+            for each, schedule, count in zip(
+                self.graph.communications, self._schedules, uses[1:].tolist(), strict=True
+            )
+            if schedule
+        )
+
+    def _sends(self) -> Sends:
+        communication, most_parts = self.graph.ops.communication, 2 * self.graph.stages
+        sending = np.array([*(each is not None for each in self.transfers), False])[communication]
+        key = communication[sending].astype(np.int64) * most_parts + self.graph.part[sending]
+        distinct, index = np.unique(key, return_inverse=True)
+        of_op = np.full(len(communication), NONE, np.int32)
+        of_op[sending] = index
+        places = (divmod(each, most_parts) for each in distinct.tolist())
+        return Sends([(t, part) for each, part in places if (t := self.transfers[each])], of_op)
+
+    @cached_property
+    def wait_us(self) -> Floats:
+        return self.timeline.wait_us(self.graph)
+
+    @cached_property
+    def _explainer(self) -> Explainer:
+        return Explainer(self.cluster)
+
+    def result(self, op: int, name: str, phase: Phase) -> OpResult:
+        graph, timeline = self.graph, self.timeline
+        index = graph.ops.communication[op]
+        communication = graph.communications[index]
+        occasion = Occasion(
+            name,
+            phase,
+            int(graph.stage[op]),
+            int(graph.part[op]),
+            float(timeline.start_us[op]),
+            float(self.wait_us[op]),
+            float(timeline.time_us[op]),
+        )
+        library = self._libraries[communication.group]
+        return self._explainer.result(communication, library, self.transfers[index], occasion)
+
+    def traffic(self, op: int, name: str, phase: Phase) -> Iterator[OpTraffic]:
+        index = self.graph.ops.communication[op]
+        if schedule := self._schedules[index]:
+            library, listed = (
+                self._libraries[self.graph.communications[index].group],
+                _listed(schedule),
+            )
+            pairs = self._pairs(library, self.cluster.loaded(library, listed), self.graph.part[op])
+            start_us, hop_bytes = self.timeline.start_us[op], listed.messages * listed.payload_bytes
+            finish_us = start_us + self.timeline.time_us[op]
+            yield OpTraffic(name, phase, float(start_us), float(finish_us), *pairs, hop_bytes)
+
+    def warnings(self, results: Sequence[OpResult]) -> list[str]:
+        warnings = list(self.cluster.warnings)
+        for group, library in self._libraries.items():
+            warnings += _library_warnings(library)
+            if not self.cluster.simai:
+                sent = [op for op in results if op.group is group and op.channels]
+                warnings += beyond_measured(library, sent)
+        return [*dict.fromkeys(warnings)]
 
 
 def _listed(schedule: Schedule) -> Schedule:
     return schedule.listed or schedule
 
 
-def _traffic(
-    cluster: Cluster, library: Library, schedule: Schedule, op: Op, span: Span
-) -> OpTraffic:
-    pairs = cluster.loaded(library, schedule).layout.pairs
+def _pairs_of_part(library: Library, loaded: LoadedLayout, part: int) -> Pairs:
+    communicator, pairs = library.communicator, loaded.layout.pairs
     assert pairs is not None
-    hop_bytes = schedule.messages * schedule.payload_bytes
-    return OpTraffic(op.name, op.phase, span.start_us, span.end_us, *pairs, hop_bytes)
+    if communicator.parts == 1:
+        return pairs
+    if communicator.kind is Group.PP:  # A GPU is in several of its parts, and a pair is a hop.
+        return Pairs._make(column[loaded.hops_of(part)] for column in pairs)
+    own = np.isin(pairs.source, communicator.by_rank.reshape(communicator.parts, -1)[part])
+    return Pairs._make(column[own] for column in pairs)
 
 
 def _library_warnings(library: Library) -> Iterator[str]:
-    for collective, reason in library.unmet.items():
-        yield f"The forced algorithm or protocol does not apply to {collective}: {reason}."
+    yield from library.notes.values()
     communicator = library.communicator
-    router, members = communicator.router, np.sort(communicator.members)
+    router, members = communicator.router, np.unique(communicator.members)
     without_nic, relaying = members[router.nics.borrows[members]], router.nvlink.forwards[members]
     if communicator.spans_domains and len(without_nic):
         yield (

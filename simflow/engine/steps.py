@@ -1,28 +1,25 @@
 """Runs an op graph with every message spelled out: the reference for streams."""
 
-from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from simflow.collectives.layout import Schedule
 from simflow.engine.settings import OnProgress
-from simflow.engine.streams import Span
+from simflow.engine.streams import Sends, Timeline, run_as_streams
 from simflow.engine.transfer import Transfer
 from simflow.errors import InputError
 from simflow.routing.routes import joined
-from simflow.workload.graph import Op
+from simflow.workload.graph import NONE, OpGraph
 from simflow_native import events
 from simflow_native.distances import offsets
-from simflow_native.jit import Ints
+from simflow_native.jit import Floats, Ints
 from simflow_native.maxmin import Streams
 
 MAX_MESSAGES = 40_000_000
 
 
-def check_message_count(schedules: Iterable[Schedule]) -> None:
-    count = sum(schedule.hops * schedule.messages for schedule in schedules)
+def check_message_count(count: int) -> None:
     if count > MAX_MESSAGES:
         raise InputError(
             f"step by step this is {count:,} messages, over the limit of {MAX_MESSAGES:,}",
@@ -31,60 +28,55 @@ def check_message_count(schedules: Iterable[Schedule]) -> None:
 
 
 def run_as_steps(
-    ops: Sequence[Op], transfers: Mapping[int, Transfer], on_progress: OnProgress
-) -> list[Span]:
-    """When each op runs. `transfers` has the ops that send anything."""
-    graph = _MessageGraph()
-    lead_us = [
-        transfers[index].lead_us if index in transfers else op.compute_us
-        for index, op in enumerate(ops)
-    ]
-    launches, ends = graph.add(0, 0.0, lead_us), graph.add(0, 0.0, np.zeros(len(ops)))
-    graph.order(launches, ends)
-    for index, op in enumerate(ops):
-        graph.order(ends[list(op.after)], launches[index])
-    first_stream: dict[Transfer, int] = {}
+    graph: OpGraph, sends: Sends, capacity: Floats, on_progress: OnProgress
+) -> Timeline:
+    messages, tail_us = _MessageGraph(), graph.ops.tail_us
+    launches, ends = messages.add(0, 0.0, sends.lead_us(graph)), messages.add(0, 0.0, tail_us)
+    messages.order(launches, ends)
+    # Messages have a fixed order, so queues that take the newest first keep that of streams.
+    queued = run_as_streams(graph, sends, capacity, on_progress) if graph.newest_first else None
+    before, after = graph.edges(queued.start_us if queued else None)
+    messages.order(ends[before], launches[after])
     streams = [Streams(np.zeros(1, np.int64), np.empty(0, np.int32), *np.empty((3, 0)))]
-    stream_count = 0
-    for index, transfer in transfers.items():
-        if transfer not in first_stream:
-            first_stream[transfer] = stream_count
-            streams.append(_stream_per_hop(transfer))
-            stream_count += len(streams[-1].weight)
-        _spell_out(graph, transfer, first_stream[transfer], launches[index], ends[index])
+    first_stream: dict[Transfer, int] = {}
+    latency_us: dict[Transfer, Floats] = {}
+    for transfer in dict.fromkeys(transfer for transfer, _ in sends.parts):
+        first_stream[transfer] = sum(map(len, latency_us.values()))
+        latency_us[transfer] = transfer.hop_latency_us()
+        streams.append(transfer.stream_per_hop())
+    for op in np.flatnonzero(sends.of_op != NONE):
+        transfer, part = sends.parts[sends.of_op[op]]
+        hops = transfer.loaded.hops_of(part)
+        stream = first_stream[transfer] + np.arange(hops.start, hops.stop)
+        shape = (transfer.schedule.messages, len(stream))
+        each_us = np.broadcast_to(latency_us[transfer][hops], shape)
+        sent = messages.add(stream, transfer.schedule.payload_bytes, each_us).reshape(shape)
+        _order_hops(messages, transfer, hops, sent, launches[op])
+        messages.order(sent[-1], ends[op])
     outcome = events.simulate(
-        next((transfer.loaded.capacity for transfer in transfers.values()), np.empty(0)),
+        capacity,
         joined(streams),
-        graph.messages(),
+        messages.messages(),
         on_progress=lambda done: on_progress("Simulating", done),
     )
-    end_us = outcome.arrival[ends].tolist()
-    start_us = [max((end_us[before] for before in op.after), default=0.0) for op in ops]
-    return [Span(start, end - start) for start, end in zip(start_us, end_us, strict=True)]
+    start_us, end_us = np.zeros(len(ends)), outcome.arrival[ends]
+    np.maximum.at(start_us, after, end_us[before])
+    return Timeline(start_us, (end_us - tail_us - start_us).clip(0), end_us)
 
 
-def _stream_per_hop(transfer: Transfer) -> Streams:
-    cap = transfer.schedule.payload_bytes / transfer.least_send_us()
-    return transfer.streams(np.arange(len(cap) + 1), cap)
-
-
-def _spell_out(
-    graph: "_MessageGraph", transfer: Transfer, first_stream: int, launch: int, end: int
+def _order_hops(
+    messages: "_MessageGraph", transfer: Transfer, hops: slice, sent: Ints, launch: int
 ) -> None:
+    """sent[m, h] is message m of the part's hop h."""
     layout, schedule = transfer.loaded.layout, transfer.schedule
-    latency_us = transfer.hop_latency_us()
-    hops = np.arange(len(latency_us), dtype=np.int32)
-    shape = (schedule.messages, len(hops))
-    message = graph.add(
-        first_stream + hops, schedule.payload_bytes, np.broadcast_to(latency_us, shape)
-    ).reshape(shape)
-    upstream_count = np.diff(layout.first_upstream)
+    first_upstream = layout.first_upstream[hops.start : hops.stop + 1]
+    upstream = layout.upstream[first_upstream[0] : first_upstream[-1]] - hops.start
+    upstream_count = np.diff(first_upstream)
     lag = schedule.slices if layout.cyclic else 0
-    graph.order(launch, message[:lag])
-    graph.order(launch, message[lag:, upstream_count == 0])
-    downstream = np.repeat(hops, upstream_count)
-    graph.order(message[: schedule.messages - lag, layout.upstream], message[lag:, downstream])
-    graph.order(message[-1], end)
+    messages.order(launch, sent[:lag])
+    messages.order(launch, sent[lag:, upstream_count == 0])
+    downstream = np.arange(sent.shape[1]).repeat(upstream_count)
+    messages.order(sent[: schedule.messages - lag, upstream], sent[lag:, downstream])
 
 
 class _MessageGraph:

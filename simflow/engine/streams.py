@@ -1,113 +1,114 @@
 """Runs an op graph with each collective as streams."""
 
-import heapq
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from functools import cache, partial
 from typing import NamedTuple
 
-from simflow.engine.settings import OnProgress
+import numpy as np
+
+from simflow.engine.settings import OnProgress, ignore_progress
+from simflow.engine.solving import finish_times
 from simflow.engine.transfer import Transfer
-from simflow.workload.graph import Op
+from simflow.routing.routes import joined
+from simflow.workload.graph import NONE, Lane, OpGraph
+from simflow_native import op_loop
+from simflow_native.distances import offsets
+from simflow_native.jit import Floats, Ints
+from simflow_native.maxmin import Streams
+from simflow_native.renumbering import renumbered
+
+_ROUNDING = 1e-12
 
 
-class Span(NamedTuple):
-    start_us: float
-    time_us: float
+class Timeline(NamedTuple):
+    """Per op."""
 
-    @property
-    def end_us(self) -> float:
-        return self.start_us + self.time_us
+    start_us: Floats
+    time_us: Floats
+    end_us: Floats
+    """After its tail."""
+
+    def wait_us(self, graph: OpGraph) -> Floats:
+        """How long each op was queued behind others of its lane."""
+        issued_us = np.where(graph.issued_by == NONE, 0.0, self.end_us[graph.issued_by])
+        wait_us = self.start_us - issued_us
+        queued = (graph.ops.lane != Lane.FOREGROUND) & (wait_us > _ROUNDING * self.start_us)
+        return np.where(queued, wait_us, 0.0)
+
+
+class Sends(NamedTuple):
+    """What the ops of a graph put on the links."""
+
+    parts: Sequence[tuple[Transfer, int]]
+    """Each distinct transfer and part."""
+    of_op: Ints
+    """An index into `parts`, or NONE."""
+
+    def lead_us(self, graph: OpGraph) -> Floats:
+        launch_us = np.array([*(transfer.lead_us[part] for transfer, part in self.parts), 0.0])
+        lead_us: Floats = graph.ops.compute_us + launch_us[self.of_op]
+        return lead_us
 
 
 def run_as_streams(
-    ops: Sequence[Op], transfers: Mapping[int, Transfer], on_progress: OnProgress
-) -> list[Span]:
-    """When each op runs. `transfers` has the ops that send anything.
-
-    Between two events the set of running collectives is fixed, and each advances at the pace that
-    it would keep beside the others. That pace is simulated once for each set.
-    """
-    waiting_for = [len(op.after) for op in ops]
-    successors: list[list[int]] = [[] for _ in ops]
-    for index, op in enumerate(ops):
-        for before in op.after:
-            successors[before].append(index)
-    spans = [Span(0.0, 0.0)] * len(ops)
-    timers: list[tuple[float, int]] = []
-    running = _Running(transfers)
-
-    def start(index: int, now: float) -> None:
-        launch_us = transfers[index].lead_us if index in transfers else 0.0
-        spans[index] = Span(now, ops[index].compute_us + launch_us)
-        heapq.heappush(timers, (spans[index].end_us, index))
-
-    for index, op in enumerate(ops):
-        if not op.after:
-            start(index, 0.0)
-    done = 0
-    while timers or running:
-        if running and (not timers or running.next_end()[0] <= timers[0][0]):
-            now, index = running.next_end()
-            start_us, launch_us = spans[index]
-            spans[index] = Span(start_us, launch_us + running.remove(index, now))
-        else:
-            now, index = heapq.heappop(timers)
-            if index in transfers:
-                running.add(index, now)
-                continue
-        done += 1
-        on_progress("Simulating", done / len(ops))
-        for successor in successors[index]:
-            waiting_for[successor] -= 1
-            if not waiting_for[successor]:
-                start(successor, now)
-    return spans
+    graph: OpGraph, sends: Sends, capacity: Floats, on_progress: OnProgress
+) -> Timeline:
+    """Between two events the set of running collectives is fixed, and each advances at the pace
+    that it would keep beside the others. That pace is simulated once for each set."""
+    return _run(graph, sends.lead_us(graph), sends, capacity, on_progress)
 
 
-class _Pace(NamedTuple):
-    """Kept as durations, so that an undisturbed op's time does not depend on when it starts."""
-
-    since_us: float
-    spent_us: float
-    fraction_left: float
-    whole_us: float
-    """What all of it would take at this pace."""
-
-    @property
-    def left_us(self) -> float:
-        return self.fraction_left * self.whole_us
+def replayed(graph: OpGraph, time_us: Floats) -> Timeline:
+    """If each op took this long."""
+    nothing = Sends((), np.full(len(time_us), NONE, np.int32))
+    return _run(graph, time_us, nothing, np.empty(0), ignore_progress)
 
 
-class _Running:
-    """The collectives that are on the links."""
+def _run(
+    graph: OpGraph, lead_us: Floats, sends: Sends, capacity: Floats, on_progress: OnProgress
+) -> Timeline:
+    before, after = graph.edges()
+    successors = after[np.argsort(before, kind="stable")].astype(np.int32)
+    tail_us, first_successor = graph.ops.tail_us, offsets(before, len(lead_us))
+    start_us, time_us = op_loop.run_ops(
+        op_loop.Ops(lead_us, sends.of_op, tail_us, graph.stack, first_successor, successors),
+        _footprints(sends.parts),
+        _Sharing(sends.parts, capacity).slowdown,
+        partial(on_progress, "Simulating"),
+    )
+    return Timeline(start_us, time_us, start_us + time_us + tail_us)
 
-    def __init__(self, transfers: Mapping[int, Transfer]) -> None:
-        self._transfers = transfers
-        self._paces: dict[int, _Pace] = {}
-        self._solved: dict[tuple[Transfer, ...], float] = {}
 
-    def __bool__(self) -> bool:
-        return bool(self._paces)
+def _footprints(parts: Sequence[tuple[Transfer, int]]) -> op_loop.Transfers:
+    places = [(transfer.loaded, part) for transfer, part in parts]
+    number = {place: index for index, place in enumerate(dict.fromkeys(places))}
+    links = [loaded.fabric_link[loaded.links_of(part)] for loaded, part in number]
+    return op_loop.Transfers(
+        np.array([transfer.alone_us[part] for transfer, part in parts]),
+        np.array([number[place] for place in places], np.int64),
+        np.cumsum([0, *map(len, links)]),
+        np.concatenate([np.empty(0, np.int32), *links]),
+    )
 
-    def next_end(self) -> tuple[float, int]:
-        return min((pace.since_us + pace.left_us, index) for index, pace in self._paces.items())
 
-    def add(self, index: int, now: float) -> None:
-        self._paces[index] = _Pace(now, 0.0, 1.0, self._transfers[index].alone_us)
-        self._share(now)
+class _Sharing:
+    def __init__(self, parts: Sequence[tuple[Transfer, int]], capacity: Floats) -> None:
+        self._parts, self._capacity = parts, capacity
+        self._streams = cache(self._paced_streams)
 
-    def remove(self, index: int, now: float) -> float:
-        """Returns how long it ran."""
-        pace = self._paces.pop(index)
-        self._share(now)
-        return pace.spent_us + pace.left_us
+    def _paced_streams(self, index: int) -> Streams:
+        transfer, part = self._parts[index]
+        return transfer.paced_streams(part)
 
-    def _share(self, now: float) -> None:
-        for index, pace in self._paces.items():
-            others = [self._transfers[other] for other in self._paces if other != index]
-            key = (self._transfers[index], *others)
-            if key not in self._solved:
-                self._solved[key] = self._transfers[index].beside_us(others)
-            if self._solved[key] != pace.whole_us:
-                elapsed_us = now - pace.since_us
-                left = max(pace.fraction_left - elapsed_us / pace.whole_us, 0.0)
-                self._paces[index] = _Pace(now, pace.spent_us + elapsed_us, left, self._solved[key])
+    def slowdown(self, own: int, others: tuple[int, ...]) -> float:
+        """How much longer one takes while the others keep running."""
+        streams = joined([self._streams(index) for index in (own, *others)])
+        used = renumbered(streams.link, streams.first_entry[[0, -1]], len(self._capacity))
+        capacity = self._capacity[used.original]
+        wanted = streams.load * streams.cap.repeat(np.diff(streams.first_entry))
+        if (np.bincount(used.link, wanted) <= (1 + _ROUNDING) * capacity).all():
+            return 1.0
+        (transfer, part), count = self._parts[own], len(self._streams(own).weight)
+        sizes = np.where(np.arange(len(streams.weight)) < count, transfer.hop_bytes, np.inf)
+        beside_us = finish_times(capacity, streams._replace(link=used.link), sizes)[:count].max()
+        return max(float(beside_us / transfer.alone_us[part]), 1.0)

@@ -1,24 +1,98 @@
-"""One collective of one size as streams: how long it takes, alone and beside others."""
+"""One collective of one size on the links: how long each part of it takes, if nothing else runs."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
 
 import numpy as np
 
 from simflow.collectives.layout import Schedule
 from simflow.engine.loads import LoadedLayout
-from simflow.engine.solving import finish_times
-from simflow.routing.routes import joined
 from simflow_native import pipelines
 from simflow_native.jit import Floats, Longs
 from simflow_native.maxmin import Streams
 
 
-class Transfer:
+class Transfer(ABC):
+    """Times are per part, unless they say otherwise."""
+
+    link_bound_us: Floats
+    """What the links alone need."""
+    channel_bound_us: Floats
+    """What the slowest hop needs, by its links or by its channel's own speed."""
+
     def __init__(self, loaded: LoadedLayout, schedule: Schedule) -> None:
         self.loaded, self.schedule = loaded, schedule
-        self.hop_bytes = schedule.messages * schedule.payload_bytes
+        self.hop_bytes = schedule.messages * schedule.payload_bytes * schedule.repeats
+        self._stream_us = self._time_streams()
+        self.alone_us = loaded.slowest_per_part(self._stream_us)
+        """From the first message to the end of the slowest stream."""
+        costs = schedule.costs
+        self.lead_us: Floats = np.maximum(costs.fixed_us, costs.least_us - self.alone_us)
+        """The time that is spent off the links."""
+
+    def first_gpu_us(self) -> float:
+        """`alone_us` as the first GPU of the first part sees it."""
+        return float(self.alone_us[0])
+
+    def paced_streams(self, part: int) -> Streams:
+        """Capped at their mean rates alone, so one that mostly waits takes little from others."""
+        own = slice(*self.loaded.first_stream[part : part + 2])
+        first_hop = self.loaded.layout.first_hop[own.start : own.stop + 1]
+        return self._streams(first_hop, self._weights()[own], self.hop_bytes / self._stream_us[own])
+
+    def stream_per_hop(self) -> Streams:
+        with np.errstate(divide="ignore"):
+            cap = self.schedule.payload_bytes / self._least_send_us()
+        return self._streams(np.arange(len(cap) + 1), self._hop_weights(), cap)
+
+    def _streams(self, first_hop: Longs, weight: Floats, cap: Floats) -> Streams:
+        """On the fabric's own links."""
+        routes = self.loaded.layout.routes
+        first_entry = routes.first_entry[first_hop]
+        entries = slice(first_entry[0], first_entry[-1])
+        link = self.loaded.fabric_link[routes.link[entries]]
+        return Streams(first_entry - entries.start, link, self._loads(entries), weight, cap)
+
+    def hop_latency_us(self) -> Floats:
+        layout, costs = self.loaded.layout, self.schedule.costs
+        added = np.where(layout.over_network, costs.network.latency_us, costs.nvlink.latency_us)
+        return layout.routes.latency + added
+
+    def _least_send_us(self) -> Floats:
+        layout, schedule, costs = self.loaded.layout, self.schedule, self.schedule.costs
+        # What exceeds the connection's buffer waits for the receiver, which shows on long links.
+        round_trips = max(costs.window_share - 1 / schedule.messages, 0.0)
+        return np.where(
+            layout.over_network,
+            np.maximum(
+                costs.network.least_send_us * layout.work, 2 * round_trips * layout.routes.latency
+            ),
+            costs.nvlink.least_send_us * layout.work,
+        )
+
+    def _hop_weights(self) -> Floats:
+        hops = len(self.loaded.layout.over_network)
+        return np.full(hops, float(self.schedule.connections_per_hop))
+
+    @abstractmethod
+    def _time_streams(self) -> Floats:
+        """Per stream. Also sets the two bounds."""
+
+    @abstractmethod
+    def _loads(self, entries: slice) -> Floats:
+        """For each byte of a hop, in bytes of the links' capacity."""
+
+    @abstractmethod
+    def _weights(self) -> Floats:
+        """Per stream: its claim on a link that it shares with another collective."""
+
+
+class PipelinedTransfer(Transfer):
+    """Each stream moves at one rate, and its critical path adds a latency."""
+
+    def _time_streams(self) -> Floats:
+        loaded, schedule = self.loaded, self.schedule
         layout, costs = loaded.layout, schedule.costs
-        least_us, latency_us = self.least_send_us(), self.hop_latency_us()
+        least_us, latency_us = self._least_send_us(), self.hop_latency_us()
         send_us = np.maximum(loaded.steady_us_per_byte(costs) * schedule.payload_bytes, least_us)
         slowest_us = np.maximum.reduceat(send_us, layout.first_hop[:-1])
         paced_us = schedule.messages * slowest_us
@@ -29,27 +103,10 @@ class Transfer:
             pipelines.exposed_in_cycles(hops, schedule.steps, schedule.slices, exposed_us)
         else:
             exposed_us = self._exposed_in_graphs(least_us, latency_us, slowest_us)
-        self._stream_us = np.maximum(paced_us, shared_us) + exposed_us
-        self.link_bound_us = float(shared_us.max())
-        """What the links alone need."""
-        self.channel_bound_us = float(paced_us.max())
-        """What the slowest hop needs, by its links or by its channel's own speed."""
-        self.alone_us = float(self._stream_us.max())
-        """From the first message to the end of the slowest stream, if nothing else runs."""
-        self.lead_us = max(costs.fixed_us, costs.least_us - self.alone_us)
-        """The time that is spent off the links."""
-
-    def hop_latency_us(self) -> Floats:
-        layout, costs = self.loaded.layout, self.schedule.costs
-        added = np.where(layout.over_network, costs.network.latency_us, costs.nvlink.latency_us)
-        return layout.routes.latency + added
-
-    def least_send_us(self) -> Floats:
-        layout, costs = self.loaded.layout, self.schedule.costs
-        least = np.where(
-            layout.over_network, costs.network.least_send_us, costs.nvlink.least_send_us
-        )
-        return least * layout.work
+        self.link_bound_us = loaded.slowest_per_part(shared_us)
+        self.channel_bound_us = loaded.slowest_per_part(paced_us)
+        stream_us: Floats = np.maximum(paced_us, shared_us) + exposed_us
+        return stream_us
 
     def _exposed_in_graphs(
         self, least_us: Floats, latency_us: Floats, slowest_us: Floats
@@ -65,20 +122,8 @@ class Transfer:
         )
         return exposed_us
 
-    def beside_us(self, others: Sequence["Transfer"]) -> float:
-        """`alone_us`, but while `others` keep running."""
-        used = self.loaded.link_load > 0
-        if not any(other.loaded.link_load[used].any() for other in others):
-            return self.alone_us
-        streams = joined([part._paced_streams() for part in (self, *others)])
-        own = len(self._stream_us)
-        sizes = np.where(np.arange(len(streams.weight)) < own, self.hop_bytes, np.inf)
-        return float(finish_times(self.loaded.capacity, streams, sizes)[:own].max())
+    def _loads(self, entries: slice) -> Floats:
+        return self.loaded.entry_loads(self.schedule.costs, entries)
 
-    def streams(self, first_hop: Longs, cap: Floats) -> Streams:
-        streams = self.loaded.streams(self.schedule.costs, first_hop)
-        return streams._replace(weight=streams.weight * self.schedule.connections_per_hop, cap=cap)
-
-    def _paced_streams(self) -> Streams:
-        """Capped at their mean rates alone, so one that mostly waits takes little from others."""
-        return self.streams(self.loaded.layout.first_hop, self.hop_bytes / self._stream_us)
+    def _weights(self) -> Floats:
+        return np.full(len(self._stream_us), float(self.schedule.connections_per_hop))

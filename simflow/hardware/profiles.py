@@ -18,6 +18,7 @@ from simflow.names import Name, NicKind, folded, unknown_name
 
 PROFILE_FORMAT_VERSION = 1
 DEFAULT_PROFILE = "nccl"
+SIMAI_PROFILE = "simai"
 
 
 def _time_us(meaning: str, default: Any = ...) -> Any:
@@ -131,12 +132,16 @@ def value_range(key: str) -> tuple[float, float]:
     return least.ge, greatest.le
 
 
+def is_simai(name_or_path: StrPath | None) -> bool:
+    return folded(str(name_or_path)) == SIMAI_PROFILE
+
+
 def load_profile(name_or_path: StrPath) -> Profile:
     """The built-in profile, or a TOML file's changes to it."""
     if folded(str(name_or_path)) == DEFAULT_PROFILE:
         return Profile(**_built_in())
     if Path(name_or_path).suffix.lower() != ".toml":
-        raise unknown_name("profile", name_or_path, [DEFAULT_PROFILE, "FILE.toml"])
+        raise unknown_name("profile", name_or_path, [DEFAULT_PROFILE, SIMAI_PROFILE, "FILE.toml"])
     file = TomlFile(name_or_path, PROFILE_FORMAT_VERSION)
     if not file.values:
         raise InputError("this profile sets no constant", "Write it again", name_or_path)

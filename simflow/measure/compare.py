@@ -73,7 +73,7 @@ def _rows(
     measurement: Measurement, setup: Setup, curve: Curve
 ) -> tuple[list[ComparedSize], list[str]]:
     communicator = curve.library.communicator
-    timeline = simulate_sizes(curve.cluster, curve.library, setup.collective, curve.sizes.tolist())
+    outcome = simulate_sizes(curve.cluster, curve.library, setup.collective, curve.sizes.tolist())
     factor = setup.collective.bus_factor(communicator.ranks)
     rows = [
         ComparedSize(
@@ -90,11 +90,9 @@ def _rows(
             expected_error=simulated.expected_error,
             tiers=simulated.tiers,
         )
-        for measured, simulated in zip(
-            measurement.sizes, timeline.collectives.values(), strict=True
-        )
+        for measured, simulated in zip(measurement.sizes, outcome.rows, strict=True)
     ]
-    return rows, timeline.warnings
+    return rows, outcome.warnings
 
 
 def _diagnosed(
@@ -105,7 +103,7 @@ def _diagnosed(
 ) -> ComparedRun:
     measurement, setup, curve, judgement = run
     clues, causes = clues_in(measurement, curve), []
-    if judgement.verdict == "slow":
+    if judgement.verdict == "slow" and not curve.cluster.simai:  # Causes are faults of NCCL's.
         for suspect in suspects if curve.library.communicator.spans_domains else ():
             if suspect.host in measurement.host_of_rank:
                 clues.shown["slow_server"].append(

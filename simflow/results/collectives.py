@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from pydantic import Field
 
 from simflow.names import Collective, Group, Phase
+from simflow.results.activity import Activity
 from simflow.results.base import Result, frame_of
 from simflow.results.traffic import ResultWithTraffic
 
@@ -52,18 +53,29 @@ class OpResult(BenchRow):
     group_size: int
     groups: int
     servers_spanned: int
+    stage: int = 0
+    """The pipeline stage on which it was slowest, or which sent it."""
     start_us: float
     wait_us: float
     """Spent queued behind other collectives, before `start_us`."""
 
 
 class RunResult(ResultWithTraffic):
+    """Compute, exposed times and bubble add up to the total, on the stage that ends last."""
+
     gpus: int
     total_us: float
     compute_us: float
+    exposed_us: dict[Group, float] = Field(default_factory=dict)
+    """For each kind of group: how long the GPUs waited for its collectives."""
+    bubble_us: float = 0.0
+    """Spent waiting for other stages, beyond the time of their sends."""
+    stages: int = 1
     ops: list[OpResult]
-    """The collectives, in the order of the workload's rows."""
+    """The collectives, in the order of the workload's rows, and then the pipeline's sends."""
     warnings: list[str]
+    activity: Activity | None = Field(None, exclude=True, repr=False)
+    """Not public."""
 
     def to_frame(self) -> "pd.DataFrame":
         frame = frame_of(self.ops, OpResult)

@@ -15,6 +15,7 @@ from simflow_native import connections as native
 from simflow_native.all_pairs import AllPairs, route_all_pairs
 from simflow_native.connections import ANY_NIC, NO_ROUTE, Connections, Routes
 from simflow_native.jit import Ints
+from simflow_native.packets import route_flows
 
 MAX_ROUTE_ENTRIES = 1 << 27
 MAX_PAIRS = 1 << 32
@@ -74,12 +75,22 @@ class Router:
 
     def route(self, connections: Connections, channels: int = 1) -> Routes:
         """One route a connection. Each has its queue pairs for each of `channels`."""
-        router = self._with_channels(channels)
+        return self._routed(native.route_connections, self._with_channels(channels), connections)
+
+    def route_flows(self, flows: Connections) -> Routes:
+        """With SimAI's hash, for which a flow's `channel` counts the earlier ones of its pair."""
+        if self._native.adaptive:
+            return self.route(flows)
+        return self._routed(route_flows, self._native, flows)
+
+    def _routed(
+        self, kernel: Callable[..., int], router: native.Router, connections: Connections
+    ) -> Routes:
         count, done = len(connections.source), 0
         routes = _empty_routes(count, 3 * count)
         while done < count:
             last = min(count, done + _CONNECTIONS_PER_CALL)
-            done = native.route_connections(router, connections, routes, done, last)
+            done = kernel(router, connections, routes, done, last)
             if done < last:
                 routes = _grown(routes)
             self._on_progress(done / count)

@@ -1,54 +1,130 @@
-"""The op graph that the engine runs, and how a SimAI workload becomes one."""
+"""The op graph that the engine runs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
+from typing import NamedTuple
 
-from simflow.names import Phase
-from simflow.workload.trace import Communication, Workload
+import numpy as np
+from numpy.typing import ArrayLike
 
+from simflow.errors import InputError
+from simflow.workload.trace import Communication
+from simflow_native.jit import Floats, Ints, Longs
 
-@dataclass(frozen=True, slots=True)
-class Op:
-    """A computation of known length, or a collective. Every rank runs every op."""
-
-    after: tuple[int, ...] = ()
-    """Earlier ops that must end first. The op is issued when the first of them ends, and waiting
-    for the others is queueing."""
-    compute_us: float = 0.0
-    communication: Communication | None = None
-    name: str = ""
-    phase: Phase = Phase.FORWARD
-    row: int = 0
+MAX_OPS = 10_000_000
+NONE = -1
+"""In place of an op, a communication or a label."""
 
 
-def ops_of(workload: Workload) -> list[Op]:
-    """One pass: forward over the layers, then backward.
+class Lane(IntEnum):
+    """A rank's queues. Each runs one op at a time, like a CUDA stream."""
 
-    Forward and input-gradient collectives block. Weight-gradient ones run in the background, one
-    at a time and in the order of issue, as on one CUDA stream.
+    FOREGROUND = 0
+    GRADIENTS = 1
+    SEND_FORWARD = 2
+    SEND_BACKWARD = 3
+
+
+class Ops(NamedTuple):
+    """A table of ops. Each is a computation of known length or a communication."""
+
+    lane: Ints
+    compute_us: Floats
+    communication: Ints
+    """An index into the graph's `communications`."""
+    tail_us: Floats
+    """Spent on its lane after it ends, as for an update of the weights."""
+    label: Ints
+    """What it stands for, to whoever made the graph."""
+
+    def at(self, chosen: ArrayLike) -> "Ops":
+        return Ops._make(column[np.asarray(chosen)] for column in self)
+
+
+def ops_table(
+    lane: ArrayLike = Lane.FOREGROUND,
+    compute_us: ArrayLike = 0.0,
+    communication: ArrayLike = NONE,
+    tail_us: ArrayLike = 0.0,
+    label: ArrayLike = NONE,
+) -> Ops:
+    """From arrays that broadcast against each other."""
+    columns = np.broadcast_arrays(lane, compute_us, communication, tail_us, label)
+    types = (np.int32, np.float64, np.int32, np.float64, np.int32)
+    return Ops._make(
+        column.astype(kind).ravel() for column, kind in zip(columns, types, strict=True)
+    )
+
+
+def joined_ops(tables: Sequence[Ops]) -> Ops:
+    return Ops._make(map(np.concatenate, zip(*tables, strict=True)))
+
+
+def check_op_count(count: int) -> None:
+    if count > MAX_OPS:
+        raise InputError(
+            f"over all stages this is {count:,} ops, over the limit of {MAX_OPS:,}",
+            "Use fewer micro-batches, layers or stages",
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class OpGraph:
+    """A program for each stage, one after another in `ops`. Every rank of a stage runs it.
+
+    An op is *issued* when the foreground op before it ends. It starts once its lane is free and
+    the ops that it waits for have ended.
     """
-    ops = [Op()]
 
-    def add(op: Op) -> int:
-        ops.append(op)
-        return len(ops) - 1
+    ops: Ops
+    communications: Sequence[Communication]
+    stage: Ints
+    waits: tuple[Longs, Longs]
+    """Op waits[1][i] also waits for op waits[0][i]."""
+    newest_first: bool = False
+    """Whether gradients that are queued start newest first, and not in the order of issue."""
 
-    def compute(after: int, time_ns: int) -> int:
-        return add(Op((after,), time_ns / 1e3)) if time_ns else after
+    @classmethod
+    def in_turn(cls, communications: Sequence[Communication]) -> "OpGraph":
+        ops, none = ops_table(communication=np.arange(len(communications))), np.empty(0, np.int64)
+        return cls(ops, communications, np.zeros(len(communications), np.int32), (none, none))
 
-    rows = range(len(workload.layers))
-    order = [(row, Phase.FORWARD) for row in rows]
-    for row in reversed(rows):
-        order += [(row, Phase.INPUT_GRADIENT), (row, Phase.WEIGHT_GRADIENT)]
-    foreground = background = 0
-    for row, phase in order:
-        layer = workload.layers[row]
-        work = layer.phases[phase]
-        foreground = compute(foreground, work.compute_ns)
-        if work.communication is None:
-            continue
-        blocks = phase is not Phase.WEIGHT_GRADIENT
-        after = (foreground,) if blocks or background == foreground else (foreground, background)
-        collective = add(Op(after, 0.0, work.communication, layer.name, phase, row))
-        updated = compute(collective, layer.update_ns)
-        foreground, background = (updated, background) if blocks else (foreground, updated)
-    return ops
+    @property
+    def stages(self) -> int:
+        return int(self.stage[-1]) + 1
+
+    @cached_property
+    def part(self) -> Ints:
+        """Per op: which share of its kind of groups runs it. See `ParallelLayout.members`."""
+        return np.where(self.ops.lane == Lane.SEND_BACKWARD, self.stage + self.stages, self.stage)
+
+    @cached_property
+    def issued_by(self) -> Longs:
+        index = np.arange(len(self.stage))
+        latest = np.maximum.accumulate(np.where(self.ops.lane == Lane.FOREGROUND, index, NONE))
+        before = np.r_[NONE, latest[:-1]]
+        return np.where(self.stage[before] == self.stage, before, NONE)
+
+    @cached_property
+    def stack(self) -> Ints:
+        """Per op: the queue in which the newest goes first, if it is in one."""
+        stacked = (self.ops.lane == Lane.GRADIENTS) & self.newest_first
+        return np.where(stacked, self.stage, NONE).astype(np.int32)
+
+    def edges(self, start_us: Floats | None = None) -> tuple[Longs, Longs]:
+        """All pairs of an op and one that must follow it. With `start_us` from an earlier run,
+        stacks keep the order that they had in it."""
+        issued = np.flatnonzero(self.issued_by != NONE)
+        background = self.ops.lane != Lane.FOREGROUND
+        queued = np.flatnonzero(background & ((self.stack == NONE) | (start_us is not None)))
+        if start_us is not None:
+            queued = queued[np.argsort(start_us[queued], kind="stable")]
+        queue = self.stage[queued] * len(Lane) + self.ops.lane[queued]
+        order = np.argsort(queue, kind="stable")
+        queued, follows = queued[order], np.diff(queue[order]) == 0
+        return (
+            np.r_[self.issued_by[issued], queued[:-1][follows], self.waits[0]],
+            np.r_[issued, queued[1:][follows], self.waits[1]],
+        )

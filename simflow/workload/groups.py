@@ -1,4 +1,4 @@
-"""Which ranks form the TP, DP, EP and expert-DP groups, in Megatron's order."""
+"""Which ranks form the TP, DP, EP, expert-DP and pipeline groups, in Megatron's order."""
 
 from dataclasses import dataclass
 
@@ -38,7 +38,15 @@ class ParallelLayout:
         return self.gpus // (self.tp * self.pp)
 
     def members(self, group: Group) -> NDArray[np.int32]:
-        """The ranks of every group of a kind, one group a row."""
+        """The ranks of every group of a kind, one group a row, stage by stage.
+
+        A PP row is a sender and its receiver: in the next stage, and then, once more stage by
+        stage, in the one before.
+        """
+        if group is Group.PP:
+            rank, step = np.arange(self.gpus, dtype=np.int32), self.gpus // self.pp
+            receivers = np.r_[np.roll(rank, -step), np.roll(rank, step)]
+            return np.stack([np.tile(rank, 2), receivers], axis=1)
         split_dp = (self.dp,) if group is Group.DP else (self.dp // self.ep, self.ep)
         ranks = np.arange(self.gpus, dtype=np.int32).reshape((self.pp, *split_dp, self.tp))
         axis = {Group.DP: 1, Group.DP_EP: 1, Group.EP: 2, Group.TP: 3}[group]

@@ -1,0 +1,37 @@
+"""What each pipeline stage did, and when."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Pass(NamedTuple):
+    """One micro-batch through one stage's layers."""
+
+    stage: int
+    kind: str
+    micro_batch: int
+    start_us: float
+    time_us: float
+
+
+class Span(NamedTuple):
+    """One op."""
+
+    stage: int
+    lane: str
+    title: str
+    kind: str
+    """`compute`, or the kind of group that communicates."""
+    detail: str
+    start_us: float
+    time_us: float
+
+
+@dataclass(frozen=True, eq=False)
+class Activity:
+    """Listed only on demand, since a step may have millions of ops."""
+
+    passes: Callable[[], Iterator[Pass]]
+    spans: Callable[[], Iterator[Span]]
+    span_count: int
