@@ -14,6 +14,7 @@ from simflow import __version__
 from simflow.cli import bench, calibrate, compare, flows, run, topo, workload
 from simflow.cli.options import command
 from simflow.cli.output import discard_stdout, say
+from simflow.cli.simai import analytical, simulator
 from simflow.cli.simai import topo as simai_topo
 from simflow.errors import InputError
 
@@ -40,7 +41,7 @@ def _add_commands(group: typer.Typer, *modules: ModuleType) -> None:
 
 
 _add_commands(app, topo, workload, run, bench, compare, calibrate, flows)
-_add_commands(simai, simai_topo)
+_add_commands(simai, simai_topo, simulator, analytical)
 app.add_typer(simai, name="simai")
 
 

@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import os
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, is_dataclass
@@ -13,8 +15,10 @@ from typer import Argument, Exit, Option
 import simflow
 from simflow.cli.output import discard_stdout
 from simflow.errors import FieldError, InputError, quoted
+from simflow.names import folded
 
 _BROKEN_PIPE_EXIT = 141  # As a shell reports it; typer would use 1, which is for failed checks.
+_SIMAI_VARIABLE = re.compile("AS_(SEND|PXN|NVLS|LOG)|SIMAI_(PAT|FORCE|PROTO)")
 
 Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
 Logs = Annotated[
@@ -35,6 +39,13 @@ MatrixFile = Annotated[
     Path | None,
     Option("--traffic-matrix", metavar="CSV", help="Write the bytes between each pair of GPUs."),
 ]
+TraceFile = Annotated[
+    Path | None, Option("--trace", metavar="FILE", help="Write each op for ui.perfetto.dev.")
+]
+
+
+def simai_variables() -> dict[str, str]:
+    return {name: text for name, text in sorted(os.environ.items()) if _SIMAI_VARIABLE.match(name)}
 
 
 def option(metavar: str, text: str, *names: str) -> Any:
@@ -45,13 +56,15 @@ def option(metavar: str, text: str, *names: str) -> Any:
 class SimulationFlags:
     routing: Annotated[str | None, option("NAME", "ecmp (default) or adaptive.")] = None
     seed: Annotated[int | None, option("N", "Seed of the ECMP hash (0).")] = None
-    profile: Annotated[str | None, option("NAME", "nccl (default) or a TOML file.")] = None
+    profile: Annotated[str | None, option("NAME", "nccl (default), simai, or a TOML file.")] = None
     engine: Annotated[
         str | None, option("NAME", "streams (default), or steps: slower, message by message.")
     ] = None
 
     def settings(self, library: "LibraryFlags | None" = None) -> "simflow.Settings":
         given = asdict(self) | (library.values() if library else {})
+        if folded(self.profile or "") == "simai":
+            given["simai"] = simai_variables()
         return simflow.Settings(
             **{name: value for name, value in given.items() if value is not None}
         )

@@ -55,6 +55,20 @@ def csv_of(make_table: Callable[[], "pd.DataFrame"]) -> Writer:
     return lambda file: write_csv(make_table(), file)
 
 
+def lines_of(lines: Iterable[str]) -> Writer:
+    return lambda file: file.writelines(f"{line}\n" for line in lines)
+
+
+def trace_of(result: "RunResult") -> Writer:
+    def write(file: TextIO) -> None:
+        from simflow.report.trace_file import write_trace
+
+        assert result.activity is not None
+        write_trace(result.activity, file)
+
+    return write
+
+
 def html_of(result: "BenchResult | RunResult | Comparison") -> Writer:
     def write(file: TextIO) -> None:
         from simflow.report.html.page import write_html

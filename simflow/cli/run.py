@@ -14,8 +14,9 @@ from simflow.cli.options import (
     LibraryFlags,
     MatrixFile,
     SimulationFlags,
+    TraceFile,
 )
-from simflow.cli.output import csv_of, html_of, progress, show, write_files
+from simflow.cli.output import csv_of, html_of, progress, show, trace_of, write_files
 from simflow.files import check_outputs
 
 EXAMPLE = (
@@ -35,6 +36,7 @@ def main(
     flows_file: FlowsFile = None,
     matrix_file: MatrixFile = None,
     html_file: HtmlFile = None,
+    trace_file: TraceFile = None,
     as_json: Json = False,
 ) -> None:
     """Simulate a SimAI workload.
@@ -44,7 +46,7 @@ def main(
     from simflow.report.text import run_text
 
     inputs = [workload_file, *fabric_flags.inputs, simulation_flags.profile]
-    check_outputs([output, flows_file, matrix_file, html_file], inputs)
+    check_outputs([output, flows_file, matrix_file, html_file, trace_file], inputs)
     workload, settings = (
         simflow.read_workload(workload_file),
         simulation_flags.settings(library_flags),
@@ -64,6 +66,7 @@ def main(
             flows_file: csv_of(result.flows),
             matrix_file: csv_of(result.traffic_matrix),
             html_file: html_of(result),
+            trace_file: trace_of(result),
         }
     )
     show(result, result.warnings, None if as_json else run_text(result))

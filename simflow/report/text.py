@@ -56,15 +56,26 @@ def run_text(result: RunResult) -> list[str]:
     if len(alike) < len(result.ops):
         lines.append("Alike collectives (x N) show their slowest; -o and --json list each.")
     if any(op.wait_us for op in result.ops):
-        lines.append("Weight-gradient (wg) collectives run from the last row up, one at a time.")
+        lines.append("Weight-gradient (wg) collectives run one at a time, and so do sends.")
     network_bytes = sum(op.network_bytes for op in result.ops)
     return [
         *lines,
         f"Total {format_time(result.total_us)} on {counted(result.gpus, 'GPU')}, of which compute "
         f"{format_time(result.compute_us)}. NICs sent {format_size(network_bytes)}. "
         "Bandwidths are GB/s.",
+        *_where_time_went(result),
         *validated_errors(result.ops),
     ]
+
+
+def _where_time_went(result: RunResult) -> list[str]:
+    parts = {f"exposed {group.upper()}": us for group, us in result.exposed_us.items()}
+    if result.bubble_us:
+        parts[f"bubble of {result.stages} stages"] = result.bubble_us
+    listed = ", ".join(
+        f"{name} {format_time(us)} ({us / result.total_us:.0%})" for name, us in parts.items() if us
+    )
+    return [f"Beside compute: {listed}."] if len(parts) > 1 and listed else []
 
 
 def _op_row(ops: Sequence[OpResult]) -> tuple[str, ...]:

@@ -11,7 +11,7 @@ from markupsafe import Markup
 from simflow.report.html.plotting import time_text
 from simflow.report.html.size_plots import size_plots
 from simflow.report.html.sweep import Sweep, sweeps_of_ops
-from simflow.report.html.timeline import timeline
+from simflow.report.html.timeline import pipeline_timeline, timeline
 from simflow.report.table import printable
 from simflow.results.collectives import BenchResult, RunResult
 from simflow.results.comparison import Comparison
@@ -61,6 +61,7 @@ def _environment() -> Environment:
         sweep_of=Sweep.of,
         sweeps_of_ops=sweeps_of_ops,
         timeline=timeline,
+        pipeline_timeline=pipeline_timeline,
     )
     return environment
 

@@ -1,19 +1,21 @@
-"""When each collective of a workload waited and ran."""
+"""When each collective of a workload waited and ran, and when each pipeline stage worked."""
 
 from collections.abc import Sequence
 
 from simflow.names import Collective, Group, Phase
 from simflow.report.html.axes import time_unit
 from simflow.report.html.plotting import GREY, PALETTE, Json, literal, plotted, time_text
+from simflow.results.activity import Activity, Pass
 from simflow.results.collectives import OpResult, RunResult
 from simflow.units import format_size
 
 _QUEUED = "queued"
+_MOST_PASSES = 20_000  # Beyond these a browser is slow, so only some stages are drawn.
 
 
 def timeline(result: RunResult) -> Json:
     """A lane for each group and phase. Waits overlap what runs, so they get lanes of their own."""
-    unit, unit_us = time_unit(result.total_us or 1.0)
+    unit_us = time_unit(result.total_us or 1.0)[1]
     bars = [
         _bars(collective, ops, colour, unit_us)
         for collective, colour in zip(Collective, PALETTE, strict=True)
@@ -24,14 +26,53 @@ def timeline(result: RunResult) -> Json:
     used = {lane for trace in bars for lane in trace["y"]}
     every = (_lane(g, p, queued) for g in Group for p in Phase for queued in (False, True))
     lanes = [lane for lane in every if lane in used]
+    return _figure(bars, lanes, result.total_us, lane_px=44)
+
+
+def pipeline_timeline(activity: Activity, total_us: float) -> Json:
+    unit_us, passes = time_unit(total_us)[1], list(activity.passes())
+    stages = sorted({each.stage for each in passes})
+    shown = stages[:: 1 + len(passes) // _MOST_PASSES]
+    by_kind: dict[str, list[Pass]] = {}
+    for each in passes:
+        if each.stage in shown:
+            by_kind.setdefault(each.kind, []).append(each)
+    bars = [
+        {
+            "type": "bar",
+            "orientation": "h",
+            "name": kind,
+            "y": [f"stage {each.stage}" for each in alike],
+            "base": [each.start_us / unit_us for each in alike],
+            "x": [plotted(each.time_us / unit_us) for each in alike],
+            "hovertext": [
+                f"<b>{kind}, micro-batch {each.micro_batch}</b><br>starts at "
+                f"{time_text(each.start_us)}<br>takes {time_text(each.time_us)}"
+                for each in alike
+            ],
+            "width": 0.7,
+            "marker": _marker(colour),
+        }
+        for (kind, alike), colour in zip(by_kind.items(), PALETTE, strict=False)
+    ]
+    return _figure(bars, [f"stage {stage}" for stage in shown], total_us, lane_px=26)
+
+
+def _marker(colour: str) -> Json:
+    """The outline parts neighbours, and keeps a bar of under a pixel in sight."""
+    return {"color": f"{colour}99", "line": {"color": colour, "width": 1}}
+
+
+def _figure(bars: list[Json], lanes: list[str], total_us: float, lane_px: int) -> Json:
+    unit, unit_us = time_unit(total_us or 1.0)
     x_axis = {
         "title": {"text": f"time since the start ({unit})", "standoff": 8},
-        "range": [0, result.total_us / unit_us or 1],
+        "range": [0, total_us / unit_us or 1],
         "fixedrange": False,
     }
     y_axis = {"categoryarray": lanes, "autorange": "reversed", "showgrid": False}
     layout = {"xaxis": x_axis, "yaxis": y_axis, "barmode": "overlay", "dragmode": "zoom"}
-    return {"data": bars, "layout": layout | {"height": 142 + 44 * len(lanes)}}
+    return {"data": bars, "layout": layout | {"height": 142 + lane_px * len(lanes)}}
 
 
 def _lane(group: Group, phase: Phase, queued: bool) -> str:
@@ -49,8 +90,7 @@ def _bars(name: str, ops: Sequence[OpResult], colour: str, unit_us: float) -> Js
         "x": [plotted((op.wait_us if queued else op.time_us) / unit_us) for op in ops],
         "hovertext": [_hover(op) for op in ops],
         "width": 0.4 if queued else 0.7,
-        # The outline parts neighbours, and keeps a bar of under a pixel in sight.
-        "marker": {"color": f"{colour}99", "line": {"color": colour, "width": 1}},
+        "marker": _marker(colour),
     }
 
 

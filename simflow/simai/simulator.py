@@ -1,0 +1,73 @@
+"""The stand-in for SimAI_simulator."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from simflow.engine.cluster import Cluster
+from simflow.engine.run import WorkloadRun
+from simflow.engine.settings import OnProgress, Settings, ignore_progress
+from simflow.engine.streams import replayed
+from simflow.hardware.profiles import SIMAI_PROFILE
+from simflow.results.collectives import RunResult
+from simflow.simai.conf import read_conf
+from simflow.simai.end_to_end import EndToEnd, end_to_end
+from simflow.topology.fabric import Fabric
+from simflow.units import format_time
+from simflow.workload.trace import Workload
+
+RESULT_FILE = "ncclFlowModel_EndToEnd.csv"
+_STOCK_CONF = "SimAI.conf"
+_NOTABLE = 1.05
+
+
+class Answer(NamedTuple):
+    result: RunResult
+    table: EndToEnd
+
+
+def simulate(
+    workload: Workload,
+    fabric: Fabric,
+    variables: Mapping[str, str],
+    conf_file: Path | None = None,
+    record_traffic: bool = False,
+    on_progress: OnProgress = ignore_progress,
+) -> Answer:
+    """The result has each collective's slowest group, and the table has rank 0's times."""
+    from_conf, warnings = _conf_values(conf_file)
+    settings = Settings(profile=SIMAI_PROFILE, simai={**variables, **from_conf})
+    run = WorkloadRun(workload, Cluster(fabric, settings, on_progress), record_traffic)
+    result, table = run.result(), _rank_0_table(run)
+    if result.total_us > _NOTABLE * table.total_us:
+        warnings.append(
+            f"{RESULT_FILE} has rank 0's times, as SimAI's does: {format_time(table.total_us)} in "
+            f"all. Other GPUs are slower, and the whole job takes {format_time(result.total_us)}."
+        )
+    return Answer(result.model_copy(update={"warnings": [*result.warnings, *warnings]}), table)
+
+
+def _conf_values(path: Path | None) -> tuple[dict[str, str], list[str]]:
+    if path is None:
+        return {}, []
+    # Commands copied from SimAI's documents name the file in its own source tree.
+    if path.name == _STOCK_CONF and not path.exists():
+        return {}, [f"There is no {path}, so the values of the stock {_STOCK_CONF} were used."]
+    conf = read_conf(path)
+    values = {"PACKET_PAYLOAD_SIZE": str(conf.payload_bytes)} if conf.payload_bytes else {}
+    return values, list(conf.warnings)
+
+
+def _rank_0_table(run: WorkloadRun) -> EndToEnd:
+    graph, simulation = run.graph, run.simulation
+    shares = [
+        (each.lead_us[0] + each.first_gpu_us()) / (each.lead_us[0] + each.alone_us[0])
+        if each
+        else 1
+        for each in simulation.transfers
+    ]
+    share = np.where(graph.part == 0, np.array([*shares, 1.0])[graph.ops.communication], 1.0)
+    timeline = replayed(graph, simulation.timeline.time_us * share)
+    return end_to_end(run, timeline, timeline.wait_us(graph) + timeline.time_us + graph.ops.tail_us)
