@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from pathlib import Path
+from typing import Annotated
 
 from pydantic import Field
 
@@ -17,15 +18,18 @@ SIDECAR_FORMAT_VERSION = 1
 SIDECAR_SUFFIX = ".simflow.toml"
 
 
+_Count = Annotated[int, Field(ge=1, le=MAX_GPUS)]
+
+
 class Sidecar(Record):
     """The file's keys. One that is left out keeps the value that the topology file implies."""
 
-    gpus: int | None = Field(default=None, ge=1, strict=True)
-    gpus_per_server: int | None = Field(default=None, ge=1, strict=True)
+    gpus: _Count | None = None
+    gpus_per_server: _Count | None = None
     nic_kind: NicKind | None = None
     intra: Intra | None = None
-    shared_nics_per_server: int | None = Field(default=None, ge=1, strict=True)
-    nvlink_domain: int | None = Field(default=None, ge=1, le=MAX_GPUS, strict=True)
+    shared_nics_per_server: _Count | None = None
+    nvlink_domain: _Count | None = None
     gpu_type: GpuType | None = None
 
 
@@ -49,6 +53,9 @@ def read_sidecar(path: StrPath, fabric: Fabric) -> Sidecar | None:
     if str(path) == STDIN or not os.path.lexists(sidecar_path(path)):
         return None
     file = TomlFile(sidecar_path(path), SIDECAR_FORMAT_VERSION)
+    if not file.values:
+        # Most likely cut short, and reading on would silently give another fabric.
+        raise InputError("this sidecar sets nothing", "Restore it, or delete it", file.path)
     sidecar = file.build(Sidecar)
     misfit = _misfit(sidecar, fabric, Path(path).name)
     if misfit is not None:
@@ -115,7 +122,7 @@ def write_sidecar(sidecar: Sidecar, path: StrPath) -> None:
         lines.append(f"{key} = {_toml_value(value)}")
     if gpu_type is not None:
         lines += ["", "# A GPU type that is not the catalogue's. Speeds are in Gbps.", "[gpu_type]"]
-        lines += [f"{key} = {_toml_value(value)}" for key, value in gpu_type.items()]
+        lines += [f"{key} = {_toml_value(value)}" for key, value in gpu_type.items() if value]
     with atomic_write(sidecar_path(path)) as file:
         file.write("\n".join(lines) + "\n")
 

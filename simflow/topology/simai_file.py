@@ -4,7 +4,7 @@ import dataclasses
 import os
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple, TextIO
 
 import numpy as np
@@ -29,6 +29,7 @@ from simflow.topology.simai_text import (
     Line,
     content_lines,
     count_mismatch,
+    cut,
     is_number,
     parse_whole,
     resembles_link,
@@ -38,9 +39,11 @@ from simflow.topology.simai_text import (
 from simflow.units import counted
 
 MAX_TOPOLOGY_MIB = 512
+_HEADER_FIELDS = 6
+_FIELDS_SAMPLED = 1000  # Enough to tell a line of ids from a line of links.
 _HEADER_FORM = (
     "Write the header as: nodes, GPUs per server, NVSwitches, network switches, links and GPU "
-    "type, like 19 8 2 1 32 H100"
+    "type, parted by spaces, like 19 8 2 1 32 H100"
 )
 
 
@@ -75,23 +78,27 @@ def read_topology(path: StrPath) -> Fabric:
 
 def _parse(text: str) -> tuple[Fabric, str]:
     lines = content_lines(text)
-    header = _parse_header(_find_header(lines))
-    id_lines, first_link = _take_id_lines(lines, header)
+    header_line, *after_header = _find_header(text, lines)
+    header = _parse_header(header_line)
+    id_lines, first_link = _take_id_lines(text, chain(after_header, lines), header)
     node_kind = _node_kinds(id_lines, header)
-    cables, first_noise = read_links(text, first_link, header.nodes)
+    cables, first_noise = read_links(text, first_link, header.nodes, header.links)
     if len(cables) != header.links:
         raise count_mismatch("links", header.links, len(cables), header.line, first_noise)
     fabric = implied_fabric(node_kind, cables, header.gpus_per_server, header.gpu_name)
     return fabric, header.gpu_name
 
 
-def _find_header(lines: Iterator[Line]) -> Line:
+def _find_header(text: str, lines: Iterator[Line]) -> tuple[Line, ...]:
+    """The header, then any data that shares its line, as SimAI ignores line ends."""
     is_workload = False
     for line in islice(lines, MAX_NOISE_LINES + 1):
         if is_workload and len(line.fields) == 1 and is_number(line.text):
             break
+        if _is_header_then_data(line.fields):
+            return cut(text, line, _HEADER_FIELDS)
         if resembles_topology_header(line):
-            return line
+            return (line,)
         if resembles_link(line) and is_number(line.fields[0]):
             cause = f"there is no header before or in {quoted(line.text)}"
             raise InputError(cause, _HEADER_FORM, line=line.number)
@@ -104,9 +111,14 @@ def _find_header(lines: Iterator[Line]) -> Line:
     raise InputError("this is not a SimAI topology: it has no header", _HEADER_FORM)
 
 
+def _is_header_then_data(fields: list[str]) -> bool:
+    numbers = [is_number(field) for field in fields[: _HEADER_FIELDS + 1]]
+    return numbers == [True] * 5 + [False, True]
+
+
 def _parse_header(line: Line) -> _Header:
     fields = line.fields
-    if len(fields) != 6:
+    if len(fields) != _HEADER_FIELDS:
         cause = f"the header {quoted(line.text)} has {counted(len(fields), 'field')}, and needs 6"
         raise InputError(cause, _HEADER_FORM, line=line.number)
     with located(None, line.number):
@@ -129,12 +141,17 @@ def _parse_header(line: Line) -> _Header:
     return header
 
 
-def _take_id_lines(lines: Iterator[Line], header: _Header) -> tuple[list[Line], Line | None]:
+def _take_id_lines(
+    text: str, lines: Iterator[Line], header: _Header
+) -> tuple[list[Line], Line | None]:
     """The lines of switch ids, and the line after them."""
     id_lines: list[Line] = []
     missing = header.nvswitches + header.switches
     for line in lines:
-        if all(map(is_number, line.fields)):
+        if missing > 0 and _is_ids_then_link(line.fields, missing):
+            ids, links = cut(text, line, missing)
+            return [*id_lines, ids], links
+        if all(map(is_number, line.fields[:_FIELDS_SAMPLED])):
             # Five bare numbers after a complete list are a link that lacks its units.
             is_ids = missing > 0 or len(line.fields) != 5
         else:
@@ -144,6 +161,15 @@ def _take_id_lines(lines: Iterator[Line], header: _Header) -> tuple[list[Line], 
         id_lines.append(line)
         missing -= len(line.fields)
     return id_lines, None
+
+
+def _is_ids_then_link(fields: list[str], ids: int) -> bool:
+    rate = ids + 2
+    return (
+        len(fields) >= ids + 5
+        and not is_number(fields[rate])
+        and all(map(is_number, fields[:rate]))
+    )
 
 
 def _has_link_units(line: Line) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from simflow.errors import InputError, located, quoted
-from simflow.topology.fabric import MAX_CABLES, Cables
+from simflow.topology.fabric import Cables
 from simflow.topology.simai_text import (
     MAX_NOISE_LINES,
     Line,
@@ -17,6 +17,7 @@ from simflow.topology.simai_text import (
     is_number,
     parse_whole,
     resembles_link,
+    resembles_topology_header,
 )
 from simflow.units import counted, format_decimal, format_speed, parse_speed_gbps, parse_time_us
 
@@ -24,6 +25,7 @@ from simflow.units import counted, format_decimal, format_speed, parse_speed_gbp
 _BLOCK_CHARACTERS = 1 << 18
 _BLOCK_LINKS = 1 << 14
 _FIELDS = 5
+_MOST_EXTRA_LINKS_COUNTED = 100_000
 _INT64_DIGITS = 18
 _LINK_FORM = "Write a link as: node node rate delay error-rate, like 0 16 400Gbps 0.0005ms 0"
 _PLAIN_ENDS = re.compile(r"\n[ \t]*+([0-9]{1,9}+[ \t]++[0-9]{1,9}+)[ \t]")
@@ -41,7 +43,9 @@ class _LinkTexts(NamedTuple):
     line_numbers: Sequence[int]
 
 
-def read_links(text: str, first: Line | None, nodes: int) -> tuple[Cables, Line | None]:
+def read_links(
+    text: str, first: Line | None, nodes: int, declared: int
+) -> tuple[Cables, Line | None]:
     """The links from line `first` on, and the first line of any other text that follows them."""
     parts = [_cables(_LinkTexts([], [], []), nodes)]
     noise: list[Line] = []
@@ -50,8 +54,11 @@ def read_links(text: str, first: Line | None, nodes: int) -> tuple[Cables, Line 
         links = None if noise else _plain_links(block, first_number)
         parts.append(_cables(links or _edited_links(block, first_number, nodes, noise), nodes))
         found += len(parts[-1])
-        if found > MAX_CABLES:
-            raise InputError(f"the file has more links than the limit of {MAX_CABLES:,}")
+        if found > declared + _MOST_EXTRA_LINKS_COUNTED:
+            raise InputError(
+                f"the number of links is wrong: {declared} declared and at least {found} found",
+                "Correct the count, or remove the extra links",
+            )
     return Cables.concatenate(parts), noise[0] if noise else None
 
 
@@ -82,7 +89,7 @@ def _plain_links(block: str, first_number: int) -> _LinkTexts | None:
 def _edited_links(block: str, first_number: int, nodes: int, noise: list[Line]) -> _LinkTexts:
     """A block's links, a line at a time. Lines that are no links are added to `noise`."""
     ends, properties, line_numbers = [], [], []
-    for line in content_lines(block, first_number):
+    for line in _one_link_each(content_lines(block, first_number)):
         fields = line.fields
         ids = "".join(fields[:2])
         is_plain = len(fields) == _FIELDS and ids.isascii() and ids.isdigit()
@@ -97,6 +104,9 @@ def _edited_links(block: str, first_number: int, nodes: int, noise: list[Line]) 
             )
         if len(fields) > _FIELDS:
             fields = _SPACE_BEFORE_UNIT.sub("", line.text).split()
+        if len(fields) == _FIELDS + 1 and resembles_topology_header(line):
+            cause = f"{quoted(line.text)} looks like a second header"
+            raise InputError(cause, f"Keep one topology in a file. {_LINK_FORM}", line=line.number)
         if len(fields) != _FIELDS:
             cause = f"{quoted(line.text)} has {counted(len(fields), 'field')} where 5 are needed"
             raise InputError(cause, _LINK_FORM, line=line.number)
@@ -107,6 +117,18 @@ def _edited_links(block: str, first_number: int, nodes: int, noise: list[Line]) 
         properties.append(" ".join(fields[2:]))
         line_numbers.append(line.number)
     return _LinkTexts(ends, properties, line_numbers)
+
+
+def _one_link_each(lines: Iterator[Line]) -> Iterator[Line]:
+    """SimAI ignores line ends, so a line may hold several whole links."""
+    for line in lines:
+        fields = line.fields
+        is_several = len(fields) > _FIELDS and len(fields) % _FIELDS == 0
+        if is_several and resembles_link(line._replace(fields=fields[-_FIELDS:])):
+            for start in range(0, len(fields), _FIELDS):
+                yield Line(line.number, fields[start : start + _FIELDS], line.offset)
+        else:
+            yield line
 
 
 def _cables(links: _LinkTexts, nodes: int) -> Cables:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from decimal import Decimal
+from itertools import islice
 from typing import NamedTuple
 
 from simflow.errors import InputError, quoted
@@ -14,6 +15,7 @@ _MAX_LINE_CHARACTERS = 1 << 25
 
 _CONTENT = re.compile(r"^[^\S\n]*+(?!#|(?:```+|~~~+)\w*[^\S\n]*$)(\S.*)", re.MULTILINE)
 _COMMENT = re.compile(r"\s#")
+_FIELD = re.compile(r"\S+")
 _NUMBER = re.compile(
     r"[+-]?(?:\d{1,30}(?:\.\d{0,400})?|\.\d{1,400})(?:[eE][+-]?\d{1,3})?", re.ASCII
 )
@@ -48,6 +50,13 @@ def content_lines(text: str, first_number: int = 1) -> Iterator[Line]:
         if match.end() - offset > _MAX_LINE_CHARACTERS:
             raise InputError("this line is too long for a SimAI file", line=number)
         yield Line(number, _COMMENT.split(match[1], maxsplit=1)[0].split(), offset)
+
+
+def cut(text: str, line: Line, count: int) -> tuple[Line, Line]:
+    """The first `count` fields of a line of `text`, and its other fields."""
+    (first_other,) = islice(_FIELD.finditer(text, line.offset), count, count + 1)
+    others = Line(line.number, line.fields[count:], first_other.start())
+    return line._replace(fields=line.fields[:count]), others
 
 
 def is_number(field: str) -> bool:

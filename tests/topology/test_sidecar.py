@@ -4,12 +4,16 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from simflow.errors import InputError
 from simflow.hardware.gpus import catalogue
 from simflow.names import Intra, NicKind
 from simflow.topology.sidecar import sidecar_path
 from simflow.topology.simai_file import read_topology, write_topology
+from simflow.topology.summary import summarize
+from tests.damage import QUICK, damaged
 
 TEXT = "9 4 0 1 8 H100\n8 \n" + "".join(f"{gpu} 8 400Gbps 0.0005ms 0\n" for gpu in range(8))
 CUSTOM = catalogue()["H100"].replace(name="Mine", nvlink=1234.5, source='"a"\\\n\x7f\u00a0é😀')
@@ -83,6 +87,39 @@ def test_one_written_by_hand_may_have_one_key(path):
     sidecar_path(path).write_text('NIC-kind = "RoCE"')
     fabric = read_topology(path)
     assert (fabric.nic_kind, fabric.intra) == (NicKind.ROCE, Intra.SWITCH)
+
+
+@pytest.mark.parametrize("count", ['"8"', "8.0"])
+def test_counts_as_scripts_write_them(path, count):
+    sidecar_path(path).write_text(f"gpus = {count}\nnvlink_domain = {count}")
+    assert read_topology(path).nvlink_domain == 8
+
+
+@pytest.mark.parametrize("text", ["", "# What the\nformat_version = 1\n"])
+def test_an_emptied_one_is_an_error(path, text):
+    sidecar_path(path).write_text(text)
+    with pytest.raises(InputError, match="sets nothing"):
+        read_topology(path)
+
+
+def test_a_damaged_one_gives_one_error_or_a_usable_fabric(path):
+    rewrite(path, gpu_type=CUSTOM, shared_nics_per_server=2, nvlink_domain=8)
+    written = sidecar_path(path).read_text(encoding="utf-8")
+
+    @settings(QUICK, max_examples=200)
+    @given(st.sampled_from([written, "gpus=8\nnvlink_domain=8\nintra='pcie'\n"]).flatmap(damaged))
+    def check(data):
+        sidecar_path(path).write_bytes(data)
+        try:
+            assert summarize(read_topology(path)).gpus == 8
+        except InputError as error:
+            problem = error
+        else:
+            return
+        assert problem.path == sidecar_path(path)
+        assert "\n" not in str(problem)
+
+    check()
 
 
 @pytest.mark.parametrize(

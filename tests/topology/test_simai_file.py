@@ -8,7 +8,9 @@ from simflow.hardware.gpus import Architecture, catalogue
 from simflow.names import Intra, NicKind
 from simflow.topology import simai_links
 from simflow.topology.fabric import Cables, Fabric
-from simflow.topology.simai_file import read_topology, write_topology
+from simflow.topology.simai_file import MAX_TOPOLOGY_MIB, read_topology, write_topology
+from simflow.topology.summary import summarize
+from tests.damage import QUICK, damaged
 
 # Two servers of two GPUs, an NVSwitch each, and one network switch.
 CLEAN = (
@@ -25,7 +27,7 @@ CLEAN = (
 )
 LAST_LINK = "3 6 400Gbps 0.0005ms 0"
 MESH_LINKS = "0 1 200Gbps 25ns 0\n0 2 200Gbps 25ns 0\n1 2 200Gbps 25ns 0\n"
-QUICK = settings(derandomize=True, deadline=None, max_examples=150, database=None)
+ON_ONE_LINE = CLEAN.replace("\n", " ")
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +52,8 @@ def contents(fabric):
         fabric.gpu_type,
         fabric.nic_kind,
         fabric.intra,
+        fabric.shared_nics_per_server,
+        fabric.nvlink_domain,
     )
 
 
@@ -82,6 +86,10 @@ SAME_AS_CLEAN = {
     "fence": f"```text\n{CLEAN}```\n",
     "title and log": f"Lab at 400Gbps 0.5us\nasw_switch_num: 1\n{CLEAN}all 8 links are written\n",
     "wrapped ids": CLEAN.replace("4 5 6 \n", "5\n4\n6\n"),
+    "one line": ON_ONE_LINE,
+    "ids beside the header": CLEAN.replace("H100\n", "H100 "),
+    "a link beside the ids": CLEAN.replace("4 5 6 \n", "4\n5 6 "),
+    "two links a line": CLEAN.replace("0.000025ms 0\n", "0.000025ms 0 "),
     "other units": CLEAN.replace("400Gbps 0.0005ms 0", "50GB/s 500ns 0.0"),
     "space before units": CLEAN.replace("400Gbps 0.0005ms", "400 Gbps 0.5 us"),
     "ids as floats": CLEAN.replace("3 6 ", "3.0 6.0 "),
@@ -153,6 +161,10 @@ def test_a_file_alone_has_no_nvlink_domain(read):
         (LAST_LINK, f"{2**64 + 3} 6 400Gbps 1ms 0", 10, "does not exist"),
         (LAST_LINK, "3 3 400Gbps 1ms 0", 10, "node 3 to itself"),
         (LAST_LINK, "3 6 400Gbps 1ms", 10, "4 fields"),
+        (LAST_LINK, f"{LAST_LINK} 3 6 0Gbps 1ms 0", 10, "zero bandwidth"),
+        (LAST_LINK, f"{LAST_LINK} 3 6 1Gbps 1ms", 10, "9 fields"),
+        (LAST_LINK, f"{LAST_LINK}\n{CLEAN}", 11, "a second header"),
+        ("7 2 2 1 8 H100", "7,2,2,1,8,H100", 1, "parted by spaces"),
         (LAST_LINK, "3", 1, "line 10, '3'"),
     ],
 )
@@ -181,6 +193,18 @@ def test_blocks_keep_links_and_line_numbers(read, monkeypatch):
         assert contents(read(text)) == whole
     with pytest.raises(InputError, match="line 11: node 9"):
         read(CLEAN.replace("1 4", "\n1 4").replace("3 6", "3 9"))
+
+
+def test_a_file_over_the_size_limit_is_refused_unread(tmp_path):
+    with (tmp_path / "huge").open("wb") as file:
+        file.truncate((MAX_TOPOLOGY_MIB << 20) + 1)
+    with pytest.raises(InputError, match="over the limit of 512 MiB"):
+        read_topology(tmp_path / "huge")
+
+
+def test_reading_stops_far_past_the_declared_count(read):
+    with pytest.raises(InputError, match="8 declared and at least"):
+        read(CLEAN + f"{LAST_LINK}\n" * 150_000 + "3 6 never read 0")
 
 
 def test_other_files_are_named(read):
@@ -230,20 +254,24 @@ def fabrics(draw):
     ends = st.lists(st.integers(0, len(kinds) - 1), min_size=2, max_size=2, unique=True)
     link = st.tuples(ends, st.floats(1e-9, 1e9), st.floats(0, 1e12), st.floats(0, 1))
     links = draw(st.lists(link, max_size=8))
+    per_server = draw(st.integers(1, 8))
+    custom = catalogue()["H100"].replace(name="Mine", nvlink=draw(st.floats(1e-9, 1e9)))
     return Fabric(
         np.array(kinds, np.int8),
         Cables(
             np.array([link[0] for link in links], np.int32).reshape(-1, 2),
             *(np.array([link[column] for link in links], np.float64) for column in (1, 2, 3)),
         ),
-        draw(st.integers(1, 8)),
-        draw(st.sampled_from(list(catalogue().values()))),
+        per_server,
+        draw(st.sampled_from(list(catalogue().values())) | st.just(custom)),
         draw(st.sampled_from(NicKind)),
         draw(st.sampled_from(Intra)),
+        draw(st.integers(0, per_server - 1)) or None,
+        draw(st.integers(0, 3)) * per_server or None,
     )
 
 
-@QUICK
+@settings(QUICK, max_examples=150)
 @given(fabrics())
 def test_write_then_read_is_the_identity(path, fabric):
     copy = path.with_name("copy")
@@ -251,15 +279,19 @@ def test_write_then_read_is_the_identity(path, fabric):
     assert contents(read_topology(copy)) == contents(fabric)
 
 
-@QUICK
-@given(
-    st.integers(0, len(CLEAN)),
-    st.integers(0, 12),
-    st.text("019 \n#.-eG,²", max_size=6) | st.text(max_size=4) | st.just("9" * 5000),
-)
-def test_a_damaged_file_gives_an_input_error_or_all_its_links(read, start, cut, inserted):
+@settings(QUICK, max_examples=300)
+@given(st.sampled_from([CLEAN, ON_ONE_LINE, f"3 4 0 0 3 X\n\n{MESH_LINKS}"]).flatmap(damaged))
+def test_a_damaged_file_gives_one_error_or_a_fabric_that_reads_back(read, path, data):
     try:
-        fabric = read(CLEAN[:start] + inserted + CLEAN[start + cut :])
-    except InputError:
+        fabric = read(data)
+        summary = summarize(fabric)
+    except InputError as error:
+        problem = error
+    else:
+        assert summary.links in (3, 8)
+        write_topology(fabric, path.with_name("copy"))
+        assert contents(read_topology(path.with_name("copy"))) == contents(fabric)
         return
-    assert len(fabric.cables) == 8
+    assert str(problem).startswith(str(path))
+    assert "\n" not in str(problem)
+    assert len(str(problem)) < 1000
