@@ -22,15 +22,25 @@ def components(node_count: int, a: NDArray[np.int32], b: NDArray[np.int32]) -> N
     return root
 
 
+def nvlink_domains(fabric: Fabric, links: Links) -> NDArray[np.int32]:
+    """For each GPU, the lowest GPU that it reaches without a network switch."""
+    ends = links.head.reshape(-1, 2)[links.tier[::2] == Tier.INTRA]
+    return components(len(fabric.node_kind), ends[:, 0], ends[:, 1])[: fabric.gpus]
+
+
 def name_gpus(gpus: NDArray[np.integer]) -> str:
     """`GPU 3`, or `GPUs 0-7, 16`, for sorted ids."""
-    breaks = np.flatnonzero(np.diff(gpus) != 1)
-    firsts, lasts = gpus[np.r_[0, breaks + 1]], gpus[np.r_[breaks, -1]]
+    return name_ids(gpus, "GPU", "GPUs")
+
+
+def name_ids(ids: NDArray[np.integer], noun: str, plural: str) -> str:
+    breaks = np.flatnonzero(np.diff(ids) != 1)
+    firsts, lasts = ids[np.r_[0, breaks + 1]], ids[np.r_[breaks, -1]]
     shown = zip(firsts[:_MOST_RANGES_SHOWN], lasts, strict=False)
     text = ", ".join(f"{first}" if first == last else f"{first}-{last}" for first, last in shown)
     if len(firsts) > _MOST_RANGES_SHOWN:
-        text += f", ... ({len(gpus):,} in all)"
-    return f"GPU {text}" if len(gpus) == 1 else f"GPUs {text}"
+        text += f", ... ({len(ids):,} in all)"
+    return f"{noun if len(ids) == 1 else plural} {text}"
 
 
 def check_connected(fabric: Fabric, links: Links) -> None:

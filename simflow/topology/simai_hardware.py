@@ -9,9 +9,8 @@ from simflow.errors import quoted
 from simflow.hardware.gpus import GpuType, catalogue, find_gpu_type
 from simflow.names import Intra
 from simflow.topology.fabric import Cables, Fabric, NodeKind
+from simflow.topology.irregular import name_links
 from simflow.units import MAX_SPEED_GBPS, counted, format_speed
-
-_LOSSY_LINKS_NAMED = 5
 
 
 def implied_fabric(
@@ -80,12 +79,7 @@ def _loss_warning(fabric: Fabric) -> str | None:
     lossy = np.flatnonzero(cables.error_rate)
     if not len(lossy):
         return None
-    named = ", ".join(
-        f"{cables.ends[link, 0]}-{cables.ends[link, 1]} ({cables.error_rate[link]:g})"
-        for link in lossy[:_LOSSY_LINKS_NAMED]
-    )
-    if len(lossy) > _LOSSY_LINKS_NAMED:
-        named += f" and {len(lossy) - _LOSSY_LINKS_NAMED:,} more"
+    named = name_links(fabric, lossy, cables.error_rate[lossy])
     return (
         f"Packet loss is not modelled, so the error rate of {counted(len(lossy), 'link')} is "
         f"ignored: {named}. Lower a link's rate to stand in for it."
