@@ -52,6 +52,34 @@ def test_simflow_topo_writes_the_same_file(cli, options, arguments):
     assert written() == simais(arguments)
 
 
+@pytest.mark.parametrize(
+    ("options", "arguments"),
+    [
+        ("", "--ro"),
+        ("--dual-tor", "--ro --dt -bw 200Gbps -apbw 200Gbps"),
+        ("--dual-plane", "--ro --dt --dp -bw 200Gbps -apbw 200Gbps -psn 128"),
+        ("--family non-rail", ""),
+        ("--family non-rail --dual-tor", "--dt -bw 200Gbps -apbw 200Gbps"),
+    ],
+)
+def test_each_family_is_the_same_from_simflow_topo(cli, options, arguments):
+    ours = Path(cli(f"topo --gpus 1024 {options} --json").json["path"])
+    text = ours.read_text()
+    ours.unlink()
+    assert cli(f"simai topo -g 1024 {arguments}").code == 0
+    assert ours.read_text() == text
+
+
+def test_build_fabric_gives_a_templates_fabric():
+    built = simflow.build_fabric(16, template="AlibabaHPN", dual_plane=True)
+    assert contents(built) == contents(fabric_for(["-topo", "AlibabaHPN", "--dp", "-g", "16"]))
+
+
+def test_a_value_may_follow_an_equals_sign(cli):
+    assert cli("simai topo --ro -g=16 -psn=4 -l=0.0005ms").code == 0
+    assert written() == simais("--ro -g 16 -psn 4")
+
+
 def test_long_flags(cli):
     outcome = cli(
         "simai topo --ro --gpu 24 --gpu_per_server=4 --nv_switch_per_server 2 --gpu_type A100 "

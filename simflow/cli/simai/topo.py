@@ -20,7 +20,10 @@ def main(as_json: bool, **values: str | bool | None) -> None:
     from simflow.simai.topo import requested_fabric, write_requested
     from simflow.simai.topo_request import request_of
 
-    request = request_of(values)
+    # argparse reads `-g=16` as 16, where typer keeps the sign after a one-letter flag.
+    request = request_of(
+        {name: v.removeprefix("=") if isinstance(v, str) else v for name, v in values.items()}
+    )
     check_outputs([request.file_name])
     fabric = requested_fabric(request)
     summary = simflow.summarize(fabric).model_copy(update={"path": request.file_name})
