@@ -3,6 +3,8 @@
 from hypothesis import settings
 from hypothesis import strategies as st
 
+from simflow.errors import InputError
+
 QUICK = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 
 _PIECES = [
@@ -21,3 +23,17 @@ def damaged(draw, text):
         end = start + draw(st.sampled_from([0, 1, 4, 40, len(data)]))
         data = data[:start] + draw(_INSERTIONS | st.just(2 * data[start:end])) + data[end:]
     return data
+
+
+def result_or_clear_error(read, path, data):
+    """What `read` makes of `data`, or None after one short error that names the file and a fix."""
+    path.write_bytes(data)
+    try:
+        return read(path)
+    except InputError as error:
+        refusal = error
+    assert str(refusal.path) == str(path)
+    assert refusal.fix
+    assert str(refusal).isprintable()
+    assert len(refusal.cause) < 300
+    return None

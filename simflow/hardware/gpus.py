@@ -17,6 +17,7 @@ GPU_FORMAT_VERSION = 1
 DEFAULT_GPU_TYPE = "H100"
 MAX_GPUS_PER_SERVER = 1024
 MAX_NICS_PER_SERVER = 1024
+MAX_NVLINK_DOMAIN = 1 << 20
 
 
 class Architecture(Name):
@@ -39,7 +40,7 @@ class GpuType(Record):
     pcie: SpeedGbps = 384.0
     intra: Intra = Intra.SWITCH
     gpus_per_server: int = Field(default=8, ge=1, le=MAX_GPUS_PER_SERVER)
-    nvlink_domain: int | None = Field(default=None, ge=1)
+    nvlink_domain: int | None = Field(default=None, ge=1, le=MAX_NVLINK_DOMAIN)
     """GPUs that share NVLink, where that is more than one server."""
     nics_per_server: int = Field(default=8, ge=1, le=MAX_NICS_PER_SERVER)
     nic: SpeedGbps = 400.0
