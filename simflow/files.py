@@ -15,6 +15,7 @@ StrPath = str | os.PathLike[str]
 STDIN = "-"
 
 _MARKS = (
+    (codecs.BOM_UTF8, "utf-8"),
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"),
@@ -31,7 +32,11 @@ def read_text(path: StrPath, limit_mib: int) -> str:
     if "\0" in str(path):
         raise InputError(f"{quoted(path)} is not a file name", "Check the path")
     limit_bytes = limit_mib << 20
-    too_large = InputError(f"the file is over the limit of {limit_mib} MiB", path=path)
+    too_large = InputError(
+        f"the file is over the limit of {limit_mib} MiB",
+        "Check the path, or shorten the file",
+        path,
+    )
     try:
         if str(path) == STDIN:
             data = sys.stdin.buffer.read(limit_bytes + 1)
@@ -48,12 +53,20 @@ def read_text(path: StrPath, limit_mib: int) -> str:
     text = _decode(data).rstrip("\0")
     del data  # Each step below may copy a text of hundreds of MiB.
     if "\0" in text:
-        raise InputError("this is not a text file", "Unpack it, or save it as plain text", path)
+        raise _not_text(text, path)
     for mark, plain in _INVISIBLE.items():
         text = text.replace(mark, plain)
     if "\x1b" in text:
         text = _TERMINAL_COLOUR.sub("", text)
     return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _not_text(text: str, path: StrPath) -> InputError:
+    # Archives and programs have a zero in their first bytes; a later one is damage to a text.
+    line = text.count("\n", 0, text.index("\0")) + 1
+    if line == 1 or text.startswith("%PDF") or "\0" in text[:16]:
+        return InputError("this is not a text file", "Unpack it, or save it as plain text", path)
+    return InputError("this line holds a NUL byte", "Remove it, as with tr -d '\\0'", path, line)
 
 
 def _decode(data: bytes) -> str:

@@ -30,6 +30,17 @@ def test_invisible_characters_and_colours_are_dropped(path):
     assert read_text(path, 1) == TEXT
 
 
+def test_a_bad_byte_does_not_spoil_marked_utf8(path):
+    path.write_bytes(TEXT.encode("utf-8-sig") + b"\xe6")
+    assert read_text(path, 1) == TEXT + "\ufffd"
+
+
+def test_a_hole_in_a_text_is_named_with_its_line(path):
+    path.write_bytes(f"{TEXT * 2}\0\0{TEXT}".encode())
+    with pytest.raises(InputError, match="line 5: this line holds a NUL byte"):
+        read_text(path, 1)
+
+
 def test_a_dash_is_stdin(monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(TEXT.encode())))
     assert read_text("-", 1) == TEXT

@@ -5,7 +5,7 @@ import math
 import re
 
 from simflow.errors import InputError
-from simflow.measure.limits import MAX_GPUS, MAX_ROWS, check_count
+from simflow.measure.limits import MAX_GPUS, MAX_JSON_VALUES, MAX_ROWS, check_count
 from simflow.measure.printed import Invocation, Rank, Rounded, Row, Timing, version_name
 from simflow.measure.settings import flag_options
 from simflow.units import MAX_SIZE_BYTES
@@ -35,6 +35,8 @@ def is_json(text: str) -> bool:
 
 
 def read_json_log(text: str) -> Invocation:
+    # Decoded, a value can take thirty times the memory of its text.
+    check_count(text.count(","), MAX_JSON_VALUES, "values")
     run = Invocation()
     start = opening.end() if (opening := _START.match(text)) else 0
     body = "\n" * text.count("\n", 0, start) + text[start:].rstrip().removesuffix("```")

@@ -7,6 +7,8 @@ from itertools import islice
 from simflow.tables.rows import DELIMITERS, MAX_LINE_CHARACTERS, Header, split_line
 
 MAX_LINES_ABOVE_HEADER = 1000
+# Every cell above the header is tried as a name, which would take minutes in a wide table.
+MAX_CHARACTERS_ABOVE_HEADER = 200_000
 
 _LINE = re.compile(r"(.*)\n?")
 _UNITS = {"", "b", "byte", "bytes", "us", "usec", "microseconds"}
@@ -14,8 +16,12 @@ _UNITS = {"", "b", "byte", "bytes", "us", "usec", "microseconds"}
 
 def top_lines(text: str) -> Iterator[tuple[int, str]]:
     """The numbered lines among which a header may be."""
+    characters = 0
     for number, match in enumerate(islice(_LINE.finditer(text), MAX_LINES_ABOVE_HEADER), start=1):
+        if characters > MAX_CHARACTERS_ABOVE_HEADER:
+            return
         if match.end(1) - match.start() <= MAX_LINE_CHARACTERS:
+            characters += len(match[1])
             yield number, match[1]
 
 

@@ -1,8 +1,11 @@
 import json
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from simflow.errors import InputError
+from tests.damage import QUICK
 from tests.measure.nccl_logs import MIB, PROGRAMS, Log, read_all, read_one, times
 
 LOG = Log(ranks=16)
@@ -69,3 +72,27 @@ def test_cpu_time_and_wrong_results_are_named(tmp_path):
 def test_bad_json(tmp_path, text, message):
     with pytest.raises(InputError, match=message):
         read_all(tmp_path, text)
+
+
+@QUICK
+@given(
+    log=st.builds(
+        Log,
+        collective=st.sampled_from(list(PROGRAMS)),
+        ranks=st.integers(2, 24),
+        requested=st.sets(st.integers(10, 40), min_size=1, max_size=4).map(
+            lambda powers: tuple(1 << power for power in sorted(powers))
+        ),
+        latency_us=st.floats(1, 1e4),
+        rate_gbs=st.floats(1, 900),
+    ),
+    indent=st.sampled_from([None, 1, "\t"]),
+)
+def test_what_is_written_reads_back(tmp_path_factory, log, indent):
+    document = log.document()
+    run = read_one(tmp_path_factory.getbasetemp(), json.dumps(document, indent=indent))
+    assert (run.collective, run.gpus, run.warnings) == (log.collective, log.ranks, ())
+    assert times(run) == [
+        (result["size"], result["out_of_place"]["time"], result["in_place"]["time"])
+        for result in document["results"]
+    ]

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from simflow.errors import InputError
 from simflow.measure import limits
 from simflow.measure.reading import read_measurements
+from tests.damage import QUICK, damaged, result_or_clear_error
 from tests.measure.nccl_logs import INFO, Log, read_all, read_one, times
 
 LOG = Log(ranks=2)
@@ -118,6 +119,21 @@ def test_damage_gives_an_input_error_or_a_sound_result(tmp_path_factory, text, e
             assert all(0 < size.time_us < math.inf for size in run.sizes)
             assert run.gpus is None or run.gpus > 0
             assert len(run.host_of_rank) in (0, run.gpus)
+
+
+@pytest.mark.parametrize("text", SAMPLES, ids=["text", "two old runs", "json", "csv"])
+@QUICK
+@given(data=st.data())
+def test_damaged_bytes_give_a_clear_error_or_real_times(tmp_path_factory, text, data):
+    path = tmp_path_factory.getbasetemp() / "damaged"
+    for run in result_or_clear_error(read_measurements, path, data.draw(damaged(text))) or ():
+        assert run.sizes
+        assert all(limits.is_valid_time(size.time_us) for size in run.sizes)
+
+
+def test_json_over_the_limit_is_not_decoded(tmp_path):
+    with pytest.raises(InputError, match=f"over {limits.MAX_JSON_VALUES:,} values"):
+        read_all(tmp_path, '{"results": [' + "," * (limits.MAX_JSON_VALUES + 1))
 
 
 def test_reading_imports_nothing_heavy():

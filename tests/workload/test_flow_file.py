@@ -11,6 +11,7 @@ from simflow.report.csv_file import write_csv
 from simflow.workload import flow_file
 from simflow.workload.flow_file import read_flows
 from simflow.workload.flow_list import COLUMNS, checked_flows
+from tests.damage import QUICK, damaged, result_or_clear_error
 
 HEADER = "src,dst,bytes,start_us\n"
 CLEAN = HEADER + "0,1,1024,0\n2,3,16777216,1234.5\n"
@@ -182,3 +183,14 @@ def test_damage_gives_an_input_error_or_a_result(read, header, delimiter, edits)
         assert table.notna().all(axis=None)
         assert table.index[-1] == text.count("\n")
         checked_flows(table, 8, "flows.csv")
+
+
+@QUICK
+@given(damaged(CLEAN + "4,5,1K,2ms\n"))
+def test_damaged_bytes_give_a_clear_error_or_flows_in_range(tmp_path_factory, data):
+    def read(path):
+        return checked_flows(read_flows(path), 8, str(path))
+
+    if flows := result_or_clear_error(read, tmp_path_factory.getbasetemp() / "flows.csv", data):
+        assert {*flows.source, *flows.destination} <= set(range(8))
+        assert min(*flows.size_bytes, *flows.start_us) >= 0
