@@ -22,8 +22,10 @@ from simflow.workload.simai_header import (
     HEADER_FORM,
     check_checkpoints,
     format_header,
+    is_customized,
     parse_header,
     starts_with_kind,
+    without_row_kind,
 )
 from simflow.workload.simai_rows import (
     format_row,
@@ -36,6 +38,18 @@ from simflow.workload.trace import Layer, Workload
 
 MAX_WORKLOAD_MIB = 128
 MAX_ROWS = 1 << 20
+MAX_LINES = 4 * MAX_ROWS
+
+_OTHER_FORMATS = {
+    "comm_type,comm_group,": (
+        "this is AICB's replay CSV, not a SimAI workload",
+        "Give the .txt file that AICB's SimAI_training_workload_generator writes",
+    ),
+    "file name, expose dp comm,": (
+        "this is a table of SimAI's results, not a workload",
+        "Give the workload file that it was made from",
+    ),
+}
 
 
 def read_workload(path: StrPath) -> Workload:
@@ -44,10 +58,16 @@ def read_workload(path: StrPath) -> Workload:
     Raises InputError for a file that is damaged. Whether its groups fit its GPUs is not checked.
     """
     with located(path):
-        lines = content_lines(read_text(path, MAX_WORKLOAD_MIB))
+        text = read_text(path, MAX_WORKLOAD_MIB)
+        if text.count("\n") > MAX_LINES:
+            cause = f"the file is over the limit of {MAX_LINES:,} lines"
+            raise InputError(cause, f"Give at most {MAX_ROWS:,} rows")
+        lines = content_lines(text)
         header_line, count_line = _find_header(lines)
         with located(path, header_line.number):
             workload = parse_header(header_line)
+        if is_customized(header_line):
+            lines = map(without_row_kind, lines)
         layers, row_warnings = _read_rows(lines, count_line)
     workload = dataclasses.replace(
         workload, layers=layers, path=str(path), warnings=workload.warnings + row_warnings
@@ -72,6 +92,9 @@ def _find_header(lines: Iterator[Line]) -> tuple[Line, Line]:
                 "this is a SimAI topology, not a workload",
                 "Give a workload file here; `simflow workload` writes one",
             )
+        for start, (cause, fix) in _OTHER_FORMATS.items():
+            if line.text.lower().startswith(start):
+                raise InputError(cause, fix)
         if resembles_row(line) and not _resembles_header(line):
             raise _missing_header(before, line)
         before.append(line)
@@ -124,8 +147,13 @@ def _read_rows(
                 "Complete it or remove it, or start it with # if it is a comment",
                 line=noise[0].number,
             )
-        if len(layers) == MAX_ROWS:
-            raise InputError(f"the file has more rows than the limit of {MAX_ROWS:,}")
+        if len(layers) > declared:
+            # The count is wrong whatever the rest holds, and counting is quicker than parsing.
+            found = len(layers) + 1 + sum(map(resembles_row, islice(lines, MAX_ROWS)))
+            if found > MAX_ROWS:
+                cause = f"the file has more rows than the limit of {MAX_ROWS:,}"
+                raise InputError(cause, "Split the workload")
+            raise count_mismatch("rows", declared, found, count_line.number)
         with located(None, line.number):
             layers.append(parse_row(line.fields))
         if has_unused_size(line.fields):

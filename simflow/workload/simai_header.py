@@ -18,18 +18,24 @@ HEADER_FORM = f"Start it like: {USUAL_KIND} {_TP_KEY}: 8 ep: 1 pp: 1 vpp: 1 ga: 
 
 # The other kinds come from ASTRA-sim, where each has a schedule of its own.
 _MODELLED_KINDS = (USUAL_KIND, "HYBRID_TRANSFORMER")
-_KINDS_WITHOUT_TP = ("DATA", "MICRO")
-_KINDS_WITH_TP = ("MODEL", "HYBRID_DATA_MODEL", "HYBRID_MODEL_DATA", "DISTRIBUTED_INFERENCE")
-_REFUSED_KINDS = ("HYBRID_DLRM", "HYBRID_DLRM_ENHANCED", "HYBRID_CUSTOMIZED")
-_KINDS = {
-    folded(kind): kind
-    for kind in (*_MODELLED_KINDS, *_KINDS_WITHOUT_TP, *_KINDS_WITH_TP, *_REFUSED_KINDS)
-}
+_OTHER_KINDS = (
+    "DATA",
+    "MODEL",
+    "MICRO",
+    "HYBRID_DATA_MODEL",
+    "HYBRID_MODEL_DATA",
+    "HYBRID_DLRM",
+    "HYBRID_DLRM_ENHANCED",
+    "HYBRID_CUSTOMIZED",
+    "DISTRIBUTED_INFERENCE",
+)
+_KINDS = {folded(kind): kind for kind in (*_MODELLED_KINDS, *_OTHER_KINDS)}
 
 _COUNT_KEYS = (_TP_KEY, "ep", "pp", "vpp", "ga", "all_gpus")
 _LIST_KEYS = ("checkpoints", "checkpoint_initiates")
 _KEYS = {folded(key): key for key in (*_COUNT_KEYS, *_LIST_KEYS, "pp_comm")}
-_SEPARATOR = re.compile(r"[\s:=,\"]+")
+# With the full-width colon and comma of a Chinese or Japanese keyboard.
+_SEPARATOR = re.compile(r"[\s:=,\"\uff1a\uff0c]+")
 _MAX_LIST_VALUE = (1 << 31) - 1
 _UNKNOWN_KEYS_NAMED = 5
 
@@ -42,12 +48,22 @@ def starts_with_kind(line: Line) -> bool:
     return folded(_words(line)[0]) in _KINDS
 
 
+def is_customized(header: Line) -> bool:
+    """Whether each row may name a kind of its own in a last, extra column."""
+    return _KINDS.get(folded(_words(header)[0])) == "HYBRID_CUSTOMIZED"
+
+
+def without_row_kind(row: Line) -> Line:
+    has_kind = len(row.fields) > 1 and folded(row.fields[-1]) in _KINDS
+    return row._replace(fields=row.fields[:-1]) if has_kind else row
+
+
 def parse_header(line: Line) -> Workload:
     """A workload with the header's layout and warnings, and no layers yet."""
     first_word, *words = _words(line)
     kind = _parse_kind(first_word)
     values, unknown_keys = _parse_keys(deque(words))
-    if _TP_KEY not in values and kind not in _KINDS_WITHOUT_TP:
+    if _TP_KEY not in values and kind in _MODELLED_KINDS:
         others = f" (it has {quoted(unknown_keys[0])}, which is unknown)" if unknown_keys else ""
         raise InputError(
             f"the header has no {_TP_KEY}{others}", f"Add the TP size, like {_TP_KEY}: 8"
@@ -56,9 +72,10 @@ def parse_header(line: Line) -> Workload:
     if len(unknown_keys) > _UNKNOWN_KEYS_NAMED:
         warnings.append(f"So are {len(unknown_keys) - _UNKNOWN_KEYS_NAMED:,} more of its keys.")
     if kind not in _MODELLED_KINDS:
+        no_tp = "" if _TP_KEY in values else f" The header has no {_TP_KEY}, so TP is 1."
         warnings.append(
             f"The schedule of workload kind {kind} is not modelled. The rows run as in "
-            f"{USUAL_KIND}, with every column used, so times may differ from SimAI's."
+            f"{USUAL_KIND}, with every column used, so times may differ from SimAI's.{no_tp}"
         )
     single = {key: numbers[0] for key, numbers in values.items() if key not in _LIST_KEYS}
     return Workload(
@@ -80,11 +97,6 @@ def _parse_kind(word: str) -> str:
     kind = _KINDS.get(folded(word))
     if kind is None:
         raise InputError(f"the header starts with {quoted(word)}, an unknown kind", HEADER_FORM)
-    if kind in _REFUSED_KINDS:
-        raise InputError(
-            f"workload kind {kind} is not modelled, as it gives its rows another meaning",
-            f"Rewrite the workload as {USUAL_KIND}",
-        )
     return kind
 
 

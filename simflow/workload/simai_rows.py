@@ -13,8 +13,8 @@ from simflow.workload.trace import ROW_GROUPS, Communication, Layer, LayerPhase
 MAX_TIME_NS = 10**15
 _COLUMNS = 12
 _ROW_FORM = (
-    "A row is one line: a name, -1, then time, collective and size for each of "
-    "forward, input gradient and weight gradient, then the update time"
+    "A row is one line, parted by tabs or spaces: a name, -1, then time, collective and size for "
+    "each of forward, input gradient and weight gradient, then the update time"
 )
 _NONE = "NONE"
 _PHASE_COLUMNS = {Phase.FORWARD: 2, Phase.INPUT_GRADIENT: 5, Phase.WEIGHT_GRADIENT: 8}

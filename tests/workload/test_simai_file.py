@@ -7,8 +7,10 @@ from hypothesis import strategies as st
 from simflow.errors import InputError
 from simflow.names import Collective, Group
 from simflow.units import MAX_SIZE_BYTES
+from simflow.workload import simai_file
 from simflow.workload.simai_file import read_workload, write_workload
 from simflow.workload.trace import ROW_GROUPS, Communication, Layer, LayerPhase, Workload
+from tests.damage import QUICK, damaged, result_or_clear_error
 
 KIND = "HYBRID_TRANSFORMER_FWD_IN_BCKWD"
 HEADER = (
@@ -21,7 +23,10 @@ CLEAN = (
     "dense\t-1\t10\tALLGATHER\t4\t20\tREDUCESCATTER\t0\t30\tALLREDUCE\t8589934592\t100\n"
     "experts\t-1\t11\tALLTOALL_EP\t1024\t21\tNONE\t0\t31\tALLGATHER_DP_EP\t2048\t0\n"
 )
-QUICK = settings(derandomize=True, deadline=None, max_examples=150, database=None)
+OTHER_KINDS = [
+    *("DATA", "MODEL", "MICRO", "DISTRIBUTED_INFERENCE", "HYBRID_DATA_MODEL", "HYBRID_MODEL_DATA"),
+    *("HYBRID_DLRM", "HYBRID_DLRM_ENHANCED", "HYBRID_CUSTOMIZED"),
+]
 
 
 def phase(compute_ns, collective, group, size_bytes):
@@ -82,6 +87,8 @@ SAME_AS_CLEAN = {
     "no colons": CLEAN.replace(":", ""),
     "no space after colons": CLEAN.replace(": ", ":"),
     "space before colons": CLEAN.replace(": ", " : "),
+    "full-width colons": CLEAN.replace(": ", "\uff1a"),
+    "padded by a spreadsheet": CLEAN.replace("\n2\n", "\t" * 11 + "\n2" + "\t" * 11 + "\n"),
     "keys in another order": CLEAN.replace(" ga: 6", "").replace(KIND, f"{KIND} ga: 6"),
     "float pp_comm": CLEAN.replace("4096", "4096.75"),
     "float sizes": CLEAN.replace("1024", "1024.0").replace("2048", "2.048E+03"),
@@ -119,7 +126,7 @@ def test_row_names(read, name):
     ("old", "new", "words"),
     [
         ("ga: 6", "ga: 6 all_gpu: 8", "'all_gpu' is unknown and ignored. Did you mean all_gpus?"),
-        (KIND, "MICRO", "kind MICRO is not modelled"),
+        *((KIND, kind, f"kind {kind} is not modelled") for kind in OTHER_KINDS),
         ("NONE\t0", "NONE\t64", "1 row, first on line 4"),
     ],
 )
@@ -128,6 +135,55 @@ def test_what_is_ignored_gets_a_warning(read, old, new, words):
     assert workload == EXPECTED
     (warning,) = workload.warnings
     assert words in warning
+
+
+@pytest.mark.parametrize("kind", OTHER_KINDS)
+def test_an_astra_sim_header_needs_no_keys(read, kind):
+    workload = read(CLEAN.replace(HEADER, kind))
+    assert workload == Workload(EXPECTED.layers, gpus=None)
+    assert "so TP is 1" in workload.warnings[0]
+
+
+def test_customized_rows_may_end_in_their_own_kind(read):
+    text = CLEAN.replace(KIND, "HYBRID_CUSTOMIZED").replace("\t100\n", "\t100\tDATA\n")
+    assert read(text) == EXPECTED
+
+
+@pytest.mark.parametrize("size_bytes", [0, 1, 3, 4095, 36000, 1 << 31, (1 << 32) + 1, 1 << 50])
+def test_sizes_are_kept_as_given(read, size_bytes):
+    row = "a -1" + f" 0 ALLREDUCE {size_bytes}" * 3 + " 0"
+    workload = read(f"{KIND} model_parallel_NPU_group: 8 pp_comm {size_bytes}.0\n1\n{row}")
+    sizes = [work.communication.size_bytes for work in workload.layers[0].phases.values()]
+    assert [*sizes, workload.pipeline_send_bytes] == [size_bytes] * 4
+
+
+@pytest.mark.parametrize(
+    ("token", "collective", "groups"),
+    [
+        ("BROADCAST", "broadcast", ["tp", "tp", "dp"]),
+        ("ALLTOALL_EP", "alltoall", ["ep"] * 3),
+        ("ALLREDUCE_DP_EP", "allreduce", ["dp-ep"] * 3),
+    ],
+)
+def test_a_suffix_names_one_group_in_every_column(read, token, collective, groups):
+    workload = read(f"{KIND} model_parallel_NPU_group: 1\n1\na -1" + f" 0 {token} 8" * 3 + " 0")
+    assert workload.layers == (Layer("a", *(phase(0, collective, group, 8) for group in groups)),)
+
+
+@pytest.mark.parametrize(
+    ("count", "extra", "words"),
+    [
+        (11, "", "line 2: the row count is '11'. It must be from 0 to 10"),
+        (2, "a -1\n" * 7 + "done\n", "line 2: .* 2 declared and 10 found"),
+        (2, "a -1\n" * 8, "more rows than the limit of 10"),
+        (2, "\n" * 40, "limit of 40 lines"),
+    ],
+)
+def test_rows_past_a_count_or_a_limit_are_not_parsed(read, monkeypatch, count, extra, words):
+    monkeypatch.setattr(simai_file, "MAX_ROWS", 10)
+    monkeypatch.setattr(simai_file, "MAX_LINES", 40)
+    with pytest.raises(InputError, match=words):
+        read(CLEAN.replace("\n2\n", f"\n{count}\n") + CLEAN.splitlines(True)[-1] + extra)
 
 
 def test_checkpoints_are_kept(read):
@@ -153,7 +209,7 @@ def test_a_row_cannot_name_the_pipeline_group():
         (f"{HEADER}\n", "", 2, "no header"),
         (KIND, "HYBRID_TRANSFORMR", 1, "'HYBRID_TRANSFORMR'"),
         (HEADER, "PIPELINE", 1, "'PIPELINE'"),
-        (KIND, "HYBRID_DLRM", 1, "HYBRID_DLRM is not modelled"),
+        ("\t100\n", "\t100\tDATA\n", 3, "13 columns"),
         ("model_parallel_NPU_group", "tp", 1, "no model_parallel_NPU_group (it has 'tp'"),
         ("ep: 4", "ep: 0", 1, "ep is '0'"),
         ("ep: 4", "ep: four", 1, "ep is 'four'"),
@@ -201,6 +257,8 @@ def test_a_damaged_row_past_the_count_is_not_noise(read, extra):
         ("", "no header"),
         (HEADER, "the file ends"),
         (f"{HEADER}\n0\n", "no rows"),
+        ("comm_type,comm_group,msg_size\nCommType.reduce,CommGroup.all,8\n", "AICB's replay CSV"),
+        ("File name, Expose DP comm, Expose DP_EP comm\n", "SimAI's results"),
         ("2 2 0 0 1 H100\n\n0 1 400Gbps 1us 0\n", "is a SimAI topology, not a workload"),
         ("9 1 0 8 0 H100\n1 2 3 4 5 6 7 8\n", "is a SimAI topology, not a workload"),
     ],
@@ -248,14 +306,14 @@ def workloads_of(rows):
 workloads = st.lists(layers, min_size=1, max_size=3).flatmap(workloads_of)
 
 
-@settings(QUICK, max_examples=60)
+@QUICK
 @given(workloads)
 def test_write_then_read_is_the_identity(path, workload):
     write_workload(workload, path)
     assert read_workload(path) == workload
 
 
-@QUICK
+@settings(QUICK, max_examples=150)
 @given(
     st.integers(0, len(CLEAN)),
     st.integers(0, 12),
@@ -267,3 +325,12 @@ def test_a_damaged_file_gives_an_input_error_or_all_its_rows(read, start, cut, i
     except InputError:
         return
     assert len(workload.layers) == 2
+
+
+@QUICK
+@given(damaged(CLEAN))
+def test_damaged_bytes_give_a_clear_error_or_a_workload_that_can_be_written(path, data):
+    if workload := result_or_clear_error(read_workload, path, data):
+        write_workload(workload, path)
+        rows = [layer.phases for layer in read_workload(path).layers]
+        assert rows == [layer.phases for layer in workload.layers]
