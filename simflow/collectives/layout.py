@@ -42,6 +42,12 @@ class Layout:
     work: Floats | float = 1.0
     """How many messages' worth of data each hop's busier GPU handles for each that it sends."""
 
+    def order_among(self, hops: slice) -> tuple[Ints, Longs]:
+        """Pairs of a hop and one that it feeds, counted from the first of these whole streams."""
+        first = self.first_upstream[hops.start : hops.stop + 1]
+        downstream = np.arange(len(first) - 1).repeat(np.diff(first))
+        return self.upstream[first[0] : first[-1]] - hops.start, downstream
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class FlowLayout(Layout):
@@ -49,8 +55,11 @@ class FlowLayout(Layout):
 
     share: Floats
     """Per hop: its size, relative to the schedule's payload."""
-    round_trips: Floats | float = 1.0
-    """How many of its own pass before the flows that wait for it are released."""
+    follows: Longs
+    """Per hop: how many hops back a flow is that must have left first, or 0. Upstream flows must
+    have been acknowledged too."""
+    turns_saved: Floats | float = 0.0
+    """Per hop: how many of its last packet's times it ends before a fluid would."""
     flows_per_hop: int = 1
 
 

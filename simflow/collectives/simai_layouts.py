@@ -1,5 +1,6 @@
 """SimAI's algorithms. Nothing is pipelined: each step of each channel is a flow of its own."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -59,7 +60,9 @@ def ring_step(communicator: Communicator, pxn: bool) -> RingStep:
     )
 
 
-def lay_out_ring_steps(communicator: Communicator, one: RingStep, steps: int) -> FlowLayout:
+def lay_out_ring_steps(
+    communicator: Communicator, one: RingStep, steps: int, turn_share: float
+) -> FlowLayout:
     first = offsets(one.group, communicator.groups)
     width = np.diff(first).repeat(steps)
     flow = ranges(first[:-1].repeat(steps), width)
@@ -72,12 +75,18 @@ def lay_out_ring_steps(communicator: Communicator, one: RingStep, steps: int) ->
     domain, channels = communicator.router.domain, one.channels[one.group]
     inside = domain[one.source] == domain[one.destination]
     earlier = step * np.where(inside, channels, 1)[flow] + (one.channel * inside)[flow]
-    return _flow_layout(
+    layout = _flow_layout(
         communicator,
         Pairs(one.source[flow], one.destination[flow], (1 / channels)[flow]),
         earlier,
         first * steps,
         (np.r_[0, np.cumsum(waiting)], upstream.astype(np.int32)),
+    )
+    # In a ring inside one server all channels keep step. A port serves them a packet each in turn,
+    # so they end one after another, and each passes its head start on to its next step.
+    in_step = communicator.segments_in_group[one.group] == 1
+    return replace(
+        layout, turns_saved=(turn_share * (channels - 1) * in_step)[flow] * (step < steps - 1)
     )
 
 
@@ -107,6 +116,7 @@ def lay_out_summed_pairs(communicator: Communicator) -> FlowLayout:
         np.arange(groups + 1),
         *_no_upstream(groups),
         share=np.ones(groups),
+        follows=np.zeros(groups, np.int64),
         flows_per_hop=ranks * (ranks - 1),
     )
 
@@ -119,8 +129,8 @@ def lay_out_nvls(communicator: Communicator, chunks: int) -> FlowLayout:
     group, chunk, down, rank = np.unravel_index(hop, (communicator.groups, chunks, 2, ranks))
     gpu = communicator.by_rank[group, rank]
     link = (router.nvlink.link[router.nvlink.first_link[gpu]] ^ down).astype(np.int32)
-    count = np.where(down, ranks, chunk > 0)
-    upstream = ranges(np.where(down, hop - rank - ranks, hop - 2 * ranks), count)
+    count = down * ranks
+    upstream = ranges(hop - rank - ranks, count)
     # Exported flows join GPUs, so the next rank stands for the switch.
     stand_in = communicator.by_rank[group, (rank + 1) % ranks]
     ones = np.ones(len(hop))
@@ -132,8 +142,7 @@ def lay_out_nvls(communicator: Communicator, chunks: int) -> FlowLayout:
         np.r_[0, np.cumsum(count)],
         upstream.astype(np.int32),
         share=ones,
-        # A GPU's next chunk need not wait for the answer, so the way down pays for both.
-        round_trips=np.where(down, 2.0, 0.0),
+        follows=2 * ranks * (chunk > 0),
     )
 
 
@@ -152,6 +161,7 @@ def _flow_layout(
     routes = router.route_flows(connect(pairs.source, pairs.destination, channel=earlier))
     load: Floats = routes.load * pairs.load.repeat(np.diff(routes.first_entry))
     over_network = router.domain[pairs.source] != router.domain[pairs.destination]
+    routes, follows = routes._replace(load=load), np.zeros(len(over_network), np.int64)
     return FlowLayout(
-        pairs, routes._replace(load=load), over_network, first_hop, *order, share=pairs.load
+        pairs, routes, over_network, first_hop, *order, share=pairs.load, follows=follows
     )

@@ -95,7 +95,9 @@ class SimaiLibrary(Library):
         reduction_us = self._simai.reduction_us * reducing.get(collective, 0) / steps
 
         def first_steps(count: int) -> Schedule:
-            lay_out = partial(lay_out_ring_steps, self.communicator, one, count)
+            lay_out = partial(
+                lay_out_ring_steps, self.communicator, one, count, self._simai.turn_share
+            )
             hops = count * len(one.group)
             flows = self._flows(Algorithm.RING, count, lay_out, hops, share_bytes, reduction_us)
             return flows._replace(channels=int(one.channels.max()), repeats=steps / count)

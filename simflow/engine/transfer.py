@@ -6,8 +6,9 @@ import numpy as np
 
 from simflow.collectives.layout import Schedule
 from simflow.engine.loads import LoadedLayout
+from simflow.engine.messages import MessageGraph
 from simflow_native import pipelines
-from simflow_native.jit import Floats, Longs
+from simflow_native.jit import Floats, Ints, Longs
 from simflow_native.maxmin import Streams
 
 
@@ -52,11 +53,6 @@ class Transfer(ABC):
         link = self.loaded.fabric_link[routes.link[entries]]
         return Streams(first_entry - entries.start, link, self._loads(entries), weight, cap)
 
-    def hop_latency_us(self) -> Floats:
-        layout, costs = self.loaded.layout, self.schedule.costs
-        added = np.where(layout.over_network, costs.network.latency_us, costs.nvlink.latency_us)
-        return layout.routes.latency + added
-
     def _least_send_us(self) -> Floats:
         layout, schedule, costs = self.loaded.layout, self.schedule, self.schedule.costs
         # What exceeds the connection's buffer waits for the receiver, which shows on long links.
@@ -74,6 +70,12 @@ class Transfer(ABC):
         return np.full(hops, float(self.schedule.connections_per_hop))
 
     @abstractmethod
+    def spell_out(
+        self, messages: MessageGraph, hops: slice, first_stream: int, launch: int
+    ) -> Ints:
+        """Add the messages of some hops, on `stream_per_hop`. Returns the last of each."""
+
+    @abstractmethod
     def _time_streams(self) -> Floats:
         """Per stream. Also sets the two bounds."""
 
@@ -89,10 +91,31 @@ class Transfer(ABC):
 class PipelinedTransfer(Transfer):
     """Each stream moves at one rate, and its critical path adds a latency."""
 
+    def spell_out(
+        self, messages: MessageGraph, hops: slice, first_stream: int, launch: int
+    ) -> Ints:
+        schedule, stream = self.schedule, first_stream + np.arange(hops.start, hops.stop)
+        shape = (schedule.messages, len(stream))
+        latency_us = np.broadcast_to(self._hop_latency_us(hops), shape)
+        sent = messages.add(stream, schedule.payload_bytes, latency_us).reshape(shape)
+        upstream, downstream = self.loaded.layout.order_among(hops)
+        lag = schedule.slices if self.loaded.layout.cyclic else 0
+        messages.order(launch, sent[:lag])
+        messages.order(launch, sent[lag:, np.bincount(downstream, minlength=len(stream)) == 0])
+        messages.order(sent[: schedule.messages - lag, upstream], sent[lag:, downstream])
+        last: Ints = sent[-1]
+        return last
+
+    def _hop_latency_us(self, hops: slice = slice(None)) -> Floats:
+        layout, costs = self.loaded.layout, self.schedule.costs
+        over_network = layout.over_network[hops]
+        added = np.where(over_network, costs.network.latency_us, costs.nvlink.latency_us)
+        return layout.routes.latency[hops] + added
+
     def _time_streams(self) -> Floats:
         loaded, schedule = self.loaded, self.schedule
         layout, costs = loaded.layout, schedule.costs
-        least_us, latency_us = self._least_send_us(), self.hop_latency_us()
+        least_us, latency_us = self._least_send_us(), self._hop_latency_us()
         send_us = np.maximum(loaded.steady_us_per_byte(costs) * schedule.payload_bytes, least_us)
         slowest_us = np.maximum.reduceat(send_us, layout.first_hop[:-1])
         paced_us = schedule.messages * slowest_us

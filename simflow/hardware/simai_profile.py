@@ -25,6 +25,7 @@ class SimaiProfile(Record):
     acknowledgement_bytes: int = Field(ge=0, le=1 << 20)
     release_us: float = Field(ge=0, le=1e6)
     reduction_us: float = Field(ge=0, le=1e6)
+    turn_share: float = Field(ge=0, le=1)
     nvls_chunks: int = Field(ge=1, le=64)
     nvls_least_ranks: int = Field(ge=2)
 

@@ -29,12 +29,13 @@ def fabric_text(summary: FabricSummary) -> list[str]:
         inside += f", in domains of {summary.nvlink_domain} GPUs"
     per_tier = " + ".join(f"{count:,}" for count in summary.switches_per_tier)
     servers = f"{counted(summary.servers, 'server')} of {summary.gpus_per_server}"
+    switches = f"{summary.switches:,} in {counted(summary.tiers, 'tier')}"
+    switches += f" ({per_tier})" if summary.tiers > 1 else ""
     rows = {
         "GPUs": f"{summary.gpus:,} x {summary.gpu_type}, in {servers}",
         "In a server": inside,
         "NICs": f"{summary.nics:,} x {shown} {summary.nic_kind}" if summary.nics else "none",
-        "Switches": f"{summary.switches:,} in {counted(summary.tiers, 'tier')}"
-        + (f" ({per_tier})" if summary.tiers > 1 else ""),
+        "Switches": switches if summary.switches else "none",
         "Links": f"{summary.links:,}",
         "Oversubscription": f"{summary.oversubscription:.3g}:1",
     }
