@@ -1,12 +1,13 @@
 """Whole-process time and memory of simflow's commands, in multiples of the start-up floor.
 
-    python benchmarks/speed.py [--repeats N]
+    python benchmarks/speed.py [--repeats N] [--simai-example workload_analytical.txt]
 
 Cases and the floor take turns, so that a busy machine slows them alike. Exits 1 on a missed target.
 """
 
 import argparse
 import math
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -17,6 +18,7 @@ from processes import Cost, floor_command, measure
 
 SIMFLOW = [sys.executable, "-m", "simflow"]
 WORKLOADS = Path(__file__).resolve().parents[1] / "workloads"
+SIMAI_SIZES = (4096, 1024)
 
 
 class Case(NamedTuple):
@@ -52,15 +54,39 @@ CASES = [
         5,
         1000,
     ),
+    *(
+        Case(
+            f"`simai simulator`, {size} B DP allreduce, 2,048 GPUs",
+            ["simai", "simulator", "-w", f"{size}.txt", "-n", "topology"],
+            3,
+        )
+        for size in SIMAI_SIZES
+    ),
 ]
 
 
-def median_costs(repeats: int) -> list[Cost]:
+def example_cases(workload: Path) -> list[Case]:
+    flags = ["-g", "9216", "-nv", "360", "-nic", "48.5", "-n_p_s", "8", "-g_p_s", "8", "-r", "example-"]
+    return [
+        Case(f"`run {workload.name}`, 9,216 GPUs", ["run", str(workload)], 5, 1000),
+        Case(
+            "`simai analytical`, the same",
+            ["simai", "analytical", "-w", str(workload), *flags],
+            5,
+            1000,
+        ),
+    ]
+
+
+def median_costs(cases: list[Case], repeats: int) -> list[Cost]:
     """The floor's, then each case's."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         measure([*SIMFLOW, "topo", "--gpus", "2048", "--nvlink", "1440", "-o", "topology"], folder)
-        commands = [floor_command(folder), *(SIMFLOW + case.arguments for case in CASES)]
+        for size in SIMAI_SIZES:
+            layout = f"--tp 8 --dp 256 --size {size} -o {size}.txt".split()
+            measure([*SIMFLOW, "workload", "allreduce", *layout], folder)
+        commands = [floor_command(folder), *(SIMFLOW + case.arguments for case in cases)]
         rounds = [[measure(command, folder) for command in commands] for _ in range(1 + repeats)]
     warm = zip(*rounds[1:], strict=True)
     return [Cost(*map(median, zip(*costs, strict=True))) for costs in warm]
@@ -69,11 +95,15 @@ def median_costs(repeats: int) -> list[Cost]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=7)
-    floor, *costs = median_costs(parser.parse_args().repeats)
+    parser.add_argument("--simai-example", type=Path, help="SimAI's workload_analytical.txt")
+    given = parser.parse_args()
+    cases = CASES + (example_cases(given.simai_example.resolve()) if given.simai_example else [])
+    os.environ.update(AS_SEND_LAT="2", AS_PXN_ENABLE="1")
+    floor, *costs = median_costs(cases, given.repeats)
     print("| Case | Wall s | CPU s | x floor | Peak MB | Target |\n|---|---|---|---|---|---|")
     print(f"| the floor | {floor.wall_s:.2f} | {floor.cpu_s:.2f} | 1 | {floor.peak_mb:.0f} | |")
     all_met = True
-    for case, cost in zip(CASES, costs, strict=True):
+    for case, cost in zip(cases, costs, strict=True):
         floors = cost.wall_s / floor.wall_s
         met = floors <= case.most_floors and cost.peak_mb <= case.most_mb
         all_met &= met

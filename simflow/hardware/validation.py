@@ -121,7 +121,7 @@ class TomlFile:
     def line_of(self, key: str) -> int | None:
         """The line that sets a dotted key or opens its table, if it is easy to find."""
         *tables, name = key.split(".")
-        start = max(self._text.lower().find(f"[{'.'.join(tables)}]"), 0)
+        start = max(self._text.lower().find(f"[{'.'.join(tables)}]"), 0) if tables else 0
         spellings = re.escape(name).replace("_", "[_-]")
         pattern = rf"^[ \t]*(?:{spellings}[ \t]*=|\[{re.escape(key)}\])"
         setting = re.compile(pattern, re.IGNORECASE | re.MULTILINE)
