@@ -8,6 +8,7 @@ Cases and the floor take turns, so that a busy machine slows them alike. Exits 1
 import argparse
 import math
 import os
+import shlex
 import sys
 import tempfile
 from pathlib import Path
@@ -66,7 +67,7 @@ CASES = [
 
 
 def example_cases(workload: Path) -> list[Case]:
-    flags = ["-g", "9216", "-nv", "360", "-nic", "48.5", "-n_p_s", "8", "-g_p_s", "8", "-r", "example-"]
+    flags = shlex.split("-g 9216 -nv 360 -nic 48.5 -n_p_s 8 -g_p_s 8 -r example-")
     return [
         Case(f"`run {workload.name}`, 9,216 GPUs", ["run", str(workload)], 5, 1000),
         Case(

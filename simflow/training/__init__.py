@@ -1,0 +1,1 @@
+"""Training jobs: their models, layouts, schedules, kernels and memory."""

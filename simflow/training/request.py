@@ -1,0 +1,21 @@
+"""What a source of options says about a job."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Request:
+    options: dict[str, Any] = field(default_factory=dict)
+    """By the names in `JOB_OPTIONS`. Only those that the source sets, itself or by its defaults."""
+    model: str | None = None
+    """A catalogue name or a config.json, for the dimensions that `options` leave out."""
+    gpus: int | None = None
+    gpus_per_server: int | None = None
+    nccl: dict[str, str] = field(default_factory=dict)
+    """`NCCL_*` variables."""
+    not_modelled: list[str] = field(default_factory=list)
+    """Flags or keys, as written, that change timing or memory in a way that is not simulated."""
+    warnings: list[str] = field(default_factory=list)
+    inputs: list[str] = field(default_factory=list)
+    """The files that were read."""
