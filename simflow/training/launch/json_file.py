@@ -1,0 +1,94 @@
+"""JSON configuration files as people edit them, and typed access to their keys."""
+
+import json
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from simflow.errors import InputError, located, quoted
+from simflow.files import StrPath, read_text
+
+MAX_JSON_MIB = 4
+_FIX = "Correct the JSON"
+# DeepSpeed reads its file as Hjson, so comments and trailing commas are common in it.
+_LENIENT = re.compile(
+    r'("(?:[^"\\\n]|\\.)*+"?)|(?://|#|^[ \t]*+```)[^\n]*+|/\*.*?(?:\*/|\Z)',
+    re.DOTALL | re.MULTILINE,
+)
+_TRAILING_COMMA = re.compile(r'("(?:[^"\\\n]|\\.)*+"?)|,(?=\s*+[}\]])')
+
+
+@dataclass(frozen=True)
+class Section:
+    """A JSON object. A key that is null or "auto" counts as absent."""
+
+    values: dict[str, Any]
+    text: str
+    path: StrPath | None
+    first_line: int = 1
+
+    def get(self, key: str) -> Any:
+        value = self.values.get(key)
+        return None if isinstance(value, str) and value.strip().lower() == "auto" else value
+
+    def section(self, key: str) -> "Section":
+        value = self.get(key)
+        if value is not None and not isinstance(value, dict):
+            raise self.error(key, "Write an object in braces")
+        return Section(value or {}, self.text, self.path, self.first_line)
+
+    def number(self, *keys: str) -> float | None:
+        """The value of the first of `keys` that is present."""
+        key = next((key for key in keys if self.get(key) is not None), None)
+        if key is None:
+            return None
+        try:
+            number = math.nan if isinstance(self.get(key), bool) else float(self.get(key))
+        except (TypeError, ValueError, OverflowError):
+            number = math.nan
+        if not 0 <= number < 2**53:
+            raise self.error(key, "Write a number that is not negative")
+        return number
+
+    def count(self, *keys: str, least: int = 1) -> int | None:
+        for key in keys:
+            if (number := self.number(key)) is None:
+                continue
+            if not number.is_integer() or number < least:
+                raise self.error(key, f"Write a whole number, {least} or more")
+            return int(number)
+        return None
+
+    def switch(self, key: str) -> bool | None:
+        value = self.get(key)
+        if value is None:
+            return None
+        if str(value).strip().lower() not in ("true", "false", "1", "0"):
+            raise self.error(key, "Write true or false")
+        return str(value).strip().lower() in ("true", "1")
+
+    def error(self, key: str, fix: str) -> InputError:
+        position = self.text.find(f'"{key}"')
+        line = self.first_line + self.text.count("\n", 0, position) if position >= 0 else None
+        return InputError(f"`{key}` is {quoted(self.values.get(key))}", fix, self.path, line)
+
+
+def read_json(path: StrPath) -> Section:
+    return parse_json(read_text(path, MAX_JSON_MIB), path)
+
+
+def parse_json(text: str, path: StrPath | None, first_line: int = 1) -> Section:
+    plain = _LENIENT.sub(lambda found: found[1] or "\n" * found[0].count("\n"), text)
+    plain = _TRAILING_COMMA.sub(lambda found: found[1] or "", plain)
+    with located(path):
+        try:
+            values = json.loads(plain)
+        except json.JSONDecodeError as error:
+            cause = f"the JSON is not valid ({error.msg.removesuffix(' at').lower()})"
+            raise InputError(cause, _FIX, line=first_line + error.lineno - 1) from None
+        except (RecursionError, ValueError):
+            raise InputError("the JSON nests too deeply or has a huge number", _FIX) from None
+        if not isinstance(values, dict):
+            raise InputError("the JSON is not an object in braces", "Check the path")
+    return Section(values, plain, path, first_line)
