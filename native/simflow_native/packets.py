@@ -81,6 +81,15 @@ def wire_times(
         result.forwarding_ns[route] = total - slowest
 
 
+def payload_speedup(gbps: Floats, packets: Packets) -> Floats:
+    """The rate of the payload in full packets, as `wire_times` has it, over the link's rate."""
+    exact_ns = 8 * (packets.payload + packets.header) / gbps
+    packet_ns = np.where(exact_ns < 1, exact_ns, np.floor(exact_ns))
+    answer_ns = np.floor(8 * packets.acknowledgement / gbps)
+    speedup: Floats = 8 * packets.payload / gbps / (packet_ns + answer_ns)
+    return speedup
+
+
 @inlined
 def _whole_ns(size_bytes: float, gbps: float) -> float:
     return float(np.floor(8 * size_bytes / gbps))

@@ -61,6 +61,8 @@ class FlowLayout(Layout):
     turns_saved: Floats | float = 0.0
     """Per hop: how many of its last packet's times it ends before a fluid would."""
     flows_per_hop: int = 1
+    ring: Longs | None = None
+    """Per hop: which ring it is part of, over all groups."""
 
 
 def rings_upstream(hops: int, hops_per_ring: int) -> tuple[Longs, Ints]:

@@ -7,11 +7,14 @@ import numpy as np
 
 from simflow.collectives.communicator import Communicator
 from simflow.collectives.layout import FlowLayout, Pairs
+from simflow.errors import InputError
 from simflow.routing.router import connect
 from simflow.routing.routes import ranges
 from simflow_native.connections import Routes
 from simflow_native.distances import offsets
 from simflow_native.jit import Flags, Floats, Ints, Longs
+
+MAX_FLOWS_PER_STEP = 1 << 20
 
 
 class RingStep(NamedTuple):
@@ -33,6 +36,12 @@ def ring_step(communicator: Communicator, pxn: bool) -> RingStep:
     """A group has a channel for each of its members in a server. Channel c enters each server at
     member c and leaves from member c - 1, which with `pxn` hands its data to member c to send."""
     channels = np.minimum.reduceat(communicator.segment_size, communicator.first_segment[:-1])
+    if (flows := int(channels.sum()) * communicator.ranks) > MAX_FLOWS_PER_STEP:
+        raise InputError(
+            f"one step of SimAI's rings is {flows:,} flows here, over the limit of "
+            f"{MAX_FLOWS_PER_STEP:,}",
+            "Use fewer GPUs or smaller servers, or `simflow run` with the nccl profile",
+        )
     count = channels.repeat(communicator.ranks)
     member, channel = np.arange(len(count)).repeat(count), ranges(np.zeros_like(count), count)
     segment, group = communicator.segment_of_member[member], member // communicator.ranks
@@ -86,7 +95,9 @@ def lay_out_ring_steps(
     # so they end one after another, and each passes its head start on to its next step.
     in_step = communicator.segments_in_group[one.group] == 1
     return replace(
-        layout, turns_saved=(turn_share * (channels - 1) * in_step)[flow] * (step < steps - 1)
+        layout,
+        turns_saved=(turn_share * (channels - 1) * in_step)[flow] * (step < steps - 1),
+        ring=((np.cumsum(one.channels) - one.channels)[one.group] + one.channel)[flow],
     )
 
 

@@ -1,5 +1,6 @@
 """A collective whose every flow is simulated, with the packet costs of the `simai` profile."""
 
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
@@ -8,10 +9,14 @@ import numpy as np
 from simflow.collectives.layout import FlowLayout
 from simflow.engine.messages import MessageGraph
 from simflow.engine.transfer import Transfer
+from simflow.routing.router import Router
+from simflow.topology.links import describe_link
 from simflow.units import BYTES_PER_US_PER_GBPS
 from simflow_native import events, packets
 from simflow_native.jit import Flags, Floats, Ints
 from simflow_native.maxmin import Streams
+
+_NOTABLE_SPEEDUP = 1.01
 
 
 class _Wire(NamedTuple):
@@ -24,6 +29,18 @@ class _Wire(NamedTuple):
 class FlowTransfer(Transfer):
     def first_gpu_us(self) -> float:
         return self._first_gpu_us
+
+    def overdriven_link(self) -> tuple[float, int] | None:
+        """How much faster than its rate a link is made by whole nanoseconds, and which link."""
+        loaded = self.loaded
+        assert self.schedule.packets is not None
+        in_full_packets = packets.payload_speedup(self._gbps, self.schedule.packets)
+        alone_us = self.alone_us.repeat(np.diff(loaded.first_link))
+        in_all = loaded.link_load * self.hop_bytes / loaded.capacity / alone_us
+        notable = (in_full_packets > _NOTABLE_SPEEDUP) | (in_all > 1)
+        speedup = np.maximum(in_full_packets, in_all) * notable
+        link = int(speedup.argmax())
+        return (float(speedup[link]), int(loaded.fabric_link[link])) if notable.any() else None
 
     def spell_out(
         self, messages: MessageGraph, hops: slice, first_stream: int, launch: int
@@ -65,6 +82,7 @@ class FlowTransfer(Transfer):
         if layout.pairs is not None:
             own = own[(layout.pairs.source[own] == 0) | (layout.pairs.destination[own] == 0)]
         self._first_gpu_us = float(end_us[own].max(initial=0))
+        del self._wire  # It is large, and needed again only if another collective overlaps.
         return np.maximum.reduceat(end_us, layout.first_hop[:-1])
 
     @cached_property
@@ -76,18 +94,22 @@ class FlowTransfer(Transfer):
         times = packets.WireTimes(np.empty(len(flows)), np.empty(hops), np.empty(len(flows)))
         size_bytes = np.ceil((schedule.payload_bytes * layout.share).round(6)).clip(1)
         packets.wire_times(
-            routes._replace(load=flows),
-            size_bytes,
-            (capacity / BYTES_PER_US_PER_GBPS).round(9),
-            schedule.packets,
-            times,
+            routes._replace(load=flows), size_bytes, self._gbps, schedule.packets, times
         )
         saved_ns = layout.turns_saved * times.last_packet_ns[routes.first_entry[:-1]]
         added_ns = times.forwarding_ns / layout.flows_per_hop - saved_ns
+        round_trip_us = (2 * routes.latency + added_ns / 1e3).clip(0)
+        if schedule.repeats > 1 and (ring := layout.ring) is not None:
+            # Data meets a long hop once a lap, and not again in each repeat of the first steps.
+            round_trip_us = (np.bincount(ring, round_trip_us) / np.bincount(ring))[ring]
         return _Wire(
             flows * times.busy_ns / 1e3 * capacity[routes.link] / schedule.payload_bytes,
-            (2 * routes.latency + added_ns / 1e3).clip(0),
+            round_trip_us,
         )
+
+    @property
+    def _gbps(self) -> Floats:
+        return (self.loaded.capacity / BYTES_PER_US_PER_GBPS).round(9)
 
     def _loads(self, entries: slice) -> Floats:
         return self._wire.load[entries]
@@ -101,3 +123,14 @@ class FlowTransfer(Transfer):
 
     def _hop_weights(self) -> Floats:
         return 1 / self._layout.share
+
+
+def whole_ns_warning(router: Router, transfers: Iterable[Transfer | None]) -> Iterator[str]:
+    found = (each.overdriven_link() for each in transfers if isinstance(each, FlowTransfer))
+    if worst := max(filter(None, found), key=lambda each: each[0], default=None):
+        speedup, link = worst
+        yield (
+            "As in SimAI, each packet's time is cut to whole nanoseconds. That lets "
+            f"{describe_link(router.fabric, router.links, link)} carry {speedup - 1:.1%} more than "
+            "its rate, so times may be below what the links allow. The nccl profile does not cut."
+        )

@@ -10,6 +10,7 @@ from simflow.collectives.library import Library
 from simflow.engine.cluster import Cluster
 from simflow.engine.confidence import beyond_measured
 from simflow.engine.explain import Explainer, Occasion
+from simflow.engine.flow_transfer import whole_ns_warning
 from simflow.engine.loads import LoadedLayout
 from simflow.engine.steps import check_message_count, run_as_steps
 from simflow.engine.streams import Sends, run_as_streams
@@ -44,11 +45,11 @@ class Simulation:
             check_message_count(self._message_count())
         if record_traffic:
             check_flow_count(max((_listed(s).hops for s in self._schedules if s), default=0))
-        self.transfers: list[Transfer | None] = [
-            schedule and cluster.transfer(libraries[each.group], schedule)
-            for each, schedule in zip(graph.communications, self._schedules, strict=True)
-        ]
+        self.transfers: list[Transfer | None] = []
         """By communication. None where nothing is sent."""
+        for each, schedule in zip(graph.communications, self._schedules, strict=True):
+            self.transfers.append(schedule and cluster.transfer(libraries[each.group], schedule))
+            cluster.on_progress("Timing collectives", len(self.transfers) / len(self._schedules))
         run = run_as_steps if in_steps else run_as_streams
         capacity = cluster.router.links.bytes_per_us
         self.timeline = run(graph, self._sends(), capacity, cluster.on_progress)
@@ -121,6 +122,7 @@ class Simulation:
             if not self.cluster.simai:
                 sent = [op for op in results if op.group is group and op.channels]
                 warnings += beyond_measured(library, sent)
+        warnings += whole_ns_warning(self.cluster.router, self.transfers)
         return [*dict.fromkeys(warnings)]
 
 
