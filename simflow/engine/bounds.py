@@ -2,9 +2,28 @@
 
 import numpy as np
 
+from simflow.collectives.communicator import Communicator
 from simflow.collectives.library import Library
 from simflow.names import Collective
+from simflow.topology.links import Tier
 from simflow.units import BYTES_PER_US_PER_GBPS
+from simflow_native.jit import Floats
+
+
+def send_bounds_us_per_byte(communicator: Communicator) -> Floats:
+    """For each part of a pipeline's pairs: one stage may send over NVLink and the next not."""
+    router, pairs = communicator.router, communicator.by_rank
+    links, gpus = router.links, router.fabric.gpus
+    nvlink_gbps = np.bincount(links.tail, links.gbps * (links.tier == Tier.INTRA), gpus)
+    user = np.arange(gpus).repeat(np.diff(router.nics.first_nic))
+    nic_gbps = np.bincount(user, links.gbps[router.nics.nic], gpus)
+    # A GPU that has no NIC could borrow several.
+    nic_gbps = np.where(router.nics.borrows, nvlink_gbps[:gpus], nic_gbps)
+    inside = router.domain[pairs[:, :1]] == router.domain[pairs[:, 1:]]
+    gbps = np.where(inside, nvlink_gbps[pairs], nic_gbps[pairs]).reshape(communicator.parts, -1)
+    with np.errstate(divide="ignore"):
+        bounds: Floats = 1 / (gbps.min(axis=1) * BYTES_PER_US_PER_GBPS)
+    return bounds
 
 
 def bound_us_per_byte(library: Library, collective: Collective) -> float:

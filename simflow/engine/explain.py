@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from simflow.collectives.library import Library
-from simflow.engine.bounds import bound_us_per_byte
+from simflow.engine.bounds import bound_us_per_byte, send_bounds_us_per_byte
 from simflow.engine.cluster import Cluster
 from simflow.engine.confidence import expected_error
 from simflow.engine.loads import LoadedLayout
@@ -43,6 +43,7 @@ class Explainer:
         self._upward = np.where(self._tier, height[tail] < height[links.head], tail < fabric.gpus)
         self._tier_loads = cache(self._tier_loads_per_byte)
         self._bound_us_per_byte = cache(bound_us_per_byte)
+        self._send_bounds = cache(send_bounds_us_per_byte)
         self._busiest_link = cache(self._describe_busiest_link)
 
     def result(
@@ -63,6 +64,10 @@ class Explainer:
             self._tiers(transfer, occasion.part if is_send else None, time_us) if transfer else []
         )
         is_validated = transfer and not self._cluster.simai
+        if is_send:
+            least_us_per_byte = float(self._send_bounds(communicator)[occasion.part])
+        else:
+            least_us_per_byte = self._bound_us_per_byte(library, collective)
         return OpResult(
             name=occasion.name,
             phase=occasion.phase,
@@ -83,7 +88,7 @@ class Explainer:
             channels=transfer.schedule.channels if transfer else 0,
             bottleneck=self._bottleneck(transfer, occasion.part, time_us) if transfer else idle,
             network_bytes=sum(tier.bytes for tier in tiers if tier.tier == "NIC"),
-            bound_us=size_bytes * self._bound_us_per_byte(library, collective),
+            bound_us=size_bytes * least_us_per_byte if transfer else 0.0,
             expected_error=expected_error(library, collective, size_bytes)
             if is_validated
             else None,
