@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 from simflow.errors import InputError
 from simflow.names import Group
 
+MAX_STAGES = 1024  # The engine keeps a table of which stages' collectives share links.
+
 
 @dataclass(frozen=True)
 class ParallelLayout:
@@ -19,6 +21,10 @@ class ParallelLayout:
     pp: int = 1
 
     def __post_init__(self) -> None:
+        if self.pp > MAX_STAGES:
+            raise InputError(
+                f"PP = {self.pp:,} is over the limit of {MAX_STAGES:,} stages", "Use fewer stages"
+            )
         replica = self.tp * self.pp
         if self.gpus % replica:
             below = self.gpus - self.gpus % replica

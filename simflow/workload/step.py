@@ -132,11 +132,14 @@ class _Blocks:
         return joined_ops([self.forward(rows), self.backward(rows)])
 
     def _backward(self, rows: range) -> Iterator[Work]:
+        again = {
+            row: range(max(self._checkpoints[kept - 1], rows.start), row)
+            for row in rows
+            if row in self._initiates and (kept := bisect_right(self._checkpoints, row))
+        }
+        check_op_count(len(self.works) + sum(map(len, again.values())))
         for row in reversed(rows):
-            if row in self._initiates and (kept := bisect_right(self._checkpoints, row)):
-                again = range(max(self._checkpoints[kept - 1], rows.start), row)
-                check_op_count(len(self.works) + len(again))
-                yield from (Work(each, Phase.FORWARD, recomputed=True) for each in again)
+            yield from (Work(each, Phase.FORWARD, recomputed=True) for each in again.get(row, ()))
             yield from (Work(row, Phase.INPUT_GRADIENT), Work(row, Phase.WEIGHT_GRADIENT))
 
     def _ops(self, works: Iterable[Work]) -> Ops:
