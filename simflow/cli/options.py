@@ -141,13 +141,20 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
         except InputError as error:
             if not isinstance(error, FieldError) or error.key not in flat:
                 raise
-            cause = flag(error.key) + error.cause.removeprefix(error.key)
+            cause = _declared_flag(flat[error.key]) + error.cause.removeprefix(error.key)
             raise InputError(cause, error.fix) from None
 
     keywords = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in flat.values()]
     call.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
     call.__annotations__ = {parameter.name: parameter.annotation for parameter in keywords}
     return call
+
+
+def _declared_flag(parameter: inspect.Parameter) -> str:
+    """SimAI's flags, such as --dp_overlap, are not spelt as `flag` would."""
+    declared = getattr(parameter.annotation, "__metadata__", ())
+    names = (name for each in declared for name in (each.default, *(each.param_decls or ())))
+    return next((name for name in names if str(name).startswith("--")), flag(parameter.name))
 
 
 def flag(name: str) -> str:

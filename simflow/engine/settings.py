@@ -63,7 +63,9 @@ def simai_profile_of(settings: Settings) -> tuple[SimaiProfile | None, list[str]
         unused = ", ".join(settings.simai)
         return None, [f"Only the simai profile uses {unused}."] if unused else []
     profile, warnings = simai_profile(settings.simai)
-    if unused := ", ".join([*variables_of(settings), *["-g"] * bool(settings.gpus_per_thread)]):
+    # The benchmark, and not NCCL, reads NCCL_TESTS_SPLIT, so it holds under any profile.
+    for_nccl = [name for name in variables_of(settings) if not name.startswith("NCCL_TESTS_SPLIT")]
+    if unused := ", ".join([*for_nccl, *["-g"] * bool(settings.gpus_per_thread)]):
         warnings.append(f"The simai profile runs as SimAI does, so it does not use {unused}.")
     return profile, warnings
 
