@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from simflow.collectives.layout import Layout, Pairs
-from simflow.routing.router import Router
+from simflow.routing.router import Router, check_entry_count
 from simflow.routing.routes import joined, ranges, routes_at
 from simflow_native.connections import Connections, Routes
 from simflow_native.distances import offsets
@@ -25,7 +25,7 @@ class HopGraph:
     """Within a stream, hops must be added after those that they wait for."""
 
     def __init__(self, router: Router) -> None:
-        self._router = router
+        self._router, self._entries = router, 0
         self._routes: list[Routes] = []
         self._pairs: list[Pairs] = []
         self._columns: list[list[NDArray[Any]]] = []
@@ -37,6 +37,8 @@ class HopGraph:
         self.add(place, self._router.route(connections), remote, pairs)
 
     def add(self, place: Place, routes: Routes, over_network: ArrayLike, pairs: Pairs) -> None:
+        self._entries += len(routes.link)
+        check_entry_count(self._entries)
         self._routes.append(routes)
         self._pairs.append(pairs)
         count = len(routes.latency)

@@ -144,12 +144,16 @@ def _empty_routes(count: int, entries: int) -> Routes:
     )
 
 
-def _grown(routes: Routes) -> Routes:
-    if len(routes.link) >= MAX_ROUTE_ENTRIES:
+def check_entry_count(count: int) -> None:
+    if count > MAX_ROUTE_ENTRIES:
         raise InputError(
             f"these routes cross links more than {MAX_ROUTE_ENTRIES:,} times, which is the limit",
             "Use --routing ecmp, which gives each connection one path, or a smaller case",
         )
+
+
+def _grown(routes: Routes) -> Routes:
+    check_entry_count(len(routes.link) + 1)
     entries = min(2 * len(routes.link), MAX_ROUTE_ENTRIES)
     return routes._replace(
         link=np.resize(routes.link, entries), load=np.resize(routes.load, entries)

@@ -10,14 +10,22 @@ from simflow.engine.cluster import Cluster
 from simflow.engine.run import WorkloadRun
 from simflow.engine.settings import OnProgress, Settings, ignore_progress
 from simflow.engine.streams import replayed
-from simflow.errors import InputError
-from simflow.hardware.gpus import DEFAULT_GPU_TYPE, MAX_GPUS_PER_SERVER, MAX_NICS_PER_SERVER
+from simflow.errors import InputError, quoted
+from simflow.hardware.gpus import (
+    DEFAULT_GPU_TYPE,
+    MAX_GPUS_PER_SERVER,
+    MAX_NICS_PER_SERVER,
+    catalogue,
+    find_gpu_type,
+)
 from simflow.hardware.validation import Record
-from simflow.names import Group, Routing, folded, unknown_name
+from simflow.names import Group, folded, unknown_name
 from simflow.simai.end_to_end import end_to_end
 from simflow.simai.simulator import Answer
 from simflow.topology.fabric import MAX_GPUS, Fabric
-from simflow.topology.generate import default_fabric
+from simflow.topology.generate import describe_design, fabric_of
+from simflow.topology.options import design_of
+from simflow.topology.simai_hardware import implied_fabric
 from simflow.workload.trace import Workload
 
 # SimAI_analytical's own rates, in GiB/s.
@@ -53,9 +61,8 @@ def analyse(
     gpus = options.gpus or workload.gpus
     if gpus is None:
         raise InputError("the header has no all_gpus", "Add it, or give -g", workload.path)
-    # The flags name no switches, so nothing should depend on where a hash sends a connection. They
-    # also give NVLink's rate for rings, which switches that reduce would exceed.
-    settings = Settings(routing=Routing.ADAPTIVE, nccl={"NCCL_NVLS_ENABLE": "0"})
+    # The flags give NVLink's rate for rings, which switches that reduce would exceed.
+    settings = Settings(nccl={"NCCL_NVLS_ENABLE": "0"})
     cluster = Cluster(_fabric(gpus, options), settings, on_progress)
     run = WorkloadRun(replace(workload, gpus=gpus), cluster)
     graph, whole_us = run.graph, run.simulation.timeline.time_us
@@ -72,16 +79,32 @@ def _fabric(gpus: int, options: AnalyticalOptions) -> Fabric:
     nic_gibs = options.nic_busbw or _rate_of(options.nic_type, _NIC_GIBS)
     if nic_gibs is None:
         raise unknown_name("NIC type", options.nic_type, _NIC_GIBS)
-    return default_fabric(
+    name = options.gpu_type
+    is_unknown = find_gpu_type(name) is None and not name.lower().endswith(".toml")
+    if is_unknown and nvlink_gibs is None:
+        raise InputError(
+            f"unknown GPU type {quoted(name)}",
+            f"Give its NVLink rate with -nv, or choose from {', '.join(catalogue())}",
+        )
+    design = design_of(
         gpus,
         {
-            "gpu_type": options.gpu_type,
+            "gpu_type": DEFAULT_GPU_TYPE if is_unknown else name,
             "gpus_per_server": options.gpus_per_server,
+            "switch_ports": MAX_GPUS,  # The flags name no switches, so all NICs share one.
             "nics_per_server": options.nic_per_server,
             "nic": round(nic_gibs * _GBPS_PER_GIBS, 3),
             "nvlink": nvlink_gibs and round(nvlink_gibs * _GBPS_PER_GIBS, 3),
         },
+        fill_servers=True,
     )
+    # The generator's own warnings name flags that this command does not have.
+    fabric, notes = fabric_of(design), []
+    if is_unknown:
+        gpu = implied_fabric(fabric.node_kind, fabric.cables, design.gpus_per_server, name).gpu_type
+        fabric, design = replace(fabric, gpu_type=gpu), replace(design, gpu_type=gpu)
+        notes.append(f"GPU type {quoted(name)} is unknown, so only the flags describe it.")
+    return replace(fabric, warnings=(f"The flags describe {describe_design(design)}.", *notes))
 
 
 def _rate_of(name: str, rates: Mapping[str, float]) -> float | None:
