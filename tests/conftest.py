@@ -1,5 +1,6 @@
 import gc
 import json
+import os
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -24,15 +25,21 @@ class Outcome(NamedTuple):
 
 @pytest.fixture
 def cli(capsys, monkeypatch, tmp_path):
-    """Runs a command line in an empty folder. `{root}` stands for the checkout."""
+    """Runs a command line in an empty folder. `{root}` stands for the checkout, and SimAI's
+    variables may come first, as in a shell."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(gc, "freeze", lambda: None)
+    for name in [name for name in os.environ if name.startswith(("AS_", "SIMAI_"))]:
+        monkeypatch.delenv(name)
 
     def run(line):
         arguments = [word.replace("{root}", str(ROOT)) for word in line.split()]
-        monkeypatch.setattr(sys, "argv", ["simflow", *arguments])
-        with pytest.raises(SystemExit) as stopped:
-            main()
+        with monkeypatch.context() as patch:
+            while arguments and arguments[0].startswith("AS_"):
+                patch.setenv(*arguments.pop(0).split("=", 1))
+            patch.setattr(sys, "argv", ["simflow", *arguments])
+            with pytest.raises(SystemExit) as stopped:
+                main()
         return Outcome(stopped.value.code, *capsys.readouterr())
 
     return run
