@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from simflow.engine.flows import run_flows
     from simflow.engine.run import run
     from simflow.engine.settings import Settings
+    from simflow.engine.train import train, training_workload
     from simflow.errors import InputError
     from simflow.measure.calibrate import calibrate
     from simflow.measure.compare import compare
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from simflow.results.collectives import BenchResult, RunResult
     from simflow.results.comparison import Comparison
     from simflow.results.flows import FlowsResult
+    from simflow.results.training import TrainResult
     from simflow.topology.export import to_networkx
     from simflow.topology.fabric import Fabric
     from simflow.topology.generate import build_fabric
@@ -39,6 +41,7 @@ __all__ = [
     "InputError",
     "RunResult",
     "Settings",
+    "TrainResult",
     "Workload",
     "bench",
     "build_fabric",
@@ -51,6 +54,8 @@ __all__ = [
     "run_flows",
     "summarize",
     "to_networkx",
+    "train",
+    "training_workload",
     "write_topology",
     "write_workload",
 ]
@@ -61,6 +66,7 @@ _NAMES_IN = {
     "engine.flows": ("run_flows",),
     "engine.run": ("run",),
     "engine.settings": ("Settings",),
+    "engine.train": ("train", "training_workload"),
     "errors": ("InputError",),
     "measure.calibrate": ("calibrate",),
     "measure.compare": ("compare",),
@@ -68,6 +74,7 @@ _NAMES_IN = {
     "results.collectives": ("BenchResult", "RunResult"),
     "results.comparison": ("Comparison",),
     "results.flows": ("FlowsResult",),
+    "results.training": ("TrainResult",),
     "topology.export": ("to_networkx",),
     "topology.fabric": ("Fabric",),
     "topology.generate": ("build_fabric",),

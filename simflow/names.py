@@ -70,6 +70,15 @@ class Group(Name):
     EP = "ep"
     DP_EP = "dp-ep"
     PP = "pp"
+    CP = "cp"
+    """The ranks of a context-parallel ring."""
+    CP_HEADS = "cp-heads"
+    """Those that exchange heads for tokens, as in Ulysses."""
+    EXPERT_TP = "expert-tp"
+    TP_EP = "tp-ep"
+    """Those that hold one copy of the experts."""
+    EMBEDDING = "embedding"
+    """A rank of the first stage and its counterpart in the last."""
 
 
 class Phase(Name):

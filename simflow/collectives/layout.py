@@ -123,5 +123,12 @@ class Schedule(NamedTuple):
     """The collective's steps over those that its layout lists."""
 
     @property
+    def key(self) -> Hashable:
+        """Equal for schedules of one communicator that run alike."""
+        return tuple(
+            value for name, value in self._asdict().items() if name not in ("lay_out", "listed")
+        )
+
+    @property
     def messages(self) -> int:
         return self.steps * self.slices

@@ -41,9 +41,13 @@ def breakdown_of(graph: OpGraph, timeline: Timeline, stage: int | None = None) -
 
 
 def exposed_per_op(graph: OpGraph, timeline: Timeline, stage: int) -> Floats:
-    """How long each op held up a stage: all of a foreground op, and as much of a gradient's
-    collective as ran after the last of those."""
+    """How long each op held up a stage: all of a foreground op, and of a background one the wait
+    of an op that joined it, or what ran after the stage's last foreground op."""
     own, lane = graph.stage == stage, graph.ops.lane
     foreground, spent_us = own & (lane == Lane.FOREGROUND), timeline.time_us + graph.ops.tail_us
     late_us = (timeline.end_us - timeline.end_us[foreground].max()).clip(0, spent_us)
-    return np.where(foreground, spent_us, late_us * (own & (lane == Lane.GRADIENTS)))
+    held_us = np.where(foreground, spent_us, late_us * (own & (lane == Lane.GRADIENTS)))
+    awaited, joining = (ops[own[ops]] for ops in graph.joined)
+    gap_us = timeline.start_us[joining] - timeline.end_us[graph.issued_by[joining]]
+    np.add.at(held_us, awaited, gap_us.clip(0))
+    return held_us

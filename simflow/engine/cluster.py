@@ -2,6 +2,8 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from simflow.collectives.communicator import Communicator
 from simflow.collectives.layout import Schedule
@@ -22,7 +24,17 @@ from simflow.hardware.profiles import DEFAULT_PROFILE, Profile, changes_from_bui
 from simflow.names import Collective, Group, NicKind
 from simflow.routing.router import Router
 from simflow.topology.fabric import Fabric
+from simflow.workload.graph import OpGraph, parts_of
+from simflow.workload.groups import ParallelLayout
 from simflow_native.jit import Ints
+
+_MOST_LIBRARIES = 32
+_MOST_TRANSFERS = 256
+
+
+class _Solved(NamedTuple):
+    layouts: dict[Hashable, LoadedLayout]
+    transfers: dict[Hashable, Transfer]
 
 
 class Cluster:
@@ -54,7 +66,8 @@ class Cluster:
             queue_pairs=self.tuning.queue_pairs,
             on_progress=lambda done: on_progress("Routing", done),
         )
-        self._layouts: dict[Hashable, LoadedLayout] = {}
+        self._libraries: dict[Hashable, Library] = {}
+        self._solved: WeakKeyDictionary[Library, _Solved] = WeakKeyDictionary()
 
     def library(self, members: Ints, kind: Group | None = None, parts: int = 1) -> Library:
         """For groups of the GPUs in each row of `members`."""
@@ -63,15 +76,46 @@ class Cluster:
             return SimaiLibrary(communicator, self.simai)
         return Library(communicator, self.tuning)
 
+    def library_for(self, layout: ParallelLayout, group: Group, parts: int) -> Library:
+        """Kept, with all that has been solved for it, for other layouts with the same groups."""
+        key = (layout.identity(group), parts)
+        library = self._libraries.pop(key, None) or self.library(
+            layout.members(group), group, parts
+        )
+        self._libraries[key] = library
+        if len(self._libraries) > _MOST_LIBRARIES:
+            del self._libraries[next(iter(self._libraries))]
+        return library
+
+    def libraries(self, layout: ParallelLayout, graph: OpGraph) -> dict[Group, Library]:
+        groups = dict.fromkeys(each.group for each in graph.communications)
+        return {
+            group: self.library_for(layout, group, parts_of(group, graph.stages, graph.copies))
+            for group in groups
+        }
+
     def loaded(self, library: Library, schedule: Schedule) -> LoadedLayout:
-        key, parts = (library, schedule.layout_key), library.communicator.parts
-        if key not in self._layouts:
-            self._layouts[key] = LoadedLayout(schedule.lay_out(), self.router.links, parts)
-        return self._layouts[key]
+        layouts, parts = self._solved_for(library).layouts, library.communicator.parts
+        if schedule.layout_key not in layouts:
+            layouts[schedule.layout_key] = LoadedLayout(
+                schedule.lay_out(), self.router.links, parts
+            )
+        return layouts[schedule.layout_key]
 
     def transfer(self, library: Library, schedule: Schedule) -> Transfer:
         kind = FlowTransfer if schedule.packets else PipelinedTransfer
         return kind(self.loaded(library, schedule), schedule)
+
+    def kept_transfer(self, library: Library, schedule: Schedule) -> Transfer:
+        transfers, key = self._solved_for(library).transfers, schedule.key
+        if key not in transfers:
+            if len(transfers) >= _MOST_TRANSFERS:
+                transfers.clear()
+            transfers[key] = self.transfer(library, schedule)
+        return transfers[key]
+
+    def _solved_for(self, library: Library) -> _Solved:
+        return self._solved.setdefault(library, _Solved({}, {}))
 
     def times_us(
         self,

@@ -1,6 +1,6 @@
 """Turns a collective's timing into a result that says why."""
 
-from functools import cache
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from simflow.topology.links import Tier, describe_link
 from simflow.topology.summary import switch_tiers
 from simflow.units import bandwidth_gbs, counted
 from simflow.workload.trace import Communication
+from simflow_native.jit import Flags, Longs
 
 _NOTABLE = 1.1  # A limit is named in place of another when it costs this much more.
 
@@ -36,15 +37,18 @@ class Occasion(NamedTuple):
 class Explainer:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        fabric, links = cluster.fabric, cluster.router.links
-        height, tail = switch_tiers(fabric, links), links.tail
-        lower = np.minimum(height[tail], height[links.head])
-        self._tier = np.where(links.tier == Tier.INTRA, 0, 1 + lower.clip(0))
-        self._upward = np.where(self._tier, height[tail] < height[links.head], tail < fabric.gpus)
         self._tier_loads = cache(self._tier_loads_per_byte)
         self._bound_us_per_byte = cache(bound_us_per_byte)
         self._send_bounds = cache(send_bounds_us_per_byte)
         self._busiest_link = cache(self._describe_busiest_link)
+
+    @cached_property
+    def _tier_and_upward(self) -> tuple[Longs, Flags]:
+        fabric, links = self._cluster.fabric, self._cluster.router.links
+        height, tail = switch_tiers(fabric, links), links.tail
+        lower = np.minimum(height[tail], height[links.head])
+        tier = np.where(links.tier == Tier.INTRA, 0, 1 + lower.clip(0))
+        return tier, np.where(tier, height[tail] < height[links.head], tail < fabric.gpus)
 
     def result(
         self,
@@ -86,7 +90,7 @@ class Explainer:
             algorithm=str(transfer.schedule.algorithm) if transfer else "none",
             protocol=str(transfer.schedule.protocol) if transfer else "none",
             channels=transfer.schedule.channels if transfer else 0,
-            bottleneck=self._bottleneck(transfer, occasion.part, time_us) if transfer else idle,
+            bottleneck=self.bottleneck(transfer, occasion.part, time_us) if transfer else idle,
             network_bytes=sum(tier.bytes for tier in tiers if tier.tier == "NIC"),
             bound_us=size_bytes * least_us_per_byte if transfer else 0.0,
             expected_error=expected_error(library, collective, size_bytes)
@@ -95,7 +99,7 @@ class Explainer:
             tiers=tiers,
         )
 
-    def _bottleneck(self, transfer: Transfer, part: int, time_us: float) -> str:
+    def bottleneck(self, transfer: Transfer, part: int, time_us: float) -> str:
         link, lead_us = self._busiest_link(transfer, part), transfer.lead_us[part]
         alone_us = lead_us + transfer.alone_us[part]
         link_us, channel_us = transfer.link_bound_us[part], transfer.channel_bound_us[part]
@@ -127,7 +131,8 @@ class Explainer:
     ) -> list[tuple[str, float, float]]:
         own = loaded.links_of(part)
         load, link = loaded.link_load[own], loaded.fabric_link[own]
-        busy_us, tiers, upward = load / loaded.capacity[own], self._tier[link], self._upward[link]
+        tiers, upward = (each[link] for each in self._tier_and_upward)
+        busy_us = load / loaded.capacity[own]
         inside = "PCIe" if self._cluster.fabric.intra is Intra.PCIE else "NVLink"
         return [
             (

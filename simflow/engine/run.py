@@ -6,7 +6,7 @@ from typing import Unpack
 
 import numpy as np
 
-from simflow.engine.activity import activity_of
+from simflow.engine.activity import passes_of, spans_of
 from simflow.engine.breakdown import breakdown_of
 from simflow.engine.cluster import Cluster
 from simflow.engine.settings import OnProgress, Settings, ignore_progress
@@ -14,6 +14,7 @@ from simflow.engine.simulate import Simulation
 from simflow.engine.streams import Timeline
 from simflow.errors import InputError, located, quoted
 from simflow.names import Group, Phase
+from simflow.results.activity import Activity
 from simflow.results.collectives import OpResult, RunResult
 from simflow.topology.fabric import Fabric
 from simflow.topology.generate import default_fabric
@@ -53,12 +54,7 @@ class WorkloadRun:
             self.layout = ParallelLayout(gpus, workload.tp, workload.ep, workload.pp)
             self.step = step_of(workload, newest_first=cluster.simai is not None)
         self.graph = graph = self.step.program.graph
-        libraries = {
-            group: cluster.library(
-                self.layout.members(group), group, graph.stages * (2 if group is Group.PP else 1)
-            )
-            for group in dict.fromkeys(each.group for each in graph.communications)
-        }
+        libraries = cluster.libraries(self.layout, graph)
         self.simulation = Simulation(cluster, graph, libraries, record_traffic)
 
     def result(self, timeline: Timeline | None = None) -> RunResult:
@@ -79,7 +75,7 @@ class WorkloadRun:
             stages=self.workload.pp,
             ops=ops,
             traffic=traffic,
-            activity=activity_of(self.step.program, self.step.turn, timeline, self._title_of),
+            activity=self._activity(timeline),
             warnings=[
                 *self._warnings,
                 *self.step.warnings,
@@ -114,6 +110,15 @@ class WorkloadRun:
         work = self.step.works[label]
         name = self.workload.layers[work.row].name
         return f"{name} (recomputed)" if work.recomputed else name, work.phase
+
+    def _activity(self, timeline: Timeline) -> Activity:
+        turns, ops = list(enumerate(self.step.turn.tolist())), np.flatnonzero(timeline.time_us)
+        listed = [(i, ("forward", "backward")[t % 2], t // 2) for i, t in turns if t != NONE]
+        return Activity(
+            lambda: passes_of(self.step.program, timeline, listed),
+            lambda: spans_of(self.graph, timeline, ops, self._title_of),
+            len(ops),
+        )
 
     def _title_of(self, op: int) -> str:
         return " ".join(self._name_of(op))
@@ -150,7 +155,8 @@ def _idle_network_notes(results: list[OpResult], fabric: Fabric) -> Iterable[str
         if not ops or any(op.network_bytes for op in ops) or not any(op.bytes for op in ops):
             continue
         first, kind = ops[0], group.upper()
-        rows = f"row {quoted(first.name)}" + (f" and {len(ops) - 1:,} more" if ops[1:] else "")
+        more = f" and {counted(len(ops) - 1, 'more collective')}" if ops[1:] else ""
+        rows = f"row {quoted(first.name)}{more}"
         if first.group_size == 1:
             cause = f"{kind} = 1, so each {kind} group has one rank and takes no time ({rows})"
         else:

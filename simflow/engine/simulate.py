@@ -48,7 +48,9 @@ class Simulation:
         self.transfers: list[Transfer | None] = []
         """By communication. None where nothing is sent."""
         for each, schedule in zip(graph.communications, self._schedules, strict=True):
-            self.transfers.append(schedule and cluster.transfer(libraries[each.group], schedule))
+            self.transfers.append(
+                schedule and cluster.kept_transfer(libraries[each.group], schedule)
+            )
             cluster.on_progress("Timing collectives", len(self.transfers) / len(self._schedules))
         run = run_as_steps if in_steps else run_as_streams
         capacity = cluster.router.links.bytes_per_us
@@ -118,6 +120,8 @@ class Simulation:
     def warnings(self, results: Sequence[OpResult]) -> list[str]:
         warnings = list(self.cluster.warnings)
         for group, library in self._libraries.items():
+            used = {each.collective for each in self.graph.communications if each.group is group}
+            warnings += (note for kind, note in sorted(library.notes.items()) if kind in used)
             warnings += _library_warnings(library)
             if not self.cluster.simai:
                 sent = [op for op in results if op.group is group and op.channels]
@@ -142,7 +146,6 @@ def _pairs_of_part(library: Library, loaded: LoadedLayout, part: int) -> Pairs:
 
 
 def _library_warnings(library: Library) -> Iterator[str]:
-    yield from library.notes.values()
     communicator = library.communicator
     router, members = communicator.router, np.unique(communicator.members)
     without_nic, relaying = members[router.nics.borrows[members]], router.nvlink.forwards[members]

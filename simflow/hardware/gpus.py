@@ -45,6 +45,14 @@ class GpuType(Record):
     nics_per_server: int = Field(default=8, ge=1, le=MAX_NICS_PER_SERVER)
     nic: SpeedGbps = 400.0
     nic_kind: NicKind = NicKind.IB
+    bf16_tflops: float | None = Field(default=None, ge=1e-3, le=1e6)
+    """The dense peak. Only training needs this and the next five."""
+    fp8_tflops: float | None = Field(default=None, ge=1e-3, le=1e6)
+    best_gemm_tflops: float | None = Field(default=None, ge=1e-3, le=1e6)
+    """The fastest bf16 GEMM that has been measured."""
+    multiprocessors: int = Field(default=128, ge=1, le=1 << 16)
+    memory_gib: float | None = Field(default=None, ge=1e-3, le=1e6)
+    memory_tbs: float | None = Field(default=None, ge=1e-3, le=1e6)
     source: str = ""
     inferred: tuple[str, ...] = ()
     """Fields that come from usual practice or from measurements, not from a specification."""

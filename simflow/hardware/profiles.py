@@ -48,6 +48,7 @@ class GpuConstants(Record):
         "Share of the fabric's NVLink speed that is reached; 1.25 is the line rate.", most=1.25
     )
     nvls_efficiency: float = _ratio("The same when the NVSwitch adds or multicasts.", 1, 1.25)
+    compute_efficiency: float = _ratio("The speed of training kernels over the usual.", 1, 100)
 
 
 class KernelConstants(Record):

@@ -109,7 +109,7 @@ def end_to_end(run: WorkloadRun, timeline: Timeline, communication_us: Floats) -
     def summed(per_op: Floats) -> Floats:
         return np.bincount(cell, per_op[ops], 3 * len(layers)).reshape(-1, 3).astype(np.float64)
 
-    ranks = {group: run.layout.members(group).shape[1] for group in ROW_GROUPS}
+    ranks = {group: run.layout.size(group) for group in ROW_GROUPS}
     rows = ([layer.phases[phase].communication for phase in _PHASES] for layer in layers)
     sizes = np.array([*(each.size_bytes for each in graph.communications), 0.0])
     sends = table.communication != NONE

@@ -25,6 +25,7 @@ class Dispatcher(Name):
     ALLTOALL = "alltoall"
     ALLGATHER = "allgather"
     ALLTOALL_SEQ = "alltoall-seq"
+    DEEPEP = "deepep"
 
 
 class Schedule(Name):

@@ -4,6 +4,8 @@ The command line is made from these tables, so they import nothing heavy. A fiel
 is required, or follows from the others in `defaults.py`.
 """
 
+# ruff: noqa: RUF009 - `_option` makes a dataclass field.
+
 from dataclasses import MISSING, Field, dataclass, field, fields
 from typing import Any
 
@@ -69,7 +71,7 @@ class Batch:
 @dataclass(frozen=True, kw_only=True)
 class Parallel:
     tp: int = _option("Tensor-parallel ranks.", 1, most=_MOST_RANKS)
-    pp: int = _option("Pipeline stages.", 1, most=MAX_LAYERS)
+    pp: int = _option("Pipeline stages.", 1, most=_MOST_RANKS)
     cp: int = _option("Context-parallel ranks.", 1, most=_MOST_RANKS)
     ep: int = _option("Expert-parallel ranks, out of the others.", 1, most=_MOST_RANKS)
     dp: int = _option("Data-parallel replicas (from --gpus).", most=_MOST_RANKS)
@@ -81,7 +83,7 @@ class Parallel:
     cp_algo: ContextAlgorithm = _option("", ContextAlgorithm.RING)
     ulysses: int = _option("Of the CP ranks, those that exchange heads in the hybrid.")
     cp_duplex: bool = _option("A ring step sends and receives at once.", True)
-    dispatcher: Dispatcher = _option("", Dispatcher.ALLTOALL)
+    dispatcher: Dispatcher = _option("(alltoall; deepep if tuned).")
     imbalance: float = _option("The busiest EP rank's tokens over the mean.", 1.0, most=1 << 16)
     capacity_factor: float = _option("Caps an expert's tokens; 0 is no cap.", 0.0, 0, 1 << 16)
     pad_to_capacity: bool = _option("Every expert gets its full capacity.", False)

@@ -1,5 +1,6 @@
-"""Which ranks form the TP, DP, EP, expert-DP and pipeline groups, in Megatron's order."""
+"""Which ranks form each kind of group, in Megatron's order."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,35 +14,63 @@ MAX_STAGES = 1024  # The engine keeps a table of which stages' collectives share
 
 @dataclass(frozen=True)
 class ParallelLayout:
-    """rank = t + tp * (d + dp * stage), and an EP group is `ep` consecutive values of d."""
+    """rank = t + tp * (c + cp * (d + dp * stage)). Expert layers number the same ranks of a stage
+    anew, as t + expert_tp * (e + ep * d)."""
 
     gpus: int
     tp: int = 1
     ep: int = 1
     pp: int = 1
+    cp: int = 1
+    ulysses: int = 1
+    """Of the CP ranks, this many neighbours exchange heads."""
+    expert_tp: int | None = None
+    """None is `tp`."""
+    pp_before_dp: bool = False
 
     def __post_init__(self) -> None:
         if self.pp > MAX_STAGES:
             raise InputError(
                 f"PP = {self.pp:,} is over the limit of {MAX_STAGES:,} stages", "Use fewer stages"
             )
-        replica = self.tp * self.pp
+        replica, names = self.tp * self.cp * self.pp, ["TP", *["CP"] * (self.cp > 1), "PP"]
         if self.gpus % replica:
             below = self.gpus - self.gpus % replica
             counts = " or ".join(str(count) for count in (below, below + replica) if count)
             raise InputError(
-                f"TP x PP = {replica} does not divide {self.gpus} GPUs",
-                f"Change TP or PP, or use {counts} GPUs",
+                f"{' x '.join(names)} = {replica} does not divide {self.gpus} GPUs",
+                f"Change {' or '.join(names)}, or use {counts} GPUs",
             )
-        if self.dp % self.ep:
+        in_stage = self.gpus // self.pp
+        if in_stage % self._expert_tp:
             raise InputError(
-                f"EP = {self.ep} does not divide DP = {self.gpus} / {replica} = {self.dp}",
-                f"Use an EP of {nearest_divisors(self.dp, self.ep)}",
+                f"an expert TP of {self._expert_tp} does not divide a stage's {in_stage} GPUs",
+                f"Use {nearest_divisors(in_stage, self._expert_tp)}",
+            )
+        if (copies := in_stage // self._expert_tp) % self.ep:
+            name = "DP" if copies == self.dp else "GPUs / (expert TP x PP)"
+            raise InputError(
+                f"EP = {self.ep} does not divide {name} = {self.gpus} / {self.gpus // copies} = "
+                f"{copies}",
+                f"Use an EP of {nearest_divisors(copies, self.ep)}",
             )
 
     @property
     def dp(self) -> int:
-        return self.gpus // (self.tp * self.pp)
+        return self.gpus // (self.tp * self.cp * self.pp)
+
+    @property
+    def _expert_tp(self) -> int:
+        return self.expert_tp or self.tp
+
+    def size(self, group: Group) -> int:
+        return 2 if group in (Group.PP, Group.EMBEDDING) else self._stride_and_size(group)[1]
+
+    def identity(self, group: Group) -> Hashable:
+        """Equal for layouts whose groups of this kind are."""
+        by_stage = group in (Group.PP, Group.EMBEDDING)
+        shape = self.pp if by_stage else self._stride_and_size(group)
+        return group, self.gpus, shape, self.pp_before_dp and (self.pp, self.dp)
 
     def members(self, group: Group) -> NDArray[np.int32]:
         """The ranks of every group of a kind, one group a row, stage by stage.
@@ -49,14 +78,30 @@ class ParallelLayout:
         A PP row is a sender and its receiver: in the next stage, and then, once more stage by
         stage, in the one before.
         """
+        ranks = np.arange(self.gpus, dtype=np.int32).reshape(self.pp, -1)
+        if self.pp_before_dp:
+            ranks = ranks.reshape(self.dp, self.pp, -1).swapaxes(0, 1).reshape(self.pp, -1)
         if group is Group.PP:
-            rank, step = np.arange(self.gpus, dtype=np.int32), self.gpus // self.pp
-            receivers = np.r_[np.roll(rank, -step), np.roll(rank, step)]
-            return np.stack([np.tile(rank, 2), receivers], axis=1)
-        split_dp = (self.dp,) if group is Group.DP else (self.dp // self.ep, self.ep)
-        ranks = np.arange(self.gpus, dtype=np.int32).reshape((self.pp, *split_dp, self.tp))
-        axis = {Group.DP: 1, Group.DP_EP: 1, Group.EP: 2, Group.TP: 3}[group]
-        return np.moveaxis(ranks, axis, -1).reshape(-1, ranks.shape[axis]).copy()
+            receivers = np.r_[np.roll(ranks, -1, axis=0), np.roll(ranks, 1, axis=0)]
+            return np.stack([np.tile(ranks.ravel(), 2), receivers.ravel()], axis=1)
+        if group is Group.EMBEDDING:
+            return np.stack([ranks[0], ranks[-1]], axis=1)
+        stride, size = self._stride_and_size(group)
+        return ranks.reshape(-1, size, stride).swapaxes(1, 2).reshape(-1, size).copy()
+
+    def _stride_and_size(self, group: Group) -> tuple[int, int]:
+        """Among the ranks of a stage. Weights are copied over CP too, so DP groups include it."""
+        experts = self._expert_tp * self.ep
+        return {
+            Group.TP: (1, self.tp),
+            Group.CP_HEADS: (self.tp, self.ulysses),
+            Group.CP: (self.tp * self.ulysses, self.cp // self.ulysses),
+            Group.DP: (self.tp, self.cp * self.dp),
+            Group.EXPERT_TP: (1, self._expert_tp),
+            Group.EP: (self._expert_tp, self.ep),
+            Group.TP_EP: (1, experts),
+            Group.DP_EP: (experts, self.gpus // self.pp // experts),
+        }[group]
 
 
 def nearest_divisors(number: int, wanted: int) -> str:

@@ -32,8 +32,10 @@ def program_of(
     communications: Sequence[Communication],
     passes: Passes,
     newest_first: bool = False,
+    sends_block: bool = False,
 ) -> Program:
-    """A block's last op is its send. A pass that nothing receives from leaves that out."""
+    """A block's last op is its send. A pass that nothing receives from leaves that out. With
+    `sends_block`, a stage's next pass waits for it."""
     lengths = np.array([1 + len(block.lane) for block in blocks])
     table = joined_ops([part for block in blocks for part in (ops_table(), block)])
     ends = np.cumsum(lengths)
@@ -45,20 +47,24 @@ def program_of(
     check_op_count(int(count.sum()))
     first_op = np.r_[0, np.cumsum(count)]
     shift = (ends - lengths)[passes.block] - first_op[:-1]
+    before, after = first_op[passes.receives_from[receivers] + 1] - 1, first_op[receivers]
+    if sends_block:
+        sends = before[has_send[passes.block[passes.receives_from[receivers]]]]
+        before, after = np.r_[before, sends], np.r_[after, sends + 1]
     graph = OpGraph(
         table.at(np.arange(first_op[-1]) + shift.repeat(count)),
         communications,
         passes.stage.repeat(count).astype(np.int32),
-        (first_op[passes.receives_from[receivers] + 1] - 1, first_op[receivers]),
+        (before, after),
         newest_first,
     )
     return Program(graph, first_op)
 
 
-def one_forward_one_backward(stages: int, micro_batches: int) -> Longs:
-    """order[s, i] is what stage s does i-th: 2m for micro-batch m forward, 2m + 1 backward."""
-    batch = np.arange(micro_batches)
-    warm_up = stages - 1 - np.arange(stages)[:, None]
-    turn = np.empty((stages, 2 * micro_batches), np.int64)
-    turn[:, 0::2], turn[:, 1::2] = 2 * batch, 2 * (batch + warm_up) + 1
+def alternating(units: int, warm_up: Longs) -> Longs:
+    """order[s, i] is what stage s does i-th: 2u for unit u forward, 2u + 1 backward. It takes
+    warm_up[s] forward, and then one of each in turn."""
+    unit = np.arange(units)
+    turn = np.empty((len(warm_up), 2 * units), np.int64)
+    turn[:, 0::2], turn[:, 1::2] = 2 * unit, 2 * (unit + warm_up[:, None]) + 1
     return np.argsort(turn, axis=1, kind="stable")

@@ -9,7 +9,7 @@ import numpy as np
 
 from simflow.names import Collective, Group, Phase
 from simflow.workload.graph import NONE, Lane, Ops, check_op_count, joined_ops, ops_table
-from simflow.workload.pipeline import Passes, Program, one_forward_one_backward, program_of
+from simflow.workload.pipeline import Passes, Program, alternating, program_of
 from simflow.workload.trace import Communication, Workload
 from simflow_native.jit import Longs
 from simflow_native.repeats import longest_repeat
@@ -80,7 +80,7 @@ def _pipelined(
     after = blocks.both_ways(range(first + batches * length, len(workload.layers)))
     tables += [blocks.forward(range(first)), joined_ops([after, blocks.backward(range(first))])]
 
-    order = one_forward_one_backward(stages, batches)
+    order = alternating(batches, stages - 1 - np.arange(stages))
     stage, per_stage = np.arange(stages)[:, None], 2 * batches + 2
     pass_of = stage * per_stage + 1 + np.argsort(order, axis=1)
     sender = stage + np.where(order % 2, 1, -1)
@@ -154,4 +154,4 @@ class _Blocks:
                 lane = Lane.GRADIENTS if work.phase is Phase.WEIGHT_GRADIENT else Lane.FOREGROUND
                 index = self.index_of(phase.communication)
                 rows.append((lane, 0, index, layer.update_ns / 1e3, label))
-        return ops_table(*np.array(rows).reshape(-1, len(Ops._fields)).T)
+        return ops_table(*np.array(rows).reshape(-1, 5).T)

@@ -1,0 +1,112 @@
+"""Turns a simulated training step into a result that says why."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from simflow.engine.activity import passes_of, spans_of
+from simflow.engine.explain import Explainer
+from simflow.engine.training_step import TrainingStep
+from simflow.results.activity import Activity, Span
+from simflow.results.training import StageMemory, TrainMessage, TrainResult
+from simflow.training.arithmetic import model_flops, parameters
+from simflow.training.constants import Constants
+from simflow.training.memory import GIB, held_bytes
+from simflow.training.schedules import PassKind
+from simflow.training.steps import Message
+from simflow.workload.graph import NONE
+
+
+def result_of(
+    step: TrainingStep, constants: Constants, not_modelled: Sequence[str], warnings: Sequence[str]
+) -> TrainResult:
+    job, gpu, time_s = step.job, step.cluster.fabric.gpu_type, step.time_us / 1e6
+    assert gpu.bf16_tflops is not None
+    assert gpu.memory_gib is not None
+    held = held_bytes(step.chunks, step.order)
+    per_stage_gb, needed_gb = (held.total / GIB).tolist(), held.needed(constants.memory).max() / GIB
+    tflops = model_flops(job) / time_s / job.layout.gpus / 1e12
+    notes = [*warnings, *step.probed.warnings([]), *step.simulation.warnings([])]
+    return TrainResult(
+        gpus=job.layout.gpus,
+        gpu_type=gpu.name,
+        parameters=parameters(job),
+        step_time_s=time_s,
+        tokens_per_s=job.batch.global_batch * job.batch.seq / time_s,
+        tflops_per_gpu=tflops,
+        mfu=tflops / gpu.bf16_tflops,
+        breakdown_s={name: time_us / 1e6 for name, time_us in step.breakdown_us().items()},
+        busiest_stage=step.busiest_stage,
+        peak_memory_gb=max(per_stage_gb),
+        memory_per_stage_gb=per_stage_gb,
+        memory_parts=[
+            StageMemory(**dict(zip(StageMemory.model_fields, parts, strict=True)))
+            for parts in (np.transpose(held) / GIB).tolist()
+        ],
+        needed_memory_gb=needed_gb,
+        gpu_memory_gb=gpu.memory_gib,
+        oom=needed_gb > gpu.memory_gib,
+        messages=list(_messages(step)),
+        job=job.options,
+        not_modelled=list(not_modelled),
+        warnings=list(dict.fromkeys(notes)),
+        activity=_activity(step),
+    )
+
+
+def _messages(step: TrainingStep) -> Iterator[TrainMessage]:
+    labels, explainer = step.programs.tape.labels, Explainer(step.cluster)
+    shape = (len(labels) + 1, step.graph.stages)
+    counts = np.zeros(shape[0] * shape[1])
+    for graph, uses in ((step.graph, None), (step.probe.graph, step.uses_of_probe)):
+        counts += np.bincount((graph.ops.label - NONE) * shape[1] + graph.stage, uses, len(counts))
+    for each, count in zip(labels, counts.reshape(shape).max(axis=1)[1:].tolist(), strict=True):
+        if isinstance(each, Message) and count:
+            sent = each.communication
+            transfer, communicator = (
+                step.transfer_of(sent),
+                step.library_of(sent.group).communicator,
+            )
+            time_us = step.alone_us(sent)
+            slowest = int((transfer.lead_us + transfer.alone_us).argmax())
+            yield TrainMessage(
+                name=each.name,
+                collective=sent.collective,
+                group=sent.group,
+                group_size=communicator.ranks,
+                servers_spanned=communicator.servers_spanned,
+                bytes=sent.size_bytes,
+                why=each.why,
+                count=round(count),
+                time_us=time_us,
+                algorithm=str(transfer.schedule.algorithm),
+                bottleneck=explainer.bottleneck(transfer, slowest, time_us),
+            )
+
+
+def _activity(step: TrainingStep) -> Activity:
+    program, pass_of, folded = step.step
+    order, graph, timeline = step.order, step.graph, step.simulation.timeline
+    probe, probed = step.probe, step.probed.timeline
+    titles = [
+        each.name if isinstance(each, Message) else each for each in step.programs.tape.labels
+    ]
+
+    def listed() -> Iterator[tuple[int, str, int]]:
+        kinds = (PassKind(kind).title for kind in order.kind.tolist())
+        return zip(pass_of.tolist(), kinds, order.micro_batch.tolist(), strict=True)
+
+    def spans() -> Iterator[Span]:
+        spelled = np.flatnonzero(graph.ops.label != NONE)
+        yield from spans_of(graph, timeline, spelled, lambda op: titles[graph.ops.label[op]])
+        for index in np.unique(folded[folded != NONE]):
+            ops = np.arange(*probe.first_op[index : index + 2])
+            once = [
+                *spans_of(probe.graph, probed, ops, lambda op: titles[probe.graph.ops.label[op]])
+            ]
+            starts_us = timeline.start_us[program.first_op[pass_of[folded == index]]]
+            for shift_us in (starts_us - probed.start_us[ops[0]]).tolist():
+                yield from (each._replace(start_us=each.start_us + shift_us) for each in once)
+
+    count = np.count_nonzero(timeline.time_us) + step.uses_of_probe[probed.time_us > 0].sum()
+    return Activity(lambda: passes_of(program, timeline, listed()), spans, int(count))

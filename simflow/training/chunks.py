@@ -1,0 +1,75 @@
+"""What each chunk of the pipeline holds, and which of its layers are recomputed."""
+
+from enum import Enum, auto
+from itertools import accumulate
+from typing import NamedTuple
+
+from simflow.names import Collective, Group
+from simflow.training.job import Job
+from simflow.training.layers import Layer, LayerKind, layer_of
+from simflow.training.names import Recompute
+from simflow.training.operators import Operators
+from simflow.training.roofline import Roofline
+from simflow.training.steps import ELEMENT_BYTES, Message, message
+
+
+class Redo(Enum):
+    """What the backward pass of a layer does again, apart from selective recompute."""
+
+    NOTHING = auto()
+    ACTIVATION = auto()
+    ALL = auto()
+
+
+class Slot(NamedTuple):
+    kind: LayerKind
+    redo: Redo = Redo.NOTHING
+
+
+Content = tuple[Slot, ...]
+
+
+class Chunks:
+    def __init__(self, job: Job, roofline: Roofline, gpus_per_domain: int) -> None:
+        self.job, self.roofline = job, roofline
+        self.contents = [self._content(chunk) for chunk in range(len(job.chunks))]
+        self.makers = [
+            Operators(job, roofline, length, end)
+            for length, end in zip(job.slices, accumulate(job.slices), strict=True)
+        ]
+        """Per slice."""
+        kinds = dict.fromkeys(slot.kind for content in self.contents for slot in content)
+        self._layers = [
+            {kind: layer_of(kind, make, gpus_per_domain) for kind in kinds} for make in self.makers
+        ]
+
+    def layer(self, kind: LayerKind, piece: int = 0) -> Layer:
+        return self._layers[piece][kind]
+
+    def layers(self, chunk: int) -> list[Layer]:
+        return [self.layer(slot.kind) for slot in self.contents[chunk]]
+
+    def on_stage(self, stage: int) -> range:
+        return range(stage, len(self.contents), self.job.parallel.pp)
+
+    def weights(self, stage: int, group: Group) -> int:
+        """On one rank."""
+        layers = (layer for chunk in self.on_stage(stage) for layer in self.layers(chunk))
+        return sum(sum(layer.weights[group]) for layer in layers)
+
+    def activations(self, name: str, collective: Collective, group: Group, piece: int) -> Message:
+        """What passes from one layer to the next, on one rank."""
+        make = self.makers[piece]
+        size = (make.tokens, "tokens"), (self.job.model.hidden, "wide"), (ELEMENT_BYTES, "B")
+        return message(name, collective, group, *size, (make.tp if make.is_split else 1, "/TP"))
+
+    def _content(self, chunk: int) -> Content:
+        job, kernels = self.job, self.job.kernels
+        slots = [Slot(LayerKind.EMBEDDING)] * (chunk == 0)
+        for index, layer in enumerate(job.chunks[chunk]):
+            redo = Redo.ACTIVATION if index < kernels.recompute_activation else Redo.NOTHING
+            is_kept = job.pipeline.recompute_early and layer == job.model.layers - 1
+            if kernels.recompute is Recompute.FULL and not is_kept:
+                redo = Redo.ALL if index < (kernels.recompute_layers or index + 1) else redo
+            slots.append(Slot(LayerKind.MOE if job.is_moe(layer) else LayerKind.DENSE, redo))
+        return (*slots, *[Slot(LayerKind.HEAD)] * (chunk == len(job.chunks) - 1))

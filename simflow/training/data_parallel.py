@@ -1,0 +1,156 @@
+"""What keeps the copies of the weights alike: DDP, the distributed optimizer, ZeRO and FSDP."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from simflow.names import Collective, Group
+from simflow.training.chunks import Chunks
+from simflow.training.layers import Layer
+from simflow.training.names import Sharding, Stack
+from simflow.training.operators import NORM
+from simflow.training.steps import ELEMENT_BYTES, Join, Message, Start, Step, message
+
+COPY_GROUPS = (Group.DP, Group.DP_EP)
+# For each weight: scaling, the norm, Adam and the copy back. PyTorch's Adam is many kernels.
+_UPDATE_BYTES = {False: 50, True: 110}
+_UPDATE_LAUNCHES = 200
+
+
+class Bucket(NamedTuple):
+    group: Group
+    weights: int
+
+
+class Around(NamedTuple):
+    """The steps around one layer."""
+
+    before: Sequence[Step] = ()
+    after: Sequence[Step] = ()
+
+
+class DataParallelSteps:
+    def __init__(self, chunks: Chunks, overlaps: bool = True) -> None:
+        self._chunks, self._job, self._data = chunks, chunks.job, chunks.job.data
+        if not overlaps:
+            self._data = replace(self._data, dp_overlap=False, param_overlap=False)
+        data, self._groups = self._data, [g for g in COPY_GROUPS if chunks.job.layout.size(g) > 1]
+        self._is_deepspeed = data.sharding is Sharding.DEEPSPEED
+        self.gathers_layers = data.zero > (2 if self._is_deepspeed else 1)
+        self.reduces_every_pass = data.zero > 1
+        self.overlaps_last_pass = bool(self._groups) and data.dp_overlap and data.zero < 2
+        self._gathers_once = data.zero > 0 and not self.gathers_layers
+        self.overlaps_first_pass = bool(self._groups) and self._gathers_once and data.param_overlap
+
+    def forward(self, chunk: int, is_first: bool) -> list[Around]:
+        layers = self._chunks.layers(chunk)
+        if self.gathers_layers:
+            return self._prefetching(layers, gathers=True, reduces=False)
+        if not is_first:
+            return [Around()] * len(layers)
+        later = self._chunks.on_stage(chunk % self._job.parallel.pp)[
+            chunk // self._job.parallel.pp :
+        ]
+        pending = sum(len(each) for other in later for each in self._buckets(other))
+        around = []
+        for buckets in self._buckets(chunk):
+            pending -= len(buckets)
+            around.append(Around([Join(pending)] * bool(buckets)))
+        return around
+
+    def backward(self, chunk: int, is_last: bool, gathers: bool, reduces: bool) -> list[Around]:
+        """From the last layer to the first."""
+        layers = self._chunks.layers(chunk)[::-1]
+        if self.gathers_layers:
+            return self._prefetching(layers, gathers and self._data.zero == 3, reduces)
+        if not (reduces and (is_last or self.reduces_every_pass)):
+            return [Around()] * len(layers)
+        sent = [[self._issued(self._reduction(b)) for b in each] for each in self._buckets(chunk)]
+        sent[0] += [Join()] * self.reduces_every_pass
+        return [Around(after=steps) for steps in reversed(sent)]
+
+    def start(self, stage: int) -> list[Step]:
+        chunks = self._chunks.on_stage(stage) if self.overlaps_first_pass else ()
+        return [Start(self._gather(b)) for c in chunks for each in self._buckets(c) for b in each]
+
+    def reduce(self, stage: int) -> Iterator[Step]:
+        """After the stage's last pass."""
+        if not self.overlaps_last_pass and not self.reduces_every_pass:
+            for group, weights in self._whole(stage):
+                most = self._data.bucket if self._is_deepspeed else weights
+                sizes = [most] * (weights // most) + [weights % most]
+                yield from (self._reduction(Bucket(group, size)) for size in sizes)
+        yield Join()
+        if self._job.parallel.sequence_parallel or self._job.model.qk_norm:
+            layers = (each for c in self._chunks.on_stage(stage) for each in self._chunks.layers(c))
+            norms = sum(op.weights for each in layers for op in each.operators if op.name == NORM)
+            size = (norms, "weights"), (self._data.gradient_bytes, "B")
+            yield message("norms' gradients", Collective.ALLREDUCE, Group.TP, *size)
+
+    def tie_embeddings(self) -> list[Step]:
+        job = self._job
+        size = (job.padded_vocab, "words"), (job.model.hidden, "wide"), (job.parallel.tp, "/TP")
+        each = (self._data.gradient_bytes, "B")
+        tied = message("tied embedding", Collective.ALLREDUCE, Group.EMBEDDING, *size, each)
+        return [] if job.model.untied_embeddings or job.parallel.pp == 1 else [tied]
+
+    def update(self, stage: int) -> Iterator[Step]:
+        job, whole = self._job, [(g, self._chunks.weights(stage, g)) for g in COPY_GROUPS]
+        held = sum(weights for _, weights in whole)
+        own = sum(weights / job.layout.size(g) for g, weights in whole) if self._data.zero else held
+        cleared_bytes = (own if self.reduces_every_pass else held) * self._data.gradient_bytes
+        updated_bytes = own * _UPDATE_BYTES[job.kernels.stack is Stack.EAGER]
+        yield self._chunks.roofline.memory(updated_bytes + cleared_bytes, _UPDATE_LAUNCHES)
+        if self._gathers_once and not self.overlaps_first_pass:
+            yield from map(self._gather, self._whole(stage))
+
+    def _whole(self, stage: int) -> list[Bucket]:
+        buckets = (Bucket(group, self._chunks.weights(stage, group)) for group in self._groups)
+        return [each for each in buckets if each.weights]
+
+    def _buckets(self, chunk: int) -> list[list[Bucket]]:
+        """Per layer: those that are full after its backward pass. Megatron makes one of each chunk
+        but the first, as the others' leave while the pipeline drains."""
+        layers = self._chunks.layers(chunk)
+        is_one = chunk > 0 and self._data.sharding is Sharding.MEGATRON
+        buckets: list[list[Bucket]] = [[] for _ in layers]
+        for group in self._groups:
+            filled = 0
+            for index in reversed(range(len(layers))):
+                for weights in reversed(layers[index].weights[group]):
+                    filled += weights
+                    if filled >= self._data.bucket and not is_one:
+                        buckets[index].append(Bucket(group, filled))
+                        filled = 0
+            buckets[0] += [Bucket(group, filled)] * (filled > 0)
+        return buckets
+
+    def _prefetching(self, layers: list[Layer], gathers: bool, reduces: bool) -> list[Around]:
+        """Each layer's weights are gathered while the layer before it runs."""
+        whole = [
+            [Bucket(g, sum(layer.weights[g])) for g in self._groups if layer.weights[g]]
+            for layer in layers
+        ]
+        fetches = [[self._issued(self._gather(b)) for b in each] * gathers for each in whole]
+        sent = [[self._issued(self._reduction(b)) for b in each] * reduces for each in whole]
+        if not self._data.dp_overlap:
+            return [*map(Around, fetches, sent)]
+        around = []
+        for index, ahead in enumerate([*fetches[1:], []]):
+            pending = len(ahead) + (len(sent[index - 1]) if index else 0)
+            before = [*fetches[0] * (index == 0), *ahead, *[Join(pending)] * gathers]
+            around.append(Around(before, [*sent[index], *[Join()] * (index == len(layers) - 1)]))
+        return around
+
+    def _issued(self, sent: Message) -> Step:
+        return Start(sent) if self._data.dp_overlap else sent
+
+    def _reduction(self, bucket: Bucket) -> Message:
+        scatters = self._data.zero > (2 if self._is_deepspeed else 0)
+        collective = Collective.REDUCESCATTER if scatters else Collective.ALLREDUCE
+        size = (bucket.weights, "weights"), (self._data.gradient_bytes, "B")
+        return message("gradients", collective, bucket.group, *size)
+
+    def _gather(self, bucket: Bucket) -> Message:
+        size = (bucket.weights, "weights"), (ELEMENT_BYTES, "B")
+        return message("weights", Collective.ALLGATHER, bucket.group, *size)

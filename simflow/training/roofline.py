@@ -1,0 +1,73 @@
+"""How long a kernel takes: a roofline whose efficiency depends on the kernel's shape."""
+
+from simflow.errors import InputError
+from simflow.hardware.gpus import GpuType
+from simflow.training.constants import Constants
+from simflow.training.names import Precision, Stack
+from simflow.training.options import Kernels
+from simflow.training.steps import ELEMENT_BYTES, Compute
+
+_USUAL_BEST_GEMM = 0.8  # Of the peak, where none was measured. NVIDIA's reach 0.73 to 0.87.
+_GEMM_TILE_AREA = 128 * 256
+_GEMM_GRAIN, _HEAD_GRAIN, _QUERY_BLOCK = 64, 32, 128
+
+
+class Roofline:
+    def __init__(self, gpu: GpuType, kernels: Kernels, constants: Constants, speed: float) -> None:
+        """`speed` is the site's compute efficiency."""
+        if gpu.bf16_tflops is None or gpu.memory_tbs is None or gpu.memory_gib is None:
+            raise InputError(
+                f"the GPU type {gpu.name} has no bf16_tflops, memory_tbs or memory_gib",
+                "Add them to its TOML file, or use a type from the catalogue",
+            )
+        self.uses_fp8 = kernels.precision is Precision.FP8
+        if self.uses_fp8 and gpu.fp8_tflops is None:
+            raise InputError(f"the {gpu.name} has no fp8", "Use --precision bf16")
+        self.common, self._speed = constants.common, speed
+        self._multiprocessors = gpu.multiprocessors
+        own, stack = constants.architecture[gpu.architecture], constants.stack[kernels.stack]
+        best_flops_per_us = 1e6 * (gpu.best_gemm_tflops or _USUAL_BEST_GEMM * gpu.bf16_tflops)
+        self._gemm_flops_per_us = best_flops_per_us * self.common.gemm_efficiency * own.gemm_factor
+        self._fp8_gain = (gpu.fp8_tflops or 0) / gpu.bf16_tflops * self.common.fp8_efficiency
+        self._attention_flops_per_us = best_flops_per_us * (
+            own.tuned_attention_efficiency
+            if kernels.stack is Stack.TUNED
+            else own.attention_efficiency
+        )
+        self._bytes_per_us, self._memory_efficiency = 1e6 * gpu.memory_tbs, stack.memory_efficiency
+        self.host_us = stack.host_us / speed
+
+    def memory(self, size_bytes: float, launches: float = 1) -> Compute:
+        """Kernels that only move this much to and from memory."""
+        return self._kernels(size_bytes / self._bytes_per_us / self._memory_efficiency, launches)
+
+    def gemm(
+        self,
+        rows: float,
+        columns: float,
+        depth: float,
+        count: int = 1,
+        fp8: bool = False,
+        result_bytes: float = ELEMENT_BYTES,
+    ) -> Compute:
+        """`count` products in one kernel. `result_bytes` move for each element of a result."""
+        area = count * _padded(rows, _GEMM_GRAIN) * _padded(columns, _GEMM_GRAIN / 2)
+        area += self.common.gemm_tail_waves * self._multiprocessors * _GEMM_TILE_AREA
+        arithmetic_us = 2 * area * depth / self._gemm_flops_per_us / (self._fp8_gain if fp8 else 1)
+        moved = (rows + columns) * depth * (1 if fp8 else 2) + rows * columns * result_bytes
+        lesser_us, greater_us = sorted((arithmetic_us, count * moved / self._bytes_per_us))
+        return self._kernels(greater_us + self.common.exposed_share * lesser_us, 1)
+
+    def flash(self, heads: float, queries: float, keys: float, widths: tuple[int, int]) -> Compute:
+        """Forward. Each query sees `keys` on average. `widths` are a key's and a value's."""
+        tail = self.common.attention_tail_waves * self._multiprocessors * _QUERY_BLOCK
+        scores = (heads * queries + tail) * (keys + self.common.attention_ramp_tokens)
+        flops = 2 * scores * sum(_padded(width, _HEAD_GRAIN) for width in widths)
+        return self._kernels(flops / self._attention_flops_per_us, 1)
+
+    def _kernels(self, time_us: float, launches: float) -> Compute:
+        return Compute((time_us + launches * self.common.kernel_us) / self._speed, launches)
+
+
+def _padded(size: float, grain: float) -> float:
+    return -(-size // grain) * grain

@@ -1,0 +1,80 @@
+"""Zero-bubble schedules (arXiv 2401.10241), which fill idle time with weight gradients."""
+
+import heapq
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from simflow.training.schedules import Order, PassKind
+
+_F, _B, _W = range(3)
+_KINDS = np.array([PassKind.FORWARD, PassKind.INPUT_GRADIENT, PassKind.WEIGHT_GRADIENT])
+_ROUNDING = 1e-9
+
+
+class Costs(NamedTuple):
+    pass_us: Sequence[Sequence[float]]
+    """Per stage: forward, input gradient and weight gradient."""
+    send_us: float
+    deferred_share: float
+    """Of a micro-batch's memory, what stays between its two gradients."""
+
+
+def zero_bubble_order(costs: Costs, micro_batches: int, most_stored: int) -> Order:
+    """The better of two greedy schedules, in which no stage stores over `most_stored` passes."""
+    tried = (_Greedy(costs, micro_batches, most_stored, alternates) for alternates in (True, False))
+    kind = np.array(min(tried, key=lambda each: each.longest_us).passes)
+    micro_batch = sum((np.cumsum(kind == each, axis=1) - 1) * (kind == each) for each in range(3))
+    stage = np.arange(len(kind)).repeat(kind.shape[1])
+    return Order(stage, _KINDS[kind.ravel()], stage, np.ravel(micro_batch), np.zeros_like(stage))
+
+
+class _Greedy:
+    """A free stage takes an input gradient that has arrived, else a forward pass for which it has
+    room, else a weight gradient. With `alternates`, a forward pass goes first after a gradient."""
+
+    def __init__(
+        self, costs: Costs, micro_batches: int, most_stored: int, alternates: bool
+    ) -> None:
+        self._costs, self._most_stored, self._alternates = costs, most_stored, alternates
+        stages = len(costs.pass_us)
+        self.passes: list[list[int]] = [[] for _ in range(stages)]
+        self._done = [[0, 0, 0] for _ in range(stages)]
+        self._arrival_us: list[tuple[list[float], ...]] = [([], []) for _ in range(stages)]
+        self._arrival_us[0][_F].extend([0.0] * micro_batches)
+        self._latest = [_B] * stages
+        first_us: dict[int, float] = {}
+        free_us, wakes = [0.0] * stages, [(0.0, 0)]
+        while wakes:
+            now_us, stage = heapq.heappop(wakes)
+            if now_us < free_us[stage] or (kind := self._choice(stage, now_us)) is None:
+                continue
+            first_us.setdefault(stage, now_us)
+            self.passes[stage].append(kind)
+            self._done[stage][kind] += 1
+            free_us[stage] = end_us = now_us + costs.pass_us[stage][kind]
+            heapq.heappush(wakes, (end_us, stage))
+            if kind == _W:
+                continue
+            self._latest[stage], receiver = kind, stage + (1 if kind == _F else -1)
+            if receiver == stages:
+                self._arrival_us[stage][_B].append(end_us)
+            elif receiver >= 0:
+                self._arrival_us[receiver][kind].append(end_us + costs.send_us)
+                heapq.heappush(wakes, (end_us + costs.send_us, receiver))
+        self.longest_us = max(free_us[stage] - first_us[stage] for stage in range(stages))
+
+    def _choice(self, stage: int, now_us: float) -> int | None:
+        done, arrival_us = self._done[stage], self._arrival_us[stage]
+        stored = done[_F] - done[_B] + (done[_B] - done[_W]) * self._costs.deferred_share
+        has_room = stored + 1 <= self._most_stored + _ROUNDING
+        forward_first = self._alternates and self._latest[stage] == _B
+        for kind in (_F, _B) if forward_first else (_B, _F):
+            coming = arrival_us[kind]
+            if done[kind] < len(coming) and coming[done[kind]] <= now_us * (1 + _ROUNDING):
+                if kind == _B or has_room:
+                    return kind
+                if done[_W] < done[_B]:
+                    return _W
+        return _W if done[_W] < done[_B] else None
