@@ -8,6 +8,7 @@ from typing import Any
 
 from simflow.errors import InputError, located, quoted
 from simflow.files import StrPath, read_text
+from simflow.training.launch.unknown import require_known
 
 MAX_JSON_MIB = 4
 _FIX = "Correct the JSON"
@@ -69,6 +70,8 @@ class Section:
         return str(value).strip().lower() in ("true", "1")
 
     def error(self, key: str, fix: str) -> InputError:
+        if isinstance(value := self.values.get(key), str):
+            require_known(value, f"`{key}`")
         position = self.text.find(f'"{key}"')
         line = self.first_line + self.text.count("\n", 0, position) if position >= 0 else None
         return InputError(f"`{key}` is {quoted(self.values.get(key))}", fix, self.path, line)

@@ -1,0 +1,1 @@
+"""Enough of Bash to find the commands that a script would start, without running any."""

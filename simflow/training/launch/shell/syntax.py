@@ -1,0 +1,117 @@
+"""The tree of a shell script."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Text:
+    text: str
+    quoted: bool
+
+
+@dataclass
+class Parameter:
+    """`${<prefix><name>[<subscript>]<operator><argument>}`."""
+
+    name: str
+    quoted: bool
+    line: int
+    prefix: str = ""
+    subscript: "Word | None" = None
+    operator: str = ""
+    argument: "Word" = field(default_factory=list)
+
+
+@dataclass
+class Arithmetic:
+    expression: "Word"
+    line: int
+
+
+@dataclass
+class Substitution:
+    """The output of a command."""
+
+    line: int
+
+
+Word = list[Text | Parameter | Arithmetic | Substitution]
+
+
+@dataclass
+class Assignment:
+    name: str
+    subscript: Word | None
+    appends: bool
+    value: Word
+    items: list[tuple[Word | None, Word]] | None = None
+    """An array's elements, each with its key if one is written."""
+
+
+@dataclass
+class Redirect:
+    operator: str
+    word: Word
+    """The file, or the body of a here-document."""
+    line: int
+
+
+@dataclass
+class Simple:
+    line: int
+    words: list[Word] = field(default_factory=list)
+    assignments: list[Assignment] = field(default_factory=list)
+    redirects: list[Redirect] = field(default_factory=list)
+
+
+@dataclass
+class Block:
+    nodes: list["Node"]
+    is_subshell: bool = False
+
+
+@dataclass
+class If:
+    """Also `a && b` and `a || b`, whose missing branch keeps the status of `a`."""
+
+    line: int
+    condition: "Node"
+    then: "Node | None"
+    otherwise: "Node | None"
+
+
+@dataclass
+class Not:
+    node: "Node"
+
+
+@dataclass
+class For:
+    line: int
+    name: str
+    items: list[Word]
+    body: "Node"
+
+
+@dataclass
+class While:
+    line: int
+    condition: "Node"
+    body: "Node"
+    step: "Node | None" = None
+
+
+@dataclass
+class Case:
+    line: int
+    subject: Word
+    arms: list[tuple[list[Word], "Node"]]
+
+
+@dataclass
+class Function:
+    name: str
+    body: "Node"
+
+
+Node = Simple | Block | If | Not | For | While | Case | Function

@@ -1,0 +1,96 @@
+"""A job's options from the flags of Hugging Face's Trainer and of LLaMA-Factory."""
+
+from simflow.training.launch.draft import Draft
+from simflow.training.launch.finding import Launch
+from simflow.training.launch.named_files import named_json, shown_path
+from simflow.training.names import Attention, Precision, Recompute, Sharding, Stack
+
+_LENGTHS = (
+    "cutoff-len",
+    "cutoff",
+    "max-seq-length",
+    "max-seq-len",
+    "block-size",
+    "model-max-length",
+    "max-length",
+)
+_FSDP_STAGES = {
+    "no_shard": 0,
+    "shard_grad_op": 2,
+    "hybrid_shard_zero2": 2,
+    "full_shard": 3,
+    "hybrid_shard": 3,
+}
+_ADAM = (
+    "adamw_torch",
+    "adamw_hf",
+    "adamw_torch_fused",
+    "adamw_apex_fused",
+    "adamw_torch_npu_fused",
+)
+_DTYPES = {"bfloat16": Precision.BF16, "float16": Precision.FP16}
+_TRAINER_MICRO_BATCH = 8
+_LLAMA_FACTORY_CUTOFF = 2048
+
+
+def read_trainer(draft: Draft, launch: Launch) -> None:
+    flags = draft.flags
+    draft.count("seq", *_LENGTHS)
+    draft.count("micro_batch", "per-device-train-batch-size", "per-gpu-train-batch-size")
+    draft.count("micro_batches", "gradient-accumulation-steps")
+    draft.state(precision=_DTYPES.get(flags.text("torch-dtype", option="precision") or ""))
+    draft.switch("precision", "pure-bf16", to=Precision.BF16)
+    draft.switch("precision", "fp8", to=Precision.FP8)
+    draft.switch("stack", "torch-compile", to=Stack.FUSED)
+    draft.switch("recompute", "gradient-checkpointing", to=Recompute.FULL)
+    draft.switch("recompute", "disable-gradient-checkpointing", to=Recompute.NONE)
+    for name in ("flash-attn", "attn-implementation"):
+        if (flag := flags.find(name)) and flag.values:
+            is_plain = flags.text(name, option="attention") in ("disabled", "eager")
+            draft.state(attention=Attention.UNFUSED if is_plain else Attention.FLASH)
+    if flags.on("use-liger-kernel", "enable-liger-kernel"):
+        draft.state(fused_norm=True, fused_activation=True, fused_rope=True, fused_loss=True)
+    for name, simulated in (
+        ("stage", ("pt", "sft")),
+        ("finetuning-type", ("full",)),
+        ("optim", _ADAM),
+    ):
+        if flags.text(name) not in (None, *simulated):
+            draft.skip(name, with_value=True)
+    _read_fsdp(draft, launch)
+
+
+def assume_trainer(draft: Draft) -> None:
+    draft.assume(stack=Stack.EAGER, vocab_multiple=1, micro_batch=_TRAINER_MICRO_BATCH)
+    if draft.value("global_batch") is None:
+        draft.assume(micro_batches=1)
+    if draft.value("sharding") is None and not draft.value("zero"):
+        # PyTorch's DDP, which is FSDP with nothing sharded.
+        draft.assume(sharding=Sharding.FSDP, dp_overlap=True)
+    if draft.flags.find("finetuning-type", "cutoff-len", "cutoff", "stage") is None:
+        return
+    draft.assume(seq=_LLAMA_FACTORY_CUTOFF)
+    if "finetuning-type" not in draft.flags:
+        draft.request.not_modelled.append("--finetuning_type lora (LLaMA-Factory's default)")
+    if draft.value("recompute") is None:
+        draft.state(recompute=Recompute.FULL)
+        draft.request.warnings.append(
+            "LLaMA-Factory is taken to recompute every layer. Give --recompute none if it does not."
+        )
+
+
+def _read_fsdp(draft: Draft, launch: Launch) -> None:
+    flags = draft.flags
+    modes = [mode.lower() for mode in flags.words("fsdp")]
+    if not modes or modes == ["false"]:
+        return
+    stage = next((_FSDP_STAGES[mode] for mode in modes if mode in _FSDP_STAGES), 3)
+    draft.state(zero=stage, sharding=Sharding.FSDP, dp_overlap=True)
+    if any(mode.startswith(("hybrid", "offload")) for mode in modes):
+        draft.skip("fsdp", with_value=True)
+    if (flag := flags.find("fsdp-config")) and flag.values:
+        config = named_json(flag, launch, draft)
+        if config is None:
+            draft.request.warnings.append(f"The FSDP file {shown_path(flag)} was not found.")
+        elif any(config.switch(f"{start}activation_checkpointing") for start in ("", "fsdp_")):
+            draft.state(recompute=Recompute.FULL)
