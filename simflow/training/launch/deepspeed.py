@@ -1,8 +1,9 @@
 """DeepSpeed's JSON, with "auto" filled in as Hugging Face's Trainer does."""
 
-from simflow.errors import InputError, quoted
+from simflow.errors import InputError
 from simflow.training.launch.draft import Draft
 from simflow.training.launch.json_file import Section
+from simflow.training.launch.unknown import known_part
 from simflow.training.names import Precision, Sharding
 
 _BATCH_KEYS = {
@@ -72,7 +73,7 @@ def read_deepspeed(draft: Draft, config: Section) -> None:
     optimizer = str(config.section("optimizer").get("type") or "adam")
     if optimizer.lower() not in ("adam", "adamw", "fusedadam"):
         skipped.append(f"optimizer.type {optimizer}")
-    draft.request.not_modelled += [key if key.isprintable() else quoted(key) for key in skipped]
+    draft.request.not_modelled += [ascii(known_part(key)[:80])[1:-1] for key in skipped]
 
 
 def _read_batch(draft: Draft, config: Section) -> None:

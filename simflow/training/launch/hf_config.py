@@ -46,7 +46,7 @@ _NOT_MODELLED = (
 def config_request(path: StrPath) -> Request:
     top = read_json(path)
     config = next((top.section(key) for key in _NESTED if top.get(key)), top)
-    family = str(config.get("model_type") or top.get("model_type") or "").lower()
+    family = str(config.get("model_type") or top.get("model_type") or "").strip().lower()
     if config.get("is_encoder_decoder"):
         raise config.error("is_encoder_decoder", "Give a decoder-only model")
     request = Request(inputs=[str(path)])

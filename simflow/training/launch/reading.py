@@ -65,7 +65,7 @@ def launch_request(
         assume_megatron(draft)
     if (script is not None or is_whole) and draft.value("precision") is None:
         request.not_modelled.append("fp32 training (neither --bf16 nor --fp16 is set)")
-    _report_the_rest(draft, MEGATRON | TRAINER if is_trainer else MEGATRON)
+    _report_the_rest(draft, MEGATRON | TRAINER if is_trainer or request.model else MEGATRON)
     return request
 
 

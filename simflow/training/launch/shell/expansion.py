@@ -29,6 +29,7 @@ def fields(words: list[Word], state: State) -> list[str]:
             for index, each in enumerate([text] if quoted else _SPACES.split(text)):
                 if is_open and index == 0:
                     result[-1] += each
+                    state.budget.spend(0, len(result[-1]))
                 elif is_open := quoted or bool(each):
                     result.append(each)
     state.budget.spend(len(result), sum(map(len, result)))

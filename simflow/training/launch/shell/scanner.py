@@ -4,6 +4,7 @@ import re
 from bisect import bisect_left
 
 from simflow.errors import InputError
+from simflow.training.launch.shell.state import Budget
 from simflow.training.launch.shell.syntax import Arithmetic, Parameter, Substitution, Text, Word
 
 WORD_END = " \t\n;&|<>()"
@@ -22,6 +23,7 @@ _BACKQUOTED = re.compile(r"`(?:[^`\\]|\\.)*+`", re.DOTALL)
 class Scanner:
     def __init__(self, text: str, first_line: int = 1) -> None:
         self.text, self.position, self._first_line = text, 0, first_line
+        self._budget = Budget()
         self._line_ends = [found.start() for found in re.finditer("\n", text)]
 
     @property
@@ -41,6 +43,7 @@ class Scanner:
         return seen
 
     def match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        self._budget.spend()
         if found := pattern.match(self.text, self.position):
             self.position = found.end()
         return found

@@ -14,7 +14,7 @@ from simflow.training.launch.shell.conditions import Truth, decide
 from simflow.training.launch.shell.expansion import fields, joined
 from simflow.training.launch.shell.flow import Flow, Jump, too_deep
 from simflow.training.launch.shell.parser import parse
-from simflow.training.launch.shell.state import MAX_SCRIPT_MIB, State
+from simflow.training.launch.shell.state import MAX_SCRIPT_MIB, Array, State
 from simflow.training.launch.shell.syntax import Simple
 from simflow.training.launch.unknown import UNDECIDED, known_part, unknown, without_unset
 
@@ -60,7 +60,9 @@ class Script(Flow):
         """Calls of scripts that are not there. The one word of each is the script's name."""
         self._on_command = on_command
         self._wrapper: list[str] = []
-        self._open = [Path(path).resolve()]
+        self._open: list[Path] = []
+        self._hidden: list[dict[str, Array]] = []
+        """For each function in progress, the variables that its `local` ones hide."""
 
     def read(self, path: StrPath) -> str:
         if str(path) not in self.texts:
@@ -68,6 +70,7 @@ class Script(Flow):
         return self.texts[str(path)]
 
     def start(self, text: str) -> None:
+        self._open = [Path(self.state.path).resolve()]
         try:
             self._follow_text(text, 1, "exit", "return", "break", "continue")
         except RecursionError:
@@ -78,6 +81,9 @@ class Script(Flow):
         if name in ("[", "[[", "test"):
             return decide(command, name, self.state)
         words = fields(command.words, self.state)
+        if words[:1] == ["local"] and self._hidden:
+            for each in [*words[1:], *(each.name for each in command.assignments)]:
+                self._hidden[-1].setdefault(each, self.state.variables.get(each, {}))
         if words and words[0] in BUILTINS:
             return run_builtin(words, command, self.state)
         before = {each.name: self.state.variables.get(each.name) for each in command.assignments}
@@ -98,9 +104,12 @@ class Script(Flow):
         name = words[0]
         if name in self.functions:
             outer, self.state.arguments = self.state.arguments, words[1:]
-            truth = self.follow_until(self.functions[name], "return")
-            self.state.arguments = outer
-            return truth
+            self._hidden.append({})
+            try:
+                return self.follow_until(self.functions[name], "return")
+            finally:
+                self.state.arguments = outer
+                self.state.variables |= self._hidden.pop()
         # A failed check of the script's own arguments is passed over: it is read with none.
         if name in ("break", "continue", "return") or (
             name == "exit" and (self.doubts or words[1:] in ([], ["0"]))
@@ -120,15 +129,15 @@ class Script(Flow):
 
     def _external(self, words: list[str], line: int) -> None:
         for index, word in enumerate(words):
-            before = words[:index]
+            before = words[max(index - 3, 0) : index]
             is_inline = index > 1 and (
-                (re.fullmatch(r"-[a-z]*c", before[-1]) and any(map(_SHELL.fullmatch, before[-3:])))
+                (re.fullmatch(r"-[a-z]*c", before[-1]) and any(map(_SHELL.fullmatch, before)))
                 or (words[0] in ("ssh", "pdsh") and " " in word)
             )
             if is_inline or (
                 word.endswith((".sh", ".slurm", ".sbatch")) and (index or "/" in word)
             ):
-                self._child(before, words[index:], bool(is_inline), line)
+                self._child(words[:index], words[index:], bool(is_inline), line)
                 return
             if word.endswith(".py"):
                 break
