@@ -1,0 +1,194 @@
+import pytest
+from hypothesis import given
+
+from simflow.errors import InputError
+from simflow.training.launch import reading
+from simflow.training.launch.known_flags import MEGATRON, NOT_MODELLED, has_no_effect
+from simflow.training.launch.reading import launch_request
+from simflow.training.options import JOB_OPTIONS, MAX_LAYERS
+from tests.damage import QUICK, damaged
+
+SIZE = "--num-layers 8 --hidden-size 512 --num-attention-heads 8 --bf16"
+# Every flag in the test matrix of Ascend/MindSpeed.
+MATRIX_FLAGS = """
+adaptive-recompute-device-swap alibi-diagonal-opposite alibi-fusion-attn-type ampipe-degree
+ampipe-tp-sp-comm-overlap attention-mask-type auto-detect-ckpt-format automated-pipeline
+coc-fused-kernel context-parallel-algo context-parallel-size decoupled-lr disable-bias-linear
+distribute-saved-activations enable-token-rearrange-opt end-weight-decay eval-interval
+exit-duration-in-mins exit-signal-handler expert-model-parallel-size fill-neg-inf global-batch-size
+group-query-attention lr-decay-style micro-batch-size moe-adaptive-recompute-activation
+moe-aux-loss-coeff moe-dynamic-padding moe-expert-capacity-factor moe-grouped-gemm moe-model-type
+moe-no-drop moe-pad-expert-input-to-capacity moe-permutation-async-comm
+moe-router-load-balancing-type moe-router-topk moe-token-dispatcher-type moe-token-drop-policy
+moe-train-capacity-factor moe-use-sinkhorn no-create-attention-mask-in-dataloader no-mmap-bin-files
+no-overlap-p2p-communication no-rope-fusion noisy-gate-policy noop-layers normalization num-experts
+num-layers-per-virtual-pipeline-stage num-query-groups optimize-vpp-send-recv-comm
+overlap-grad-reduce overlap-param-gather pipe-experts-multi-data pipe-experts-multi-stream
+position-embedding-type qk-layernorm recompute-activation-function
+recompute-activation-function-num-layers recompute-activations recompute-granularity
+recompute-in-advance recompute-in-bubble recompute-method recompute-num-layers reset-attention-mask
+reset-position-ids reuse-fp32-param rotary-interleaved sequence-parallel smart-swap
+square-alibi-mask start-weight-decay swiglu test-mode ulysses-degree-in-cp
+untie-embeddings-and-output-weights use-ascend-coc use-ascend-mc2 use-checkpoint-args
+use-cp-send-recv-overlap use-cpu-initialization use-distributed-optimizer use-flash-attn
+use-fused-moe-token-permute-and-unpermute use-fused-ring-attention-update use-fused-rmsnorm
+use-fused-rotary-pos-emb use-fused-swiglu use-fusion-attn-v2 use-nanopipe use-pipe-experts
+weight-decay-incr-style
+"""
+DEEPSPEED_MOE = "--num-experts 8 --expert-model-parallel-size 2 --moe-model-type deepspeed_moe"
+FULL = "--recompute-granularity full --recompute-num-layers 2 --recompute-method"
+PP = "--pipeline-model-parallel-size"
+
+
+def read(arguments, **given):
+    return launch_request(None, arguments, None, given)
+
+
+def test_every_flag_of_the_mindspeed_matrix_is_classified():
+    names = MATRIX_FLAGS.split()
+    assert len(set(names)) == 93
+    for name in names:
+        assert (name in MEGATRON) + (name in NOT_MODELLED) + has_no_effect(name) == 1, name
+    assert NOT_MODELLED.intersection(names) == {
+        *("adaptive-recompute-device-swap", "automated-pipeline", "smart-swap"),
+        *("moe-adaptive-recompute-activation", "moe-dynamic-padding", "reset-attention-mask"),
+    }
+
+
+def test_every_flag_that_is_listed_as_modelled_is_looked_up(monkeypatch):
+    asked = set()
+
+    class Watched(dict):
+        def __contains__(self, name):
+            asked.add(name)
+            return super().__contains__(name)
+
+    flags = reading.Flags
+    monkeypatch.setattr(reading, "Flags", lambda by_name, given: flags(Watched(by_name), given))
+    read(f"{DEEPSPEED_MOE} --use-pipe-experts --ampipe-degree 2 --use-ascend-coc {FULL} block")
+    read("--num-experts 2 --swiglu --group-query-attention --multi-latent-attention --deepspeed")
+    read("--recompute-activations --recompute-activation-function --enable-zero-bubble")
+    read("--checkpoint-activations")
+    read("--use-custom-fsdp --num-virtual-stages-per-pipeline-rank 2")
+    assert MEGATRON - asked == set()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("", {"attention": "unfused", "dropout": True, "mask_broadcast": True, "micro_batches": 1}),
+        ("--swiglu", {"gated_mlp": True, "norm": "layer", "positions": "learned"}),
+        ("--attention-dropout 0.0", {"dropout": True}),
+        ("--attention-dropout=0 --hidden_dropout 0", {"dropout": False}),
+        ("--transformer-impl transformer_engine", {"stack": "tuned", "attention": "flash"}),
+        ("--fp8-format hybrid", {"stack": "tuned", "precision": "fp8", "fused_loss": False}),
+        ("--num-query-groups 4", {"kv_heads": None}),
+        ("--group-query-attention --num-query-groups 4", {"kv_heads": 4}),
+        ("--tokenizer-type Llama2Tokenizer", {"vocab": 32000}),
+        ("--tokenizer-model /m/Meta-Llama-3-8B/tokenizer.model", {"vocab": 128256}),
+        (
+            "--num-experts 8 --tensor-model-parallel-size 2 --ffn-hidden-size 96",
+            {"dispatcher": "allgather", "expert_tp": 2, "topk": 2, "ffn": 96},
+        ),
+        (
+            "--num-experts 8 --ffn-hidden-size 96 --moe-ffn-hidden-size 32 --n-shared-experts 2"
+            " --moe-layer-freq '([0]*3+[1]*5)'",
+            {"ffn": 32, "dense_ffn": 96, "dense_layers": 3, "shared_ffn": 64},
+        ),
+        (DEEPSPEED_MOE, {"dispatcher": "alltoall", "capacity_factor": 1, "one_hot_dispatch": True}),
+        (f"{DEEPSPEED_MOE} --use-pipe-experts --pipe-experts-multi-data 2", {"ep_pieces": 8}),
+        (
+            f"{DEEPSPEED_MOE} --ampipe-degree 2 --ampipe-tp-sp-comm-overlap",
+            {"ep_pieces": 2, "tp_overlap": True, "pad_to_capacity": True},
+        ),
+        ("--num-experts 8 --use-pipe-experts --moe-train-capacity-factor 2", {"ep_pieces": None}),
+        ("--use-ascend-coc --coc-parallel-num 4", {"tp_overlap": True, "tp_pieces": 4}),
+        ("--use-ascend-coc --coc-parallel-num 4 --coc-fused-kernel", {"tp_pieces": 0}),
+        ("--context-parallel-size 2", {"cp_algo": None, "attention": "flash"}),
+        ("--context-parallel-size 2 --use-mc2", {"cp_algo": "ulysses", "cp_duplex": False}),
+        ("--swiglu --normalization RMSNorm --use-fused-swiglu", {"fused_norm": False}),
+        ("--square-alibi-mask", {"stored_bias": True}),
+        ("--square-alibi-mask --alibi-fusion-attn-type 2", {"stored_bias": False}),
+        (f"{FULL} block", {"recompute": "full", "recompute_layers": 2}),
+        (f"{FULL} uniform", {"recompute_every": 2, "recompute_layers": None}),
+        ("--recompute-activation-function", {"recompute_activation": MAX_LAYERS}),
+        ("--overlap-grad-reduce", {"dp_overlap": True, "param_overlap": False}),
+        ("--noop-layers 0,7", {"noop_layers": (0, 7)}),
+        (f"{PP} 3 --decoder-last-pipeline-num-layers 2", {"chunk_layers": (3, 3, 2)}),
+        (f"{PP} 2 --num-layer-list 5,3", {"chunk_layers": (5, 3), "vpp": 1}),
+        (
+            f"{PP} 2 --num-layers 6 --num-layers-per-virtual-pipeline-stage 2"
+            " --account-for-embedding-in-pipeline-split --account-for-loss-in-pipeline-split",
+            {"chunk_layers": (1, 2, 2, 1), "vpp": 2, "layers_per_chunk": None},
+        ),
+        (
+            f"{PP} 2 --pipeline-model-parallel-layout 'Et*4|(tt|)*2,L'",
+            {"chunk_layers": (4, 2, 2, 0)},
+        ),
+        ("--pipe-sp-splits 4 --pipe-sp-strategy uniform_comp", {"schedule": "seq1f1b"}),
+        ("--pipe-sp-splits 1", {"schedule": None}),
+        (
+            f"{PP} 4 --enable-zero-bubble --zero-bubble-max-pending-backward 8",
+            {"schedule": "zb-2p"},
+        ),
+    ],
+)
+def test_flags_become_options(arguments, expected):
+    request = read(f"{SIZE} {arguments}")
+    assert {name: request.options.get(name) for name in expected} == expected
+    assert request.options.keys() <= JOB_OPTIONS.keys()
+    assert request.not_modelled == []
+
+
+def test_defaults_leave_a_named_model_alone():
+    options = read('"--sequence-parallel --num-layers 4"', model="deepseek-v3").options
+    assert not {"norm", "positions", "topk", "dropout", "vocab"} & options.keys()
+    assert (options["layers"], options["dispatcher"]) == (4, "allgather")
+
+
+def test_a_named_model_replaces_a_whole_one():
+    request = read(f"{SIZE} --ffn-hidden-size 96 --seq-length 64", model="llama2-7b")
+    assert {"layers", "ffn", "seq"} & request.options.keys() == {"seq"}
+    assert "--model replaces" in request.warnings[0]
+
+
+def test_an_ascend_device_has_mindspeeds_defaults():
+    assert read(f"{SIZE} --swiglu", gpu_type="910B").options["fused_activation"] is False
+
+
+def test_only_what_may_matter_is_reported():
+    everyday = "--lr 1e-4 --min-lr 0 --data-path 1 a 2 b --log-interval 1 --save-interval 9"
+    request = read(f"{SIZE} {everyday} --smart-swap --brand_new 3".replace("--bf16", ""))
+    assert [each.split()[0] for each in request.not_modelled] == [
+        *("fp32", "--smart-swap", "--brand_new")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--num-layers", "has no value"),
+        ("--num-layers 2.5", "whole number"),
+        ("--normalization RMS", "Did you mean RMSNorm"),
+        ("--data-path 'a", "never closed"),
+        ("torchrun a.py", "--from"),
+        ("--num-experts 2 --moe-layer-freq print(1)", "a list like"),
+        ("--pipeline-model-parallel-layout ((t*9999)*9999)*9999", "at most 4096"),
+        (f"{SIZE} {PP} 4 --decoder-first-pipeline-num-layers 1", "7 layers for 3 stages"),
+        ("--x " * 40000, "over the limit"),
+    ],
+    ids=range(9),
+)
+def test_refusals(arguments, message):
+    with pytest.raises(InputError, match=message):
+        read(arguments)
+
+
+@QUICK
+@given(damaged(f"{SIZE} {DEEPSPEED_MOE} --moe-layer-freq [0]*3+[1]*5 {PP} 2 --num-layer-list 5,3"))
+def test_damaged_arguments_are_read_or_refused(data):
+    try:
+        said = read(data.decode(errors="replace")).not_modelled
+    except InputError as error:
+        said = [str(error)]
+    assert all(each.isprintable() and len(each) < 400 for each in said)

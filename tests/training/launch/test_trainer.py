@@ -1,0 +1,119 @@
+import json
+
+import pytest
+from hypothesis import given
+
+from simflow.errors import InputError
+from simflow.training.launch.reading import launch_request
+from tests.damage import QUICK, damaged, result_or_clear_error
+
+TRAINER = """torchrun --nproc_per_node 8 train.py --model_name_or_path ./weights --bf16 True \\
+    --per_device_train_batch_size 2 --gradient_accumulation_steps 4 --output_dir out \\
+    --learning_rate 1e-5 --fp16 False"""
+FACTORY = f"{TRAINER} --stage pt --finetuning_type full --cutoff 8192 \\\n --deepspeed ./zero.json"
+AUTO = """{
+  // as Hugging Face suggests
+  "train_batch_size": "auto", "train_micro_batch_size_per_gpu": "auto",
+  "bf16": {"enabled": "auto"},
+  "zero_optimization": {
+    "stage": 3, "reduce_bucket_size": "auto", "stage3_max_live_parameters": 1e9,
+    "offload_param": {"device": "none"}, "offload_optimizer": {"device": "cpu"},
+  },
+}"""
+
+
+def test_a_missing_deepspeed_file_is_named_unless_the_stage_is_given(read):
+    with pytest.raises(InputError, match=r"line 4: the DeepSpeed file './zero.json' was not found"):
+        read(FACTORY, model="qwen-7b")
+    request = read(FACTORY, model="qwen-7b", zero=1)
+    expected = {"seq": 8192, "micro_batch": 2, "micro_batches": 4, "precision": "bf16"}
+    expected |= {"stack": "eager", "sharding": "deepspeed", "recompute": "full"}
+    assert expected.items() <= request.options.items()
+    assert "zero.json" in request.warnings[0]
+    assert (request.gpus, request.not_modelled) == (8, [])
+
+
+@pytest.mark.parametrize("folder", [".", "elsewhere"])
+def test_auto_is_filled_in(read, tmp_path, folder):
+    (tmp_path / folder / "zero.json").write_text(AUTO)
+    request = read(FACTORY, model="qwen-7b")
+    assert (request.options["zero"], request.options["bucket"]) == (3, 4096**2)
+    assert request.not_modelled == ["zero_optimization.offload_optimizer"]
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_another_file_replaces_the_scripts(read, tmp_path, stage):
+    (tmp_path / "other.json").write_text(json.dumps({"zero_optimization": {"stage": stage}}))
+    request = read(FACTORY, deepspeed=tmp_path / "other.json", model="qwen-7b")
+    assert request.options["zero"] == stage
+    assert "replaces" in request.warnings[0]
+
+
+def test_the_model_comes_from_its_folder_or_the_catalogue(read, tmp_path):
+    with pytest.raises(InputError, match=r"no config.json for the model './weights'"):
+        read(TRAINER)
+    assert read(TRAINER, layers=2, hidden=64, heads=2).model is None
+    assert read(TRAINER.replace("./weights", "$HUB/Llama-2-7b-hf")).model == "llama2-7b"
+    (tmp_path / "weights").mkdir()
+    (tmp_path / "weights/config.json").write_text('{"n_layer": 2, "n_embd": 64, "n_head": 2}')
+    assert read(TRAINER).model == str(tmp_path / "weights")
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected", "not_modelled"),
+    [
+        ("", {"recompute": None, "dp_overlap": True, "attention": None}, []),
+        ("--fsdp 'full_shard auto_wrap'", {"zero": 3, "sharding": "fsdp"}, []),
+        ("--fsdp shard_grad_op offload", {"zero": 2}, ["--fsdp shard_grad_op offload"]),
+        (
+            """--fsdp full_shard --fsdp_config '{"activation_checkpointing": true}'""",
+            {"recompute": "full"},
+            [],
+        ),
+        ("--gradient_checkpointing --torch_compile", {"recompute": "full", "stack": "fused"}, []),
+        (
+            "--finetuning_type lora --disable_gradient_checkpointing --flash_attn disabled",
+            {"recompute": "none", "attention": "unfused"},
+            ["--finetuning_type lora"],
+        ),
+    ],
+)
+def test_trainer_flags(read, flags, expected, not_modelled):
+    request = read(f"{TRAINER} {flags}", model="llama2-7b")
+    assert {name: request.options.get(name) for name in expected} == expected
+    assert request.not_modelled == not_modelled
+
+
+def test_typed_arguments_override_the_script(read):
+    options = read(TRAINER, "--micro-batch-size 1", model="llama2-7b").options
+    assert (options["micro_batch"], options["stack"]) == (1, "eager")
+
+
+@pytest.mark.parametrize(
+    ("sizes", "given", "expected", "gpus"),
+    [
+        ((64, None, 2), {"gpus": 8}, {"micro_batch": 4, "global_batch": 64}, None),
+        ((None, 4, 2), {}, {"micro_batch": 4, "micro_batches": 2}, None),
+        ((64, 4, 2), {}, {"micro_batch": 4, "global_batch": 64}, 8),
+    ],
+)
+def test_two_batch_sizes_give_the_third(tmp_path, sizes, given, expected, gpus):
+    keys = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+    (tmp_path / "ds.json").write_text(json.dumps(dict(zip(keys, sizes, strict=True))))
+    request = launch_request(None, None, tmp_path / "ds.json", given)
+    assert expected.items() <= request.options.items()
+    assert request.gpus == gpus
+
+
+def test_a_written_file_may_depend_on_what_is_not_known(read):
+    script = 'Z=$(cat stage)\ncat <<E >zero.json\n{"zero_optimization": {"stage": $Z}}\nE\n'
+    with pytest.raises(InputError, match="line 1: `stage` depends on the output of a command"):
+        read(script + FACTORY, model="qwen-7b")
+
+
+@QUICK
+@given(damaged(AUTO))
+def test_a_damaged_file_is_read_or_refused(tmp_path_factory, data):
+    path = tmp_path_factory.getbasetemp() / "zero.json"
+    request = result_or_clear_error(lambda file: launch_request(None, None, file, {}), path, data)
+    assert request is None or request.options["sharding"] == "deepspeed"
