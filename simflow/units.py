@@ -124,6 +124,11 @@ def format_time(time_us: float) -> str:
     return f"{time_us / 1e3:.3f} ms" if time_us >= 1e4 else f"{time_us:.2f} us"
 
 
+def format_seconds(time_s: float) -> str:
+    """A training step's time, or a part of it: `2.418 s`, `37.20 ms`."""
+    return f"{time_s:,.3f} s" if time_s >= 1 else f"{time_s * 1e3:.2f} ms"
+
+
 def counted(count: int, noun: str, plural: str | None = None) -> str:
     """`1 server`, `2,048 GPUs`."""
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class FabricFlags:
+    SECTION = "Fabric"
+
     topo: Annotated[Path | None, option("FILE", "A SimAI topology file, instead of --gpus.")] = None
     gpus: Annotated[int | None, option("N", "GPUs in the fabric.")] = None
     gpu_type: Annotated[
@@ -57,6 +59,14 @@ class FabricFlags:
         """Those given, other than --topo and --gpus."""
         given = {name: value for name, value in asdict(self).items() if value is not None}
         return cast("FabricOptions", {k: v for k, v in given.items() if k not in ("topo", "gpus")})
+
+    @property
+    def arguments(self) -> list[str]:
+        """What gives `run` the same fabric for a workload that states its GPUs."""
+        words = []
+        for name, value in ({"topo": self.topo} if self.topo else self.options).items():
+            words += [flag(name)] if value is True else [flag(name), str(value)]
+        return words
 
     @property
     def inputs(self) -> list[Path]:

@@ -5,44 +5,62 @@ import os
 import re
 import signal
 import sys
+from itertools import pairwise
 from types import ModuleType
 from typing import Annotated
 
 import typer
 
 from simflow import __version__
-from simflow.cli import bench, calibrate, compare, flows, run, topo, workload
+from simflow.cli import bench, calibrate, compare, flows, run, topo, train, workload, workload_train
+from simflow.cli.help_page import SectionedCommand
 from simflow.cli.options import command
 from simflow.cli.output import discard_stdout, say
 from simflow.cli.simai import analytical, simulator
 from simflow.cli.simai import topo as simai_topo
 from simflow.errors import InputError
+from simflow.names import folded
 
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,  # Importing rich would double the time of --help.
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-    epilog="\b\nExample:\n  simflow bench allreduce --gpus 64 --gpu-type H100",
-)
-simai = typer.Typer(
-    help="Stand in for SimAI's programs, with their flags, variables and files.",
-    no_args_is_help=True,
-    rich_markup_mode=None,
-    epilog=f"\b\nExample:\n  {simai_topo.EXAMPLE}",
-)
+_COMMANDS = (topo, workload, workload_train, run, bench, compare, calibrate, flows, train)
+
+
+def _app(asked: str) -> typer.Typer:
+    """Typer builds every command's options, which takes time, so it gets only the one asked for."""
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,  # Importing rich would double the time of --help.
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+        epilog=_epilog("simflow bench allreduce --gpus 64 --gpu-type H100"),
+        callback=_program,
+    )
+    simai = typer.Typer(
+        help="Stand in for SimAI's programs, with their flags, variables and files.",
+        no_args_is_help=True,
+        rich_markup_mode=None,
+        epilog=_epilog(simai_topo.EXAMPLE),
+    )
+    named = [module for module in _COMMANDS if _name(module) == asked]
+    _add_commands(app, *(named if named or asked == "simai" else _COMMANDS))
+    if not named:
+        _add_commands(simai, simai_topo, simulator, analytical)
+        app.add_typer(simai, name="simai")
+    return app
 
 
 def _add_commands(group: typer.Typer, *modules: ModuleType) -> None:
     for module in modules:
-        name = module.__name__.rpartition(".")[2]
-        group.command(name, epilog=f"\b\nExample:\n  {module.EXAMPLE}")(command(module.main))
+        add = group.command(_name(module), cls=SectionedCommand, epilog=_epilog(module.EXAMPLE))
+        add(command(module.main))
 
 
-_add_commands(app, topo, workload, run, bench, compare, calibrate, flows)
-_add_commands(simai, simai_topo, simulator, analytical)
-app.add_typer(simai, name="simai")
+def _name(module: ModuleType) -> str:
+    return module.__name__.rpartition(".")[2].replace("_", " ")
+
+
+def _epilog(example: str) -> str:
+    return f"\b\nExample:\n  {example}"
 
 
 def _print_version(asked: bool) -> None:
@@ -51,7 +69,6 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _program(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
@@ -71,6 +88,16 @@ def _with_each_size_flagged(arguments: list[str]) -> list[str]:
     return flagged
 
 
+def _with_workload_train_joined(arguments: list[str]) -> list[str]:
+    """`workload train` is a command of its own, as its options are not those of a collective."""
+    if arguments[:1] == ["workload"]:
+        for index, (before, word) in enumerate(pairwise(arguments), start=1):
+            is_value = before.startswith("-") and "=" not in before and before != "--json"
+            if folded(word) == "train" and not is_value:
+                return ["workload train", *arguments[1:index], *arguments[index + 1 :]]
+    return arguments
+
+
 def main() -> None:
     # Importing numba makes many objects and no garbage; collecting often only slows the start.
     gc.set_threshold(200_000, 20, 20)
@@ -78,8 +105,9 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Ending by an exception removes the outputs that are only partly written.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    arguments = _with_workload_train_joined(_with_each_size_flagged(sys.argv[1:]))
     try:
-        app(_with_each_size_flagged(sys.argv[1:]), prog_name="simflow")
+        _app("".join(arguments[:1]))(arguments, prog_name="simflow")
     except InputError as error:
         say(f"error: {error}")
         sys.exit(2)

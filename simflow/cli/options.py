@@ -54,6 +54,8 @@ def option(metavar: str, text: str, *names: str) -> Any:
 
 @dataclass(frozen=True)
 class SimulationFlags:
+    SECTION = "Simulation"
+
     routing: Annotated[str | None, option("NAME", "ecmp (default) or adaptive.")] = None
     seed: Annotated[int | None, option("N", "Seed of the ECMP hash (0).")] = None
     profile: Annotated[str | None, option("NAME", "nccl (default), simai, or a TOML file.")] = None
@@ -72,6 +74,8 @@ class SimulationFlags:
 
 @dataclass(frozen=True)
 class LibraryFlags:
+    SECTION = "Simulation"
+
     algo: Annotated[
         str | None,
         option("NAME", "Force ring, tree, nvls, nvls-tree, pat, collnet-chain or collnet-direct."),
@@ -127,6 +131,9 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
     }
     members = {name: inspect.signature(group).parameters for name, group in groups.items()}
     flat = {key: p for name in own for key, p in members.get(name, {name: own[name]}).items()}
+    for name, group in groups.items():
+        for declared in (each.annotation.__metadata__[0] for each in members[name].values()):
+            declared.rich_help_panel = declared.rich_help_panel or getattr(group, "SECTION", None)
 
     @functools.wraps(function)
     def call(**values: Any) -> None:
@@ -139,9 +146,12 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
             discard_stdout()
             raise Exit(_BROKEN_PIPE_EXIT) from None
         except InputError as error:
-            if not isinstance(error, FieldError) or error.key not in flat:
+            # The key of a list's item is like chunk_layers.2.
+            if not isinstance(error, FieldError) or error.key.partition(".")[0] not in flat:
                 raise
-            cause = _declared_flag(flat[error.key]) + error.cause.removeprefix(error.key)
+            name, _, item = error.key.partition(".")
+            cause = f"{'an item of ' * item.isdigit()}{_declared_flag(flat[name])}"
+            cause += error.cause.removeprefix(error.key)
             raise InputError(cause, error.fix) from None
 
     keywords = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in flat.values()]
@@ -154,7 +164,8 @@ def _declared_flag(parameter: inspect.Parameter) -> str:
     """SimAI's flags, such as --dp_overlap, are not spelt as `flag` would."""
     declared = getattr(parameter.annotation, "__metadata__", ())
     names = (name for each in declared for name in (each.default, *(each.param_decls or ())))
-    return next((name for name in names if str(name).startswith("--")), flag(parameter.name))
+    long = (name.partition("/")[0] for name in names if str(name).startswith("--"))
+    return next(long, flag(parameter.name))
 
 
 def flag(name: str) -> str:

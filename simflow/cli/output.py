@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from pydantic import BaseModel
     from rich.progress import Progress
 
-    from simflow import BenchResult, Comparison, RunResult
+    from simflow import BenchResult, Comparison, RunResult, TrainResult
 
 Writer = Callable[[TextIO], None]
 
@@ -59,7 +59,7 @@ def lines_of(lines: Iterable[str]) -> Writer:
     return lambda file: file.writelines(f"{line}\n" for line in lines)
 
 
-def trace_of(result: "RunResult") -> Writer:
+def trace_of(result: "RunResult | TrainResult") -> Writer:
     def write(file: TextIO) -> None:
         from simflow.report.trace_file import write_trace
 
@@ -69,7 +69,7 @@ def trace_of(result: "RunResult") -> Writer:
     return write
 
 
-def html_of(result: "BenchResult | RunResult | Comparison") -> Writer:
+def html_of(result: "BenchResult | RunResult | Comparison | TrainResult") -> Writer:
     def write(file: TextIO) -> None:
         from simflow.report.html.page import write_html
 

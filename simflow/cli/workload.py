@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -15,6 +16,10 @@ from simflow.workload.trace import ROW_GROUPS
 
 EXAMPLE = "simflow workload --dp 2048 allreduce"
 _FIRST_SIZE, _LAST_SIZE = 1 << 20, 1 << 30
+
+OutputFile = Annotated[
+    Path | None, Option("-o", "--output", metavar="FILE", help="Where to write.")
+]
 
 
 def main(
@@ -30,17 +35,14 @@ def main(
         str | None,
         Option(metavar="KIND", help=f"Who runs it: {', '.join(ROW_GROUPS)}. With --dp, it is dp."),
     ] = None,
-    output: Annotated[
-        Path | None, Option("-o", "--output", metavar="FILE", help="Where to write.")
-    ] = None,
+    output: OutputFile = None,
     as_json: Json = False,
 ) -> None:
-    """Write a SimAI workload of one collective for TP x DP GPUs, a row for each size.
+    """Write a SimAI workload of one collective, or of a training step.
 
-    With no size given, the sizes are 1 MiB to 1 GiB.
+    A collective is for TP x DP GPUs, with a row for each size. With no size given, the sizes are
+    1 MiB to 1 GiB. For a training step, see `simflow workload train --help`.
     """
-    from simflow.report.table import printable
-    from simflow.units import counted
     from simflow.workload.micro import default_workload_name
 
     sizes = size_flags.sizes(_FIRST_SIZE, _LAST_SIZE)
@@ -49,12 +51,24 @@ def main(
     )
     path = str(output or default_workload_name(workload))
     check_outputs([path])
+    save(workload, path, as_json)
+
+
+def save(
+    workload: "simflow.Workload", path: str, as_json: bool, fabric_arguments: Sequence[str] = ()
+) -> None:
+    """Write it, and say what it holds and how to run it."""
+    from simflow.report.table import printable
+    from simflow.units import counted
+
     warnings = [*workload.warnings, *simflow.write_workload(workload, path)]
-    gpus, ops = workload.gpus, len(workload.layers)
+    phases = (phase for layer in workload.layers for phase in layer.phases.values())
+    gpus, ops = workload.gpus, sum(phase.communication is not None for phase in phases)
     if as_json:
         print(json.dumps({"path": path, "gpus": gpus, "ops": ops, "warnings": warnings}, indent=2))
     else:
         print(f"{printable(path)}\n  {counted(ops, 'collective')} for {counted(gpus or 0, 'GPU')}")
     for warning in warnings:
         say(f"note: {warning}")
-    say(f"Next: simflow run {shlex.quote(path)}    # add --topo FILE to choose the fabric")
+    hint = "" if fabric_arguments else "    # add --topo FILE to choose the fabric"
+    say(f"Next: simflow run {shlex.join([path, *fabric_arguments])}{hint}")

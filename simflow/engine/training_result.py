@@ -60,8 +60,9 @@ def _messages(step: TrainingStep) -> Iterator[TrainMessage]:
     counts = np.zeros(shape[0] * shape[1])
     for graph, uses in ((step.graph, None), (step.probe.graph, step.uses_of_probe)):
         counts += np.bincount((graph.ops.label - NONE) * shape[1] + graph.stage, uses, len(counts))
-    for each, count in zip(labels, counts.reshape(shape).max(axis=1)[1:].tolist(), strict=True):
-        if isinstance(each, Message) and count:
+    per_stage = counts.reshape(shape)[1:].round().astype(np.int64).tolist()
+    for each, own in zip(labels, per_stage, strict=True):
+        if isinstance(each, Message) and any(own):
             sent = each.communication
             transfer, communicator = (
                 step.transfer_of(sent),
@@ -77,7 +78,8 @@ def _messages(step: TrainingStep) -> Iterator[TrainMessage]:
                 servers_spanned=communicator.servers_spanned,
                 bytes=sent.size_bytes,
                 why=each.why,
-                count=round(count),
+                count=max(own),
+                count_per_stage=own,
                 time_us=time_us,
                 algorithm=str(transfer.schedule.algorithm),
                 bottleneck=explainer.bottleneck(transfer, slowest, time_us),

@@ -16,5 +16,6 @@ class Result(BaseModel):
 def frame_of(rows: Sequence[Result], row_type: type[Result]) -> "pd.DataFrame":
     import pandas as pd
 
-    columns = [name for name in row_type.model_fields if name != "tiers"]  # Not one value a row.
+    public = (name for name, field in row_type.model_fields.items() if not field.exclude)
+    columns = [name for name in public if name != "tiers"]  # Not one value a row.
     return pd.DataFrame([row.model_dump(mode="json") for row in rows], columns=columns)

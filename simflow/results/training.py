@@ -33,6 +33,8 @@ class TrainMessage(Result):
     """How its size comes about."""
     count: int
     """In a step, on the stage that has the most."""
+    count_per_stage: list[int] = Field(exclude=True, repr=False)
+    """Not public."""
     time_us: float
     """Of one, on the slowest stage, if nothing else runs."""
     algorithm: str

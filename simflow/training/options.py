@@ -38,7 +38,7 @@ class Model:
     hidden: int = _option("Hidden size.")
     heads: int = _option("Attention heads.")
     kv_heads: int = _option("Key and value heads (--heads).")
-    head_dim: int = _option("Of a head; under MLA, without its rotary part (hidden / heads).")
+    head_dim: int = _option("A head's width, without MLA's rotary part (hidden / heads).")
     ffn: int = _option("Width of one MLP matrix, or of an expert's (4 x hidden; 8/3 if gated).")
     gated_mlp: bool = _option("SwiGLU: three MLP matrices.", False)
     vocab: int = _option("Vocabulary, before padding.", 50257)
@@ -53,10 +53,10 @@ class Model:
     q_rank: int = _option("MLA's latent size for queries; 0 is none.", 0, 0)
     rope_dim: int = _option("MLA's rotary part of a head.", 64, 0)
     v_dim: int = _option("MLA's value head (--head-dim).")
-    norm: Norm = _option("(rms if gated).")
+    norm: Norm = _option("The kind of norm (rms if gated).")
     qk_norm: bool = _option("Norms on queries and keys.", False)
-    positions: Positions = _option("(rope if gated, else learned).")
-    dropout: bool = _option("(on only for an ungated model with unfused attention).")
+    positions: Positions = _option("Position encoding (rope if gated, else learned).")
+    dropout: bool = _option("Dropout (on only for an ungated model with unfused attention).")
     causal: bool = _option("A causal mask, which halves flash attention's work.", True)
 
 
@@ -65,7 +65,7 @@ class Batch:
     seq: int = _option("Tokens in a sequence.", most=1 << 26)
     micro_batch: int = _option("Sequences in a micro-batch.", 1, most=1 << 20)
     global_batch: int = _option("Sequences in a step (from --micro-batches).", most=1 << 30)
-    micro_batches: int = _option("In a step, on each replica (--pp).", most=1 << 20)
+    micro_batches: int = _option("Micro-batches in a step, on each replica (--pp).", most=1 << 20)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,11 +79,11 @@ class Parallel:
     pp_before_dp: bool = _option("Number ranks tp-cp-pp-dp, and not tp-cp-dp-pp.", False)
     sequence_parallel: bool = _option("Split norms and residuals over TP too.", False)
     tp_overlap: bool = _option("Pipeline TP's collectives with their GEMMs.", False)
-    tp_pieces: int = _option("In this many pieces, as CoC does; 0 is in one kernel.", 0, 0, 64)
-    cp_algo: ContextAlgorithm = _option("", ContextAlgorithm.RING)
+    tp_pieces: int = _option("Pieces of --tp-overlap, as in CoC; 0 is one kernel.", 0, 0, 64)
+    cp_algo: ContextAlgorithm = _option("How CP attends.", ContextAlgorithm.RING)
     ulysses: int = _option("Of the CP ranks, those that exchange heads in the hybrid.")
     cp_duplex: bool = _option("A ring step sends and receives at once.", True)
-    dispatcher: Dispatcher = _option("(alltoall; deepep if tuned).")
+    dispatcher: Dispatcher = _option("How tokens reach experts (alltoall; deepep if tuned).")
     imbalance: float = _option("The busiest EP rank's tokens over the mean.", 1.0, most=1 << 16)
     capacity_factor: float = _option("Caps an expert's tokens; 0 is no cap.", 0.0, 0, 1 << 16)
     pad_to_capacity: bool = _option("Every expert gets its full capacity.", False)
@@ -102,7 +102,7 @@ class Pipeline:
     )
     noop_layers: tuple[int, ...] = _option("Layers, from 0, that only hold a place.", ())
     sp_splits: int = _option("Slices of a sequence in Seq1F1B (4).", most=1024)
-    split_strategy: SplitStrategy = _option("", SplitStrategy.AVERAGE)
+    split_strategy: SplitStrategy = _option("How Seq1F1B cuts a sequence.", SplitStrategy.AVERAGE)
     p2p_overlap: bool = _option("A stage computes while it sends (off in gpipe and plain 1F1B).")
     nanopipe: bool = _option("Defer the last weight gradients to the end of the drain.", False)
     recompute_early: bool = _option("Recompute before the gradient arrives.", False)
@@ -112,11 +112,11 @@ class Pipeline:
 @dataclass(frozen=True, kw_only=True)
 class DataParallel:
     zero: int = _option("1 shards the optimizer, 2 gradients too, 3 weights too.", 0, 0, 3)
-    sharding: Sharding = _option("(megatron; fsdp for --zero 2 and 3).")
+    sharding: Sharding = _option("Whose code does it (megatron; fsdp for --zero 2 and 3).")
     dp_overlap: bool = _option("Reduce gradients during the backward pass (on for --zero 2, 3).")
     param_overlap: bool = _option("Gather weights during the forward pass (--dp-overlap).")
     gradient_bytes: int = _option(
-        "Of a gradient on the wire (4 in Megatron's bf16, else 2).", most=8
+        "A gradient's size on the wire (4 in Megatron's bf16, else 2).", most=8
     )
     bucket: int = _option("Gradients in one collective (the library's own).", most=1 << 40)
     reuse_fp32_param: bool = _option("bf16 weights share the fp32 copy's memory.", False)
@@ -124,20 +124,24 @@ class DataParallel:
 
 @dataclass(frozen=True, kw_only=True)
 class Kernels:
-    stack: Stack = _option("Plain PyTorch, Megatron's kernels or a compiler, or TE.", Stack.FUSED)
+    stack: Stack = _option(
+        "Plain PyTorch, Megatron's kernels or a compiler, or Transformer Engine.", Stack.FUSED
+    )
     precision: Precision = _option("", Precision.BF16)
     attention: Attention = _option("", Attention.FLASH)
     recompute: Recompute = _option("", Recompute.NONE)
     recompute_layers: int = _option("Full recompute of a chunk's first N only.", 0, 0, MAX_LAYERS)
-    recompute_every: int = _option("Layers between its checkpoints.", 1, most=MAX_LAYERS)
+    recompute_every: int = _option(
+        "Layers between full recompute's checkpoints.", 1, most=MAX_LAYERS
+    )
     recompute_activation: int = _option("A chunk's layers that redo the MLP's activation.", 0, 0)
     distribute_checkpoints: bool = _option("Split checkpoints over TP.", False)
-    fused_norm: bool = _option("(on unless eager).")
-    fused_activation: bool = _option("(on unless eager).")
-    fused_rope: bool = _option("(on unless eager).")
-    fused_loss: bool = _option("(on if tuned).")
-    fused_permute: bool = _option("The shuffle of tokens to experts (on if tuned).")
-    fused_ring_update: bool = _option("The merge of a CP ring's steps (on unless eager).")
+    fused_norm: bool = _option("One kernel for a norm (on unless eager).")
+    fused_activation: bool = _option("One kernel for the MLP's activation (on unless eager).")
+    fused_rope: bool = _option("One kernel for rotary positions (on unless eager).")
+    fused_loss: bool = _option("One kernel for the cross-entropy (on if tuned).")
+    fused_permute: bool = _option("One kernel to shuffle tokens to experts (on if tuned).")
+    fused_ring_update: bool = _option("One kernel to merge a CP ring's steps (on unless eager).")
     grouped_gemm: bool = _option("One launch for all local experts (on unless eager).")
     one_hot_dispatch: bool = _option("Shuffle tokens by a GEMM, as DeepSpeed MoE does.", False)
     stored_bias: bool = _option("Attention reads a seq x seq bias for each head.", False)

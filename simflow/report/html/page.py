@@ -8,19 +8,27 @@ from typing import TextIO
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from simflow.report import training_summary
 from simflow.report.html.plotting import time_text
 from simflow.report.html.size_plots import size_plots
 from simflow.report.html.sweep import Sweep, sweeps_of_ops
 from simflow.report.html.timeline import pipeline_timeline, timeline
+from simflow.report.html.training_plots import breakdown_plot, memory_plot
 from simflow.report.table import printable
 from simflow.results.collectives import BenchResult, RunResult
 from simflow.results.comparison import Comparison
-from simflow.units import counted, format_size
+from simflow.results.training import TrainResult
+from simflow.units import counted, format_seconds, format_size
 
-_TEMPLATES = {BenchResult: "bench.html", RunResult: "run.html", Comparison: "compare.html"}
+_TEMPLATES = {
+    BenchResult: "bench.html",
+    RunResult: "run.html",
+    Comparison: "compare.html",
+    TrainResult: "train.html",
+}
 
 
-def write_html(result: BenchResult | RunResult | Comparison, file: TextIO) -> None:
+def write_html(result: BenchResult | RunResult | Comparison | TrainResult, file: TextIO) -> None:
     """Write the page to a file that is open as UTF-8."""
     scripts = [
         _asset("plotly", "package_data/plotly.min.js"),
@@ -53,7 +61,12 @@ def _environment() -> Environment:
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.filters.update(
-        counted=counted, size=format_size, time=time_text, fixed=_fixed, percent=_percent
+        counted=counted,
+        size=format_size,
+        time=time_text,
+        seconds=format_seconds,
+        fixed=_fixed,
+        percent=_percent,
     )
     environment.globals.update(
         enumerate=enumerate,
@@ -62,6 +75,9 @@ def _environment() -> Environment:
         sweeps_of_ops=sweeps_of_ops,
         timeline=timeline,
         pipeline_timeline=pipeline_timeline,
+        training=training_summary,
+        breakdown_plot=breakdown_plot,
+        memory_plot=memory_plot,
     )
     return environment
 

@@ -1,0 +1,34 @@
+"""`simflow train`."""
+
+from simflow.cli.fabric_flags import FabricFlags
+from simflow.cli.job_flags import JobFlags
+from simflow.cli.options import HtmlFile, Json, LibraryFlags, SimulationFlags, TraceFile
+from simflow.cli.output import html_of, progress, show, trace_of, write_files
+
+EXAMPLE = (
+    "simflow train --model llama3-70b --gpus 256 --tp 8 --pp 4 --sequence-parallel --zero 1 "
+    "--seq 8192 --global-batch 256"
+)
+
+
+def main(
+    job_flags: JobFlags,
+    fabric_flags: FabricFlags,
+    simulation_flags: SimulationFlags,
+    library_flags: LibraryFlags,
+    html_file: HtmlFile = None,
+    trace_file: TraceFile = None,
+    as_json: Json = False,
+) -> None:
+    """Predict a training step's time and memory.
+
+    Defaults are in brackets. A job that runs out of memory is an answer too, so it exits with 0.
+    """
+    from simflow.engine.train import predicted
+    from simflow.report.training_text import training_text
+
+    settings, outputs = simulation_flags.settings(library_flags), [html_file, trace_file]
+    with progress() as report:
+        result = predicted(job_flags.setting(fabric_flags, settings, outputs, report))
+    write_files({html_file: html_of(result), trace_file: trace_of(result)})
+    show(result, result.warnings, None if as_json else training_text(result))
