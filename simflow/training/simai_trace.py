@@ -56,12 +56,16 @@ def _lost(chunks: Chunks, stage: int) -> Iterator[str]:
         yield f"all stages get the rows of the slowest, stage {stage}"
         if job.pipeline.schedule is not Schedule.ONE_F_ONE_B:
             yield f"it has no {job.pipeline.schedule} schedule, so simflow runs it as 1f1b"
+        if job.batch.micro_batches == 1:
+            yield "the optimizer counts as part of the only micro-batch"
         if not job.model.untied_embeddings:
             yield "the tied embedding's allreduce between the first and last stage is left out"
     if job.parallel.pp_before_dp:
         yield "its ranks are always in the order tp-dp-pp"
-    if job.data.dp_overlap and job.data.zero < 2:
+    if job.data.dp_overlap and job.data.zero < 2 and job.layout.size(Group.DP) > 1:
         yield "gradients are reduced after the last micro-batch, not in buckets beside it"
+    if job.data.param_overlap and job.data.zero == 1 and job.layout.size(Group.DP) > 1:
+        yield "weights are gathered at the end, not beside the first micro-batch"
 
 
 class _Rows:
@@ -77,13 +81,14 @@ class _Rows:
         if parallel.expert_tp == parallel.tp:
             self._groups[Group.EXPERT_TP] = Group.TP
         elif job.model.experts:
-            self.lost["its EP groups always lie across TP groups"] = None
+            self.lost["its EP and DP-EP groups are those of experts that are split over TP"] = None
 
     def once(self, stage: int) -> Iterator[Layer]:
-        """The backward pass meets these last, from the bottom up."""
+        """The backward pass meets these last, from the bottom up. Nothing can wait for a DP
+        collective, so the optimizer goes forward, where it stands for that of the step before."""
         update, *gathers = self._data.update(stage)
+        yield from self._rows("optimizer", [update], [])
         yield from self._rows("param_gather", [], gathers)
-        yield from self._rows("optimizer", [], [update])
         yield from self._rows("grad_reduce", [], self._data.reduce(stage))
 
     def of_chunk(self, chunk: int) -> Iterator[Layer]:
@@ -99,15 +104,12 @@ class _Rows:
         # SimAI has DP only in the weight-gradient column, so forward gathers go there too.
         sharded = [*forward.before, *backward.before, *backward.after]
         if rows := [*self._rows("sharded_weights", [], sharded)]:
-            self.lost["a layer's weights are gathered in the background of the backward pass"] = (
-                None
-            )
+            self.lost["a layer's DP collectives all run beside the backward pass"] = None
         yield from rows
         prefix = slot.kind.name.lower()
         for each in self._chunks.layer(slot.kind, piece).operators:
-            yield from self._rows(
-                f"{prefix}_{each.name}".replace(" ", "_"), each.forward, each.backward
-            )
+            name = prefix if each.name == prefix else f"{prefix}_{each.name}".replace(" ", "_")
+            yield from self._rows(name, each.forward, each.backward)
         yield from self._rows(f"{prefix}_recompute", [], redone_steps(self._chunks, slot, piece))
 
     def _rows(
@@ -142,8 +144,10 @@ class _Rows:
         if each.group is Group.TP_EP and 1 in (layout.ep, layout.size(Group.EXPERT_TP)):
             group = self._groups.get(Group.EP if layout.ep > 1 else Group.EXPERT_TP)
         if group is None or each.collective not in _HELD_COLLECTIVES:
-            self.lost[f"the {each.collective} of {sent.name} over {each.group} is left out"] = None
+            self.lost[f"each {each.collective} over {each.group.upper()} is left out"] = None
             return None
         if isinstance(step, Start):
-            self.lost[f"{each.group} collectives that overlap compute block it instead"] = None
+            self.lost[
+                f"{each.group.upper()} collectives block the compute that they would overlap"
+            ] = None
         return Communication(each.collective, group, each.size_bytes)

@@ -101,6 +101,15 @@ def test_groups_do_not_divide(simulate, layout, expected):
     assert expected in refusal(simulate())
 
 
+def test_a_global_batch_that_the_replicas_do_not_divide(cli):
+    """Report 202. One micro-batch on each of the 23 replicas would drop 9 of the 32 samples."""
+    model = "--layers 40 --hidden 5120 --heads 40 --seq 4096"
+    error = refusal(cli(f"workload train {model} --gpus 1472 --tp 8 --pp 8 --global-batch 32"))
+    assert "32 is not a multiple of DP x micro-batch = 23 x 1" in error
+    assert "23 or 46" in error
+    assert list(Path().iterdir()) == []
+
+
 class TestMalformedWorkload:
     """Reports 31, 44 and 91."""
 
