@@ -14,8 +14,9 @@ if TYPE_CHECKING:
     from simflow.engine.train import train, training_workload
     from simflow.errors import InputError
     from simflow.measure.calibrate import calibrate
+    from simflow.measure.calibrate_step import calibrate_step
     from simflow.measure.compare import compare
-    from simflow.results.calibration import Calibration
+    from simflow.results.calibration import Calibration, StepCalibration
     from simflow.results.collectives import BenchResult, RunResult
     from simflow.results.comparison import Comparison
     from simflow.results.flows import FlowsResult
@@ -41,11 +42,13 @@ __all__ = [
     "InputError",
     "RunResult",
     "Settings",
+    "StepCalibration",
     "TrainResult",
     "Workload",
     "bench",
     "build_fabric",
     "calibrate",
+    "calibrate_step",
     "collective_workload",
     "compare",
     "read_topology",
@@ -69,8 +72,9 @@ _NAMES_IN = {
     "engine.train": ("train", "training_workload"),
     "errors": ("InputError",),
     "measure.calibrate": ("calibrate",),
+    "measure.calibrate_step": ("calibrate_step",),
     "measure.compare": ("compare",),
-    "results.calibration": ("Calibration",),
+    "results.calibration": ("Calibration", "StepCalibration"),
     "results.collectives": ("BenchResult", "RunResult"),
     "results.comparison": ("Comparison",),
     "results.flows": ("FlowsResult",),

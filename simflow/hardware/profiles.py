@@ -137,6 +137,13 @@ def is_simai(name_or_path: StrPath | None) -> bool:
     return folded(str(name_or_path)) == SIMAI_PROFILE
 
 
+def check_can_calibrate(start: StrPath, output: StrPath) -> None:
+    if Path(output).suffix.lower() != ".toml":
+        raise InputError("a profile's name must end in .toml", "Rename it", output)
+    if is_simai(start):
+        raise InputError("the simai profile has no constant to fit", "Leave out --profile")
+
+
 def load_profile(name_or_path: StrPath) -> Profile:
     """The built-in profile, or a TOML file's changes to it."""
     if folded(str(name_or_path)) == DEFAULT_PROFILE:

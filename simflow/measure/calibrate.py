@@ -11,7 +11,7 @@ from simflow.errors import InputError
 from simflow.files import StrPath, atomic_write, check_outputs
 from simflow.hardware.accuracy import BAND_NAMES, band_of
 from simflow.hardware.profile_text import profile_text
-from simflow.hardware.profiles import Profile, changes_from_built_in, is_simai
+from simflow.hardware.profiles import Profile, changes_from_built_in, check_can_calibrate
 from simflow.measure.curve import Curve
 from simflow.measure.diagnosis.verdict import Judgement, reaches_plateau
 from simflow.measure.fitting import Floats
@@ -43,10 +43,7 @@ def calibrate(
 
     The other arguments are those of `compare`. The fit starts from the profile in `settings`.
     """
-    if Path(output).suffix.lower() != ".toml":
-        raise InputError("a profile's name must end in .toml", "Rename it", output)
-    if settings and is_simai(settings.profile):
-        raise InputError("the simai profile has no constant to fit", "Leave out --profile")
+    check_can_calibrate((settings or Settings()).profile, output)
     runs = judged_runs(logs, fabric, settings, collective, gpus, options, on_progress)
     measurements = [run.measurement for run in runs]
     check_outputs([output], {each.path for each in measurements})

@@ -1,8 +1,8 @@
 """A calibration as text for people."""
 
 from simflow.report.table import printable, table
-from simflow.results.calibration import Calibration
-from simflow.units import counted
+from simflow.results.calibration import Calibration, StepCalibration
+from simflow.units import counted, format_seconds
 
 
 def calibration_text(result: Calibration) -> list[str]:
@@ -28,4 +28,17 @@ def calibration_text(result: Calibration) -> list[str]:
         "",
         f"Median error {result.error_before:.1%} before, and {result.error_after:.1%} after on "
         "sizes left out of the fit.",
+    ]
+
+
+def step_calibration_text(result: StepCalibration) -> list[str]:
+    constants = ((each.key, f"{each.before:g}", f"{each.after:g}") for each in result.constants)
+    return [
+        f"{printable(result.path)}: fitted to a step of {format_seconds(result.measured_s)}",
+        "",
+        *table(("constant", ">before", ">after"), constants),
+        "",
+        f"The prediction was {format_seconds(result.predicted_s)}, off by "
+        f"{result.error_before:.1%}, and is now off by {result.error_after:.1%}.",
+        "That is on the very step that was fitted; expect more on other jobs.",
     ]

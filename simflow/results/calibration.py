@@ -1,5 +1,7 @@
 """The result of `calibrate`."""
 
+from typing import Any
+
 from simflow.results.base import Result
 
 
@@ -28,4 +30,18 @@ class Calibration(Result):
     """The same, with each size predicted by a fit that left it out."""
     bands: list[BandError]
     constants: list[SiteConstant]
+    warnings: list[str]
+
+
+class StepCalibration(Result):
+    path: str
+    measured_s: float
+    predicted_s: float
+    """With the profile that the fit started from."""
+    error_before: float
+    error_after: float
+    """On the very step that was fitted, so it says nothing of other jobs."""
+    constants: list[SiteConstant]
+    job: dict[str, Any]
+    """Every job option, as given, read from the log or assumed."""
     warnings: list[str]
