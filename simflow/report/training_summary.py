@@ -98,7 +98,9 @@ def memory_advice(result: TrainResult) -> list[str]:
 
 def _for_less_state(result: TrainResult) -> Iterator[str]:
     job = result.job
-    if job["dp"] * job["cp"] > 1 and job["zero"] < 3:
+    if job["dp"] * job["cp"] == 1:
+        yield "more GPUs with --zero 1"
+    elif job["zero"] < 3:
         yield "--zero 3" if job["zero"] else "--zero 1"
     if job["ep"] < job["experts"]:
         yield "a larger --ep"

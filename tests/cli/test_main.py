@@ -10,7 +10,7 @@ import pytest
 from simflow.names import Collective
 from tests.conftest import ROOT
 
-COMMANDS = ["topo", "workload", "run", "bench", "compare", "calibrate", "flows"]
+COMMANDS = ["topo", "workload", "run", "bench", "compare", "calibrate", "flows", "train"]
 MEASURED = "{root}/measurements/h100_4x8_allreduce.csv"
 
 

@@ -6,7 +6,10 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
+import simflow
 from simflow.report.html.page import write_html
+from simflow.report.html.timeline import pipeline_timeline
+from simflow.results.activity import Activity, Pass
 from simflow.results.collectives import TierLoad
 from simflow.results.comparison import Cause, SuspectHost
 from tests.report.results import (
@@ -223,3 +226,31 @@ def test_one_of_200_runs_is_drawn_when_opened_and_its_markup_stays_text(show):
     assert MARKUP.replace(" ", "") in texts(load, ".annotation")[0].replace(" ", "")
     assert hover_lines(load) == [f"1 KiB, {MARKUP} ll", f"{MARKUP}: 50.0%"]
     assert texts(page, "img, a:not([href^='#'])") == []
+
+
+def test_a_training_step_shows_its_time_passes_and_memory_on_a_phone(show):
+    job = {"model": "llama3-8b", "seq": 4096, "gpus": 8, "pp": 4, "schedule": "zb-2p"}
+    result = simflow.train(**job, global_batch=16).model_copy(update={"warnings": [MARKUP]})
+    page = show(result, width=420)
+    pipeline = drawn(page, 1)
+    passes = traces(pipeline)
+    assert {len(bars["x"]) for bars in passes.values()} == {4 * 8}
+    ends = [
+        sum(bar) for bars in passes.values() for bar in zip(bars["base"], bars["x"], strict=True)
+    ]
+    assert max(ends) <= 1.00001 * pipeline.evaluate("plot => plot.layout.xaxis.range[1]")
+    memory = traces(drawn(page, 2))
+    stacked = zip(*(bars["y"] for bars in memory.values() if bars["type"] == "bar"), strict=True)
+    assert [*map(sum, stacked)] == close_to(result.memory_per_stage_gb)
+    assert memory["capacity"]["y"] == close_to([result.gpu_memory_gb] * 2)
+    assert len(texts(page, ".options dd")) == len(result.job)
+    assert texts(page, ".warnings li") == [MARKUP]
+    assert page.evaluate("document.documentElement.scrollWidth") <= 420
+
+
+def test_a_timeline_of_too_many_passes_keeps_its_ends_and_says_so():
+    passes = [Pass(0, "forward", number, number, 1) for number in range(25_000)]
+    figure = pipeline_timeline(Activity(lambda: iter(passes), lambda: iter(()), 0), 25_000)
+    starts_ms = figure["data"][0]["base"]
+    assert (len(starts_ms), starts_ms[0], starts_ms[-1]) == (20_000, 0, 24.999)
+    assert "only the first and last" in figure["remark"]

@@ -11,6 +11,8 @@ from simflow.units import format_size
 
 _QUEUED = "queued"
 _MOST_PASSES = 20_000  # Beyond these a browser is slow, so only some stages are drawn.
+_MOST_STAGES = 64
+_MOST_IN_A_ROW = 300  # Narrower bars would hide each other, so each kind then gets its own row.
 
 
 def timeline(result: RunResult) -> Json:
@@ -30,13 +32,22 @@ def timeline(result: RunResult) -> Json:
 
 
 def pipeline_timeline(activity: Activity, total_us: float) -> Json:
-    unit_us, passes = time_unit(total_us)[1], list(activity.passes())
-    stages = sorted({each.stage for each in passes})
-    shown = stages[:: 1 + len(passes) // _MOST_PASSES]
+    """It runs past `total_us` where steps interlock. Its `remark` says what is left out."""
+    by_stage: dict[int, list[Pass]] = {}
+    for each in activity.passes():
+        by_stage.setdefault(each.stage, []).append(each)
+        total_us = max(total_us, each.start_us + each.time_us)
+    unit_us, count = time_unit(total_us)[1], sum(map(len, by_stage.values()))
+    shown = sorted(by_stage)[:: 1 + max(count // _MOST_PASSES, (len(by_stage) - 1) // _MOST_STAGES)]
+    remark = "Only some stages are drawn." * (len(shown) < len(by_stage))
     by_kind: dict[str, list[Pass]] = {}
-    for each in passes:
-        if each.stage in shown:
+    for passes in (by_stage[stage] for stage in shown):
+        if len(passes) > _MOST_PASSES:
+            del passes[_MOST_PASSES // 2 : -_MOST_PASSES // 2]
+            remark = "There are too many passes, so only the first and last are drawn."
+        for each in passes:
             by_kind.setdefault(each.kind, []).append(each)
+    rows = len(by_kind) if count > _MOST_IN_A_ROW * len(by_stage) else 1
     bars = [
         {
             "type": "bar",
@@ -50,12 +61,14 @@ def pipeline_timeline(activity: Activity, total_us: float) -> Json:
                 f"{time_text(each.start_us)}<br>takes {time_text(each.time_us)}"
                 for each in alike
             ],
-            "width": 0.7,
-            "marker": _marker(colour),
+            "width": 0.7 / rows,
+            "offset": 0.7 * (index % rows / rows - 0.5),
+            "marker": _marker(PALETTE[index]),
         }
-        for (kind, alike), colour in zip(by_kind.items(), PALETTE, strict=False)
+        for index, (kind, alike) in enumerate(by_kind.items())
     ]
-    return _figure(bars, [f"stage {stage}" for stage in shown], total_us, lane_px=26)
+    lanes = [f"stage {stage}" for stage in shown]
+    return _figure(bars, lanes, total_us, lane_px=26) | {"remark": remark}
 
 
 def _marker(colour: str) -> Json:

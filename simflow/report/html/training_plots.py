@@ -57,10 +57,14 @@ def memory_plot(result: TrainResult) -> Json:
     spare = max(4 - len(stages), 0) / 2  # Keeps a lone bar from filling the plot.
     ends = [-0.5 - spare, len(stages) - 0.5 + spare]
     lines = [
-        _level("the GPU's memory", result.gpu_memory_gb, ends, "solid"),
-        _level("needed, with headroom", result.needed_memory_gb, ends, "dash"),
+        _level("capacity", result.gpu_memory_gb, ends, "solid"),
+        _level("needed", result.needed_memory_gb, ends, "dash"),
     ]
-    x_axis: Json = {"title": {"text": "pipeline stage", "standoff": 8}, "range": ends}
+    x_axis: Json = {
+        "title": {"text": "pipeline stage", "standoff": 8},
+        "range": ends,
+        "showgrid": False,
+    }
     if len(stages) <= _MOST_LABELLED_STAGES:
         x_axis["tickvals"] = list(range(len(stages)))
     y_axis = {
@@ -68,6 +72,9 @@ def memory_plot(result: TrainResult) -> Json:
         "range": [0, 1.06 * max(result.gpu_memory_gb, result.needed_memory_gb)],
     }
     layout = {"xaxis": x_axis, "yaxis": y_axis, "barmode": "stack", "height": 400}
+    # On top, since on a phone it takes several lines, which would cover the axis's title.
+    layout["legend"] = {"orientation": "h", "traceorder": "normal", "y": 1.02, "yanchor": "bottom"}
+    layout["margin"] = {"l": 72, "r": 16, "t": 32, "b": 48}
     return {"data": [*bars, *lines], "layout": layout}
 
 
