@@ -15,8 +15,8 @@ _STACK_OF_FRAMEWORK = {
     "Megatron-Core": "tuned",
     "Megatron-Bridge": "tuned",
 }
-# torchtitan's H100s have slower memory, and a power cap that is not modelled.
-_H100_HBM2E = 'like = "H100"\nmemory_gib = 95\nmemory_tbs = 2.4\n'
+# torchtitan's H100s have slower memory, and 500 W for 700. Speed goes with power's cube root.
+_H100_HBM2E = 'like = "H100"\nmemory_gib = 95\nmemory_tbs = 2.4\nbest_gemm_share = 0.718\n'
 _FOLDER = tempfile.TemporaryDirectory()
 
 
@@ -33,6 +33,11 @@ class Run(NamedTuple):
         return float(self.row["step_time_s"]) if self.row["step_time_s"] else None
 
     @property
+    def is_fitted(self) -> bool:
+        """Runs that their source calls bound by its own software are scored, but not fitted."""
+        return self.step_time_s is not None and "2021 DeepSpeed" not in self.row["note"]
+
+    @property
     def is_plain(self) -> bool:
         """Dense, in bf16 or fp16."""
         return self.row["precision"] != "fp8" and self.row["experts"] == "0"
@@ -45,7 +50,7 @@ def read_runs(folder: Path) -> list[Run]:
 
 
 def options_of(row: dict[str, str]) -> dict[str, Any]:
-    """From the columns. Of the notes, only the stack and Seq1F1B's split are read."""
+    """From the columns. Of the notes, only eager mode, a fused norm and the split are read."""
     options: dict[str, Any] = {name: int(row[name]) for name in f"{_COUNTS} {_LAYOUT}".split()}
     options |= {name: row[name] == "true" for name in _SWITCHES if row[name]}
     options |= {name: row[name] for name in ("recompute", "attention", "precision")}
@@ -56,6 +61,7 @@ def options_of(row: dict[str, str]) -> dict[str, Any]:
         "schedule": None if row["schedule"] == "none" else row["schedule"].split("-inter")[0],
         "split_strategy": "uniform_comp" if "uniform_comp" in row["note"] else None,
         "stack": "eager" if "Eager" in row["note"] else next(stacks, "fused"),
+        "fused_norm": True if " fused RMSNorm" in row["note"] else None,
         "gpu_type": _gpu_type(row["gpu"]),
     }
     if row["nics_per_node"] and int(row["gpus_per_node"]) <= 8:

@@ -19,6 +19,7 @@ from simflow.engine.settings import (
     simai_profile_of,
     tuning_of,
 )
+from simflow.engine.sharing import Sharing
 from simflow.engine.transfer import PipelinedTransfer, Transfer
 from simflow.hardware.profiles import DEFAULT_PROFILE, Profile, changes_from_built_in, load_profile
 from simflow.names import Collective, Group, NicKind
@@ -66,6 +67,7 @@ class Cluster:
             queue_pairs=self.tuning.queue_pairs,
             on_progress=lambda done: on_progress("Routing", done),
         )
+        self.sharing = Sharing(self.router.links.bytes_per_us)
         self._libraries: dict[Hashable, Library] = {}
         self._solved: WeakKeyDictionary[Library, _Solved] = WeakKeyDictionary()
 
@@ -85,6 +87,7 @@ class Cluster:
         self._libraries[key] = library
         if len(self._libraries) > _MOST_LIBRARIES:
             del self._libraries[next(iter(self._libraries))]
+            self.sharing.forget()
         return library
 
     def libraries(self, layout: ParallelLayout, graph: OpGraph) -> dict[Group, Library]:

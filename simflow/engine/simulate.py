@@ -53,8 +53,7 @@ class Simulation:
             )
             cluster.on_progress("Timing collectives", len(self.transfers) / len(self._schedules))
         run = run_as_steps if in_steps else run_as_streams
-        capacity = cluster.router.links.bytes_per_us
-        self.timeline = run(graph, self._sends(), capacity, cluster.on_progress)
+        self.timeline = run(graph, self._sends(), cluster.sharing, cluster.on_progress)
         self.total_us = float(self.timeline.end_us.max())
         self._pairs = cache(_pairs_of_part)
 

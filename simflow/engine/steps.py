@@ -4,13 +4,13 @@ import numpy as np
 
 from simflow.engine.messages import MessageGraph
 from simflow.engine.settings import OnProgress
+from simflow.engine.sharing import Sharing
 from simflow.engine.streams import Sends, Timeline, run_as_streams
 from simflow.engine.transfer import Transfer
 from simflow.errors import InputError
 from simflow.routing.routes import joined
 from simflow.workload.graph import NONE, OpGraph
 from simflow_native import events
-from simflow_native.jit import Floats
 from simflow_native.maxmin import Streams
 
 MAX_MESSAGES = 40_000_000
@@ -25,13 +25,13 @@ def check_message_count(count: int) -> None:
 
 
 def run_as_steps(
-    graph: OpGraph, sends: Sends, capacity: Floats, on_progress: OnProgress
+    graph: OpGraph, sends: Sends, sharing: Sharing, on_progress: OnProgress
 ) -> Timeline:
     messages, tail_us = MessageGraph(), graph.ops.tail_us
     launches, ends = messages.add(0, 0.0, sends.lead_us(graph)), messages.add(0, 0.0, tail_us)
     messages.order(launches, ends)
     # Messages have a fixed order, so queues that take the newest first keep that of streams.
-    queued = run_as_streams(graph, sends, capacity, on_progress) if graph.newest_first else None
+    queued = run_as_streams(graph, sends, sharing, on_progress) if graph.newest_first else None
     before, after = graph.edges(queued.start_us if queued else None)
     messages.order(ends[before], launches[after])
     streams = [Streams(np.zeros(1, np.int64), np.empty(0, np.int32), *np.empty((3, 0)))]
@@ -45,7 +45,7 @@ def run_as_steps(
         last = transfer.spell_out(messages, hops, first_stream[transfer], launches[op])
         messages.order(last, ends[op])
     outcome = events.simulate(
-        capacity,
+        sharing.capacity,
         joined(streams),
         messages.messages(),
         on_progress=lambda done: on_progress("Simulating", done),

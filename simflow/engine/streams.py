@@ -1,21 +1,18 @@
 """Runs an op graph with each collective as streams."""
 
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from simflow.engine.settings import OnProgress, ignore_progress
-from simflow.engine.solving import finish_times
+from simflow.engine.sharing import Sharing
 from simflow.engine.transfer import Transfer
-from simflow.routing.routes import joined
 from simflow.workload.graph import NONE, Lane, OpGraph
 from simflow_native import op_loop
 from simflow_native.distances import offsets
 from simflow_native.jit import Floats, Ints
-from simflow_native.maxmin import Streams
-from simflow_native.renumbering import renumbered
 
 _ROUNDING = 1e-12
 
@@ -51,21 +48,21 @@ class Sends(NamedTuple):
 
 
 def run_as_streams(
-    graph: OpGraph, sends: Sends, capacity: Floats, on_progress: OnProgress
+    graph: OpGraph, sends: Sends, sharing: Sharing, on_progress: OnProgress
 ) -> Timeline:
     """Between two events the set of running collectives is fixed, and each advances at the pace
     that it would keep beside the others. That pace is simulated once for each set."""
-    return _run(graph, sends.lead_us(graph), sends, capacity, on_progress)
+    return _run(graph, sends.lead_us(graph), sends, sharing, on_progress)
 
 
 def replayed(graph: OpGraph, time_us: Floats) -> Timeline:
     """If each op took this long."""
     nothing = Sends((), np.full(len(time_us), NONE, np.int32))
-    return _run(graph, time_us, nothing, np.empty(0), ignore_progress)
+    return _run(graph, time_us, nothing, Sharing(np.empty(0)), ignore_progress)
 
 
 def _run(
-    graph: OpGraph, lead_us: Floats, sends: Sends, capacity: Floats, on_progress: OnProgress
+    graph: OpGraph, lead_us: Floats, sends: Sends, sharing: Sharing, on_progress: OnProgress
 ) -> Timeline:
     before, after = graph.edges()
     successors = after[np.argsort(before, kind="stable")].astype(np.int32)
@@ -73,7 +70,7 @@ def _run(
     start_us, time_us = op_loop.run_ops(
         op_loop.Ops(lead_us, sends.of_op, tail_us, graph.stack, first_successor, successors),
         _footprints(sends.parts),
-        _Sharing(sends.parts, capacity).slowdown,
+        sharing.among(sends.parts),
         partial(on_progress, "Simulating"),
     )
     return Timeline(start_us, time_us, start_us + time_us + tail_us)
@@ -89,26 +86,3 @@ def _footprints(parts: Sequence[tuple[Transfer, int]]) -> op_loop.Transfers:
         np.cumsum([0, *map(len, links)]),
         np.concatenate([np.empty(0, np.int32), *links]),
     )
-
-
-class _Sharing:
-    def __init__(self, parts: Sequence[tuple[Transfer, int]], capacity: Floats) -> None:
-        self._parts, self._capacity = parts, capacity
-        self._streams = cache(self._paced_streams)
-
-    def _paced_streams(self, index: int) -> Streams:
-        transfer, part = self._parts[index]
-        return transfer.paced_streams(part)
-
-    def slowdown(self, own: int, others: tuple[int, ...]) -> float:
-        """How much longer one takes while the others keep running."""
-        streams = joined([self._streams(index) for index in (own, *others)])
-        used = renumbered(streams.link, streams.first_entry[[0, -1]], len(self._capacity))
-        capacity = self._capacity[used.original]
-        wanted = streams.load * streams.cap.repeat(np.diff(streams.first_entry))
-        if (np.bincount(used.link, wanted) <= (1 + _ROUNDING) * capacity).all():
-            return 1.0
-        (transfer, part), count = self._parts[own], len(self._streams(own).weight)
-        sizes = np.where(np.arange(len(streams.weight)) < count, transfer.hop_bytes, np.inf)
-        beside_us = finish_times(capacity, streams._replace(link=used.link), sizes)[:count].max()
-        return max(float(beside_us / transfer.alone_us[part]), 1.0)

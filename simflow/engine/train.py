@@ -1,6 +1,7 @@
 """Predicts a training step."""
 
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
 from simflow.engine.cluster import Cluster
@@ -13,7 +14,7 @@ from simflow.results.training import TrainResult
 from simflow.topology.fabric import Fabric
 from simflow.topology.generate import fabric_of
 from simflow.topology.options import Design, FabricOptions, design_of
-from simflow.training.constants import built_in_constants
+from simflow.training.constants import Constants, built_in_constants
 from simflow.training.job import Job, job_of
 from simflow.training.request import Request
 from simflow.training.simai_trace import workload_of
@@ -33,6 +34,7 @@ class Setting(NamedTuple):
     cluster: Cluster
     request: Request
     warnings: list[str]
+    constants: Constants
 
 
 def train(
@@ -51,8 +53,8 @@ def train(
 
 
 def predicted(setting: Setting) -> TrainResult:
-    step = TrainingStep(setting.cluster, setting.job, built_in_constants())
-    return result_of(step, built_in_constants(), setting.request.not_modelled, setting.warnings)
+    step = TrainingStep(setting.cluster, setting.job, setting.constants)
+    return result_of(step, setting.constants, setting.request.not_modelled, setting.warnings)
 
 
 def training_workload(
@@ -63,9 +65,7 @@ def training_workload(
 
 
 def workload_for(setting: Setting) -> Workload:
-    return workload_of(
-        chunks_on(setting.cluster, setting.job, built_in_constants()), setting.warnings
-    )
+    return workload_of(chunks_on(setting.cluster, setting.job, setting.constants), setting.warnings)
 
 
 def setting_of(
@@ -79,7 +79,9 @@ def setting_of(
     sources = {name: given.pop(name) for name in SOURCES if name in given}
     if fabric and hardware:
         raise InputError("both a fabric and options to build one were given", "Give only one")
-    request = request_of(given, **sources)
+    request = request_of(
+        given, gpu_type=fabric.gpu_type.name if fabric else hardware.get("gpu_type"), **sources
+    )
     gpus = request.gpus
     if gpus is None and fabric and "dp" not in request.options:
         gpus = fabric.gpus
@@ -91,6 +93,12 @@ def setting_of(
         if request.gpus_per_server:
             hardware.setdefault("gpus_per_server", request.gpus_per_server)
         design = design_of(gpus, cast(FabricOptions, hardware), fill_servers=True)
+        if "nvlink_domain" not in hardware and (used := _used_domain(design)):
+            notes.append(
+                f"The job takes {used} of each NVLink domain's {design.nvlink_domain} GPUs, so "
+                "that its groups lie inside one (--nvlink-domain)."
+            )
+            design = replace(design, nvlink_domain=used)
         if "gpu_type" not in hardware:
             notes.append(f"No --gpu-type was given, so these are {design.gpu_type.name}s.")
     elif gpus > fabric.gpus:
@@ -103,7 +111,20 @@ def setting_of(
         notes.append(f"These may change timing or memory and are not modelled: {listed}.")
     cluster = _cluster(fabric or design, settings)
     cluster.on_progress = on_progress
-    return Setting(job, cluster, request, [*request.warnings, *notes, *cluster.fabric.warnings])
+    return Setting(
+        job,
+        cluster,
+        request,
+        [*request.warnings, *notes, *cluster.fabric.warnings],
+        built_in_constants(),
+    )
+
+
+def _used_domain(design: Design) -> int | None:
+    """A job of 256 GPUs takes 64 in each rack of 72."""
+    size, server = design.nvlink_domain, design.gpus_per_server
+    used = server << (size // server).bit_length() - 1
+    return used if design.gpus > size and design.gpus % size and design.gpus % used == 0 else None
 
 
 def _cluster(hardware: Fabric | Design, settings: Settings) -> Cluster:

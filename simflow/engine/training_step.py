@@ -49,7 +49,7 @@ def chunks_on(cluster: Cluster, job: Job, constants: Constants) -> Chunks:
     gpu = cluster.fabric.gpu_type
     speed = cluster.profile.gpu[gpu.architecture].compute_efficiency
     gpus_per_domain = int(np.bincount(cluster.router.domain).max())
-    return Chunks(job, Roofline(gpu, job.kernels, constants, speed), gpus_per_domain)
+    return Chunks(job, Roofline(gpu, job, constants, speed), gpus_per_domain)
 
 
 class TrainingStep:
@@ -142,7 +142,9 @@ class TrainingStep:
         return int(np.bincount(self.graph.stage, in_front).argmax())
 
     def breakdown_us(self) -> dict[str, float]:
-        spent = breakdown_of(self.graph, self.simulation.timeline, self.busiest_stage)
+        spent = breakdown_of(
+            self.graph, self.simulation.timeline, self.busiest_stage, ends_together=True
+        )
         parts = dict.fromkeys(["compute", "bubble", *_CHARGED_TO.values()], 0.0)
         for group, time_us in spent.exposed_us.items():
             parts[_CHARGED_TO[group]] += time_us

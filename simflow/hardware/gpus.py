@@ -48,8 +48,8 @@ class GpuType(Record):
     bf16_tflops: float | None = Field(default=None, ge=1e-3, le=1e6)
     """The dense peak. Only training needs this and the next five."""
     fp8_tflops: float | None = Field(default=None, ge=1e-3, le=1e6)
-    best_gemm_tflops: float | None = Field(default=None, ge=1e-3, le=1e6)
-    """The fastest bf16 GEMM that has been measured."""
+    best_gemm_share: float = Field(default=0.8, ge=1e-3, le=1)
+    """Of that peak, in the fastest GEMM that was measured. NVIDIA's GPUs reach 0.73 to 0.87."""
     multiprocessors: int = Field(default=128, ge=1, le=1 << 16)
     memory_gib: float | None = Field(default=None, ge=1e-3, le=1e6)
     memory_tbs: float | None = Field(default=None, ge=1e-3, le=1e6)

@@ -5,7 +5,6 @@ from copy import copy
 from simflow.engine.train import Setting
 from simflow.engine.training_step import TrainingStep
 from simflow.errors import InputError
-from simflow.training.constants import built_in_constants
 from simflow.units import format_seconds
 
 LEAST_EFFICIENCY, MOST_EFFICIENCY = 0.1, 3.0
@@ -30,7 +29,7 @@ def fitted_efficiency(setting: Setting, step_time_s: float) -> float:
 
     def time_s(slowdown: float) -> float:
         cluster = with_efficiency(setting, 1 / slowdown).cluster
-        return TrainingStep(cluster, setting.job, built_in_constants()).time_us / 1e6
+        return TrainingStep(cluster, setting.job, setting.constants).time_us / 1e6
 
     # The step is nearly linear in 1 / efficiency, so secants find it in a few simulations.
     least, most = 1 / MOST_EFFICIENCY, 1 / LEAST_EFFICIENCY

@@ -37,6 +37,8 @@ class Blocks:
         else:
             needs, makes = kind is not PassKind.WEIGHT_GRADIENT, kind is not PassKind.INPUT_GRADIENT
             slots, around = slots[::-1], self.data.backward(key.chunk, key.is_outer, needs, makes)
+        if self._job.parallel.pp > 1:
+            yield self.data_rows([Compute(self._chunks.roofline.common.pass_us)], "host")
         for slot, (before, after) in zip(slots, around, strict=True):
             if (slot, kind, key.slice) not in self._layer_rows:
                 title = f"{slot.kind} {kind.title}"

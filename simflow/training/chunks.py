@@ -1,5 +1,6 @@
 """What each chunk of the pipeline holds, and which of its layers are recomputed."""
 
+from collections import Counter
 from enum import Enum, auto
 from itertools import accumulate
 from typing import NamedTuple
@@ -38,6 +39,10 @@ class Chunks:
             for length, end in zip(job.slices, accumulate(job.slices), strict=True)
         ]
         """Per slice."""
+        self._kinds_on = [
+            Counter(slot.kind for chunk in self.on_stage(stage) for slot in self.contents[chunk])
+            for stage in range(job.parallel.pp)
+        ]
         kinds = dict.fromkeys(slot.kind for content in self.contents for slot in content)
         self._layers = [
             {kind: layer_of(kind, make, gpus_per_domain) for kind in kinds} for make in self.makers
@@ -54,8 +59,8 @@ class Chunks:
 
     def weights(self, stage: int, group: Group) -> int:
         """On one rank."""
-        layers = (layer for chunk in self.on_stage(stage) for layer in self.layers(chunk))
-        return sum(sum(layer.weights[group]) for layer in layers)
+        counts = self._kinds_on[stage].items()
+        return sum(count * sum(self.layer(kind).weights[group]) for kind, count in counts)
 
     def activations(self, name: str, collective: Collective, group: Group, piece: int) -> Message:
         """What passes from one layer to the next, on one rank."""

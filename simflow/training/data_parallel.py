@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 from simflow.names import Collective, Group
@@ -37,6 +38,7 @@ class DataParallelSteps:
         data, self._groups = self._data, [g for g in COPY_GROUPS if chunks.job.layout.size(g) > 1]
         self._is_deepspeed = data.sharding is Sharding.DEEPSPEED
         self.gathers_layers = data.zero > (2 if self._is_deepspeed else 1)
+        self._buckets = cache(self._fill_buckets)
         self.reduces_every_pass = data.zero > 1
         self.overlaps_last_pass = bool(self._groups) and data.dp_overlap and data.zero < 2
         self._gathers_once = data.zero > 0 and not self.gathers_layers
@@ -108,7 +110,7 @@ class DataParallelSteps:
         buckets = (Bucket(group, self._chunks.weights(stage, group)) for group in self._groups)
         return [each for each in buckets if each.weights]
 
-    def _buckets(self, chunk: int) -> list[list[Bucket]]:
+    def _fill_buckets(self, chunk: int) -> list[list[Bucket]]:
         """Per layer: those that are full after its backward pass. Megatron makes one of each chunk
         but the first, as the others' leave while the pipeline drains."""
         layers = self._chunks.layers(chunk)
@@ -133,14 +135,33 @@ class DataParallelSteps:
         ]
         fetches = [[self._issued(self._gather(b)) for b in each] * gathers for each in whole]
         sent = [[self._issued(self._reduction(b)) for b in each] * reduces for each in whole]
+        copies = [self._copy(sum(bucket.weights for bucket in each)) for each in whole]
         if not self._data.dp_overlap:
-            return [*map(Around, fetches, sent)]
+            return [
+                Around([*fetch, *copy * gathers], [*copy * 2 * reduces, *reductions])
+                for fetch, copy, reductions in zip(fetches, copies, sent, strict=True)
+            ]
         around = []
         for index, ahead in enumerate([*fetches[1:], []]):
             pending = len(ahead) + (len(sent[index - 1]) if index else 0)
-            before = [*fetches[0] * (index == 0), *ahead, *[Join(pending)] * gathers]
-            around.append(Around(before, [*sent[index], *[Join()] * (index == len(layers) - 1)]))
+            before = [
+                *fetches[0] * (index == 0),
+                *ahead,
+                *[Join(pending), *copies[index]] * gathers,
+            ]
+            after = [
+                *copies[index] * 2 * reduces,
+                *sent[index],
+                *[Join()] * (index == len(layers) - 1),
+            ]
+            around.append(Around(before, after))
         return around
+
+    def _copy(self, weights: int) -> list[Step]:
+        """Out of a gathered buffer; or twice, into one for gradients and to scale it. Megatron's
+        own FSDP works in its buffers."""
+        copy = self._chunks.roofline.memory(2 * ELEMENT_BYTES * weights, 2)
+        return [copy] if weights and self._job.kernels.stack is not Stack.TUNED else []
 
     def _issued(self, sent: Message) -> Step:
         return Start(sent) if self._data.dp_overlap else sent

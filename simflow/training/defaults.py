@@ -45,6 +45,7 @@ def completed(given: Values, gpus: int | None) -> tuple[Values, ParallelLayout, 
         "fused_rope",
         "fused_ring_update",
         "grouped_gemm",
+        "parallel_loss",
     ):
         values.setdefault(name, not is_eager)
     _fill(values, fused_loss=is_tuned, fused_permute=is_tuned)
@@ -158,9 +159,7 @@ def _spread(layers: int, chunks: int) -> tuple[int, ...]:
 
 def _data_parallel(values: Values) -> None:
     _fill(values, sharding=Sharding.FSDP if values["zero"] > 1 else Sharding.MEGATRON)
-    keeps_fp32 = (
-        values["sharding"] is Sharding.MEGATRON and values["precision"] is not Precision.FP16
-    )
+    keeps_fp32 = values["sharding"] is Sharding.MEGATRON and values["precision"] is Precision.BF16
     is_deepspeed = values["sharding"] is Sharding.DEEPSPEED
     _fill(
         values,

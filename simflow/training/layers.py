@@ -8,13 +8,15 @@ from itertools import pairwise
 from simflow.names import Collective, Group
 from simflow.training.attention import attention
 from simflow.training.experts import experts
-from simflow.training.names import Positions
+from simflow.training.names import Positions, Stack
 from simflow.training.operators import ACTIVATION, Operators, Traffic
 from simflow.training.steps import ELEMENT_BYTES, Operator, Step, message
 
 _LOOKUP = Traffic(8, 12, 4, 6)
 # For each logit. Unfused, it is cast to fp32 and passed over five times.
 _LOSS = {True: Traffic(14, 10, 4, 2, 4), False: Traffic(38, 14, 12, 4, 4)}
+# Megatron turns the logits into their gradient in place. PyTorch makes two fp32 gradients.
+_LOSS_SCRATCH_BYTES = {True: 2, False: 8}
 _FLOAT_BYTES = 4
 
 
@@ -86,12 +88,21 @@ def _head(make: Operators) -> list[Operator]:
     head = make.column("head", job.padded_vocab, fp8=False)
     if not job.model.untied_embeddings and job.parallel.pp == 1:
         head = head._replace(weights=0)
-    logits = make.tokens * job.padded_vocab / make.tp
+    logits = make.tokens * job.padded_vocab / (make.tp if job.kernels.parallel_loss else 1)
     loss = make.elementwise("loss", logits, _LOSS[job.kernels.fused_loss])
-    size = (make.tokens, "tokens"), (_FLOAT_BYTES, "B")
-    sums = [message("loss", Collective.ALLREDUCE, Group.TP, *size)] * (3 - job.kernels.fused_loss)
-    forward = [*_mask(make) * (job.parallel.pp > 1), *loss.forward, *sums]
-    return [make.norm(), head, loss._replace(forward=forward, scratch_bytes=logits * ELEMENT_BYTES)]
+    forward = [*_mask(make) * (job.parallel.pp > 1), *loss.forward]
+    in_place = job.kernels.fused_loss or job.kernels.stack is not Stack.EAGER
+    scratch_bytes = logits * _LOSS_SCRATCH_BYTES[in_place]
+    if job.kernels.parallel_loss or make.tp == 1:
+        size = (make.tokens, "tokens"), (_FLOAT_BYTES, "B")
+        forward += [message("loss", Collective.ALLREDUCE, Group.TP, *size)] * (
+            3 - job.kernels.fused_loss
+        )
+    else:
+        whole = (make.tokens, "tokens"), (job.padded_vocab, "words"), (ELEMENT_BYTES, "B")
+        forward.insert(0, message("logits", Collective.ALLGATHER, Group.TP, *whole))
+        scratch_bytes += 3 * logits * ELEMENT_BYTES  # As received, as joined, and their gradient.
+    return [make.norm(), head, loss._replace(forward=forward, scratch_bytes=scratch_bytes)]
 
 
 def _mask(make: Operators) -> list[Step]:

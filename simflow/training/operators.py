@@ -41,8 +41,8 @@ _GELU, _SWIGLU, _UNFUSED_SWIGLU = (
     Traffic(6, 10, 1, 1, 4),
     Traffic(10, 26, 2, 4, 6),
 )
-# Transformer Engine casts and transposes in one kernel. Others first look for the largest value.
-_CAST_BYTES = {True: 4, False: 8}
+# Transformer Engine casts inside the kernel before. Others look for the largest value, then cast.
+_CAST_BYTES = {True: 2, False: 8}
 
 
 class Products(NamedTuple):
@@ -157,7 +157,8 @@ class Operators:
         outputs: int,
         count: int = 1,
     ) -> Operator:
-        stored_bytes = stored_tokens * inputs * ELEMENT_BYTES
+        keeps_fp8 = self.roofline.uses_fp8 and self.job.kernels.stack is Stack.TUNED
+        stored_bytes = stored_tokens * inputs * (1 if keeps_fp8 else ELEMENT_BYTES)
         gradient_bytes = max(stored_tokens, self.tokens) * outputs * ELEMENT_BYTES
         return Operator(
             name,

@@ -140,6 +140,7 @@ class Kernels:
     fused_activation: bool = _option("One kernel for the MLP's activation (on unless eager).")
     fused_rope: bool = _option("One kernel for rotary positions (on unless eager).")
     fused_loss: bool = _option("One kernel for the cross-entropy (on if tuned).")
+    parallel_loss: bool = _option("Keep the logits split over TP (on unless eager).")
     fused_permute: bool = _option("One kernel to shuffle tokens to experts (on if tuned).")
     fused_ring_update: bool = _option("One kernel to merge a CP ring's steps (on unless eager).")
     grouped_gemm: bool = _option("One launch for all local experts (on unless eager).")

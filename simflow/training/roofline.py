@@ -1,20 +1,22 @@
 """How long a kernel takes: a roofline whose efficiency depends on the kernel's shape."""
 
+from math import log, sqrt
+
 from simflow.errors import InputError
 from simflow.hardware.gpus import GpuType
 from simflow.training.constants import Constants
+from simflow.training.job import Job
 from simflow.training.names import Precision, Stack
-from simflow.training.options import Kernels
 from simflow.training.steps import ELEMENT_BYTES, Compute
 
-_USUAL_BEST_GEMM = 0.8  # Of the peak, where none was measured. NVIDIA's reach 0.73 to 0.87.
 _GEMM_TILE_AREA = 128 * 256
 _GEMM_GRAIN, _HEAD_GRAIN, _QUERY_BLOCK = 64, 32, 128
 
 
 class Roofline:
-    def __init__(self, gpu: GpuType, kernels: Kernels, constants: Constants, speed: float) -> None:
+    def __init__(self, gpu: GpuType, job: Job, constants: Constants, speed: float) -> None:
         """`speed` is the site's compute efficiency."""
+        kernels = job.kernels
         if gpu.bf16_tflops is None or gpu.memory_tbs is None or gpu.memory_gib is None:
             raise InputError(
                 f"the GPU type {gpu.name} has no bf16_tflops, memory_tbs or memory_gib",
@@ -23,19 +25,19 @@ class Roofline:
         self.uses_fp8 = kernels.precision is Precision.FP8
         if self.uses_fp8 and gpu.fp8_tflops is None:
             raise InputError(f"the {gpu.name} has no fp8", "Use --precision bf16")
-        self.common, self._speed = constants.common, speed
+        self.common = constants.common
+        # About the greatest of that many normal deviates.
+        self._speed = speed / (1 + self.common.speed_spread * sqrt(2 * log(job.layout.gpus)))
         self._multiprocessors = gpu.multiprocessors
         own, stack = constants.architecture[gpu.architecture], constants.stack[kernels.stack]
-        best_flops_per_us = 1e6 * (gpu.best_gemm_tflops or _USUAL_BEST_GEMM * gpu.bf16_tflops)
-        self._gemm_flops_per_us = best_flops_per_us * self.common.gemm_efficiency * own.gemm_factor
+        best_flops_per_us = 1e6 * gpu.bf16_tflops * gpu.best_gemm_share
+        self._gemm_flops_per_us = best_flops_per_us * own.gemm_efficiency * stack.gemm_factor
         self._fp8_gain = (gpu.fp8_tflops or 0) / gpu.bf16_tflops * self.common.fp8_efficiency
-        self._attention_flops_per_us = best_flops_per_us * (
-            own.tuned_attention_efficiency
-            if kernels.stack is Stack.TUNED
-            else own.attention_efficiency
-        )
+        is_tuned = kernels.stack is Stack.TUNED
+        attention = own.tuned_attention_efficiency if is_tuned else own.attention_efficiency
+        self._attention_flops_per_us = best_flops_per_us * attention * stack.attention_factor
         self._bytes_per_us, self._memory_efficiency = 1e6 * gpu.memory_tbs, stack.memory_efficiency
-        self.host_us = stack.host_us / speed
+        self.host_us, self.overlap_cost = stack.host_us / speed, stack.overlap_cost
 
     def memory(self, size_bytes: float, launches: float = 1) -> Compute:
         """Kernels that only move this much to and from memory."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from simflow.training.roofline import Roofline
 from simflow.training.steps import Compute, Join, Message, Start, Step
-from simflow.workload.graph import NONE, Lane, Ops, ops_table
+from simflow.workload.graph import NONE, Lane, Ops, ops_from
 from simflow.workload.groups import ParallelLayout
 from simflow.workload.trace import Communication
 from simflow_native.jit import Floats
@@ -49,15 +49,15 @@ class Tape:
             launches += _LAUNCHES_PER_MESSAGE
             if isinstance(step, Start):
                 rows.append(self._row(sent, lane, skew_us))
-                unwritten_us, has_started = (
-                    common.overlap_cost * self._alone_us(sent.communication),
-                    True,
-                )
+                unwritten_us = self._roofline.overlap_cost * self._alone_us(sent.communication)
+                has_started = True
             else:
                 rows.append(self._row(sent, Lane.FOREGROUND, skew_us))
                 busy_us += skew_us and skew_us + self._alone_us(sent.communication)
         if lane is Lane.OVERLAPPED:
-            unwritten_us = max(unwritten_us, launches * self._roofline.host_us - busy_us)
+            # Kernels differ in length, so gaps open before the host is slower on average.
+            host_us, gpu_us = launches * self._roofline.host_us, busy_us + unwritten_us
+            unwritten_us += (host_us**3 + gpu_us**3) ** (1 / 3) - gpu_us if host_us else 0.0
         rows += [(Lane.FOREGROUND, unwritten_us, NONE, 0, label, 0, 0)] * (unwritten_us > 0)
         return np.array(rows, np.float64).reshape(-1, _COLUMNS)
 
@@ -77,4 +77,4 @@ class Tape:
 
 
 def ops_of(parts: Iterable[Rows]) -> Ops:
-    return ops_table(*np.concatenate([np.empty((0, _COLUMNS)), *parts]).T)
+    return ops_from(np.concatenate([np.empty((0, _COLUMNS)), *parts]).T)

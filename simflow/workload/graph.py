@@ -1,6 +1,6 @@
 """The op graph that the engine runs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cached_property
@@ -17,7 +17,7 @@ from simflow_native.jit import Flags, Floats, Ints, Longs
 MAX_OPS = 10_000_000
 NONE = -1
 """In place of an op, a communication or a label."""
-_ACROSS_REPLICAS = (Group.DP, Group.DP_EP, Group.EMBEDDING)
+ACROSS_REPLICAS = (Group.DP, Group.DP_EP, Group.EMBEDDING)
 
 
 class Lane(IntEnum):
@@ -60,10 +60,15 @@ def ops_table(
     pending: ArrayLike = 0,
 ) -> Ops:
     """From arrays that broadcast against each other."""
-    columns = np.broadcast_arrays(lane, compute_us, communication, tail_us, label, joins, pending)
+    return ops_from(
+        np.broadcast_arrays(lane, compute_us, communication, tail_us, label, joins, pending)
+    )
+
+
+def ops_from(columns: Iterable[np.ndarray]) -> Ops:
     types = (np.int32, np.float64, np.int32, np.float64, np.int32, np.int32, np.int32)
     return Ops._make(
-        column.astype(kind).ravel() for column, kind in zip(columns, types, strict=True)
+        [column.astype(kind).ravel() for column, kind in zip(columns, types, strict=True)]
     )
 
 
@@ -81,7 +86,7 @@ def check_op_count(count: int) -> None:
 
 def parts_of(group: Group, stages: int, copies: int = 1) -> int:
     """Into how many equal runs, which start apart, a graph splits the groups of a kind."""
-    if group in _ACROSS_REPLICAS:
+    if group in ACROSS_REPLICAS:
         return 1 if group is Group.EMBEDDING else stages // copies
     return stages * (2 if group is Group.PP else 1)
 
@@ -122,7 +127,7 @@ class OpGraph:
     @property
     def spans_copies(self) -> Flags:
         """Per op: whether its groups join the replicas of a stage."""
-        spanning = [each.group in _ACROSS_REPLICAS for each in self.communications]
+        spanning = [each.group in ACROSS_REPLICAS for each in self.communications]
         result: Flags = np.array([*spanning, False])[self.ops.communication]
         return result
 

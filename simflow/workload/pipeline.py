@@ -10,6 +10,8 @@ from simflow.workload.graph import Lane, OpGraph, Ops, check_op_count, joined_op
 from simflow.workload.trace import Communication
 from simflow_native.jit import Longs
 
+_MARK = ops_table()
+
 
 class Passes(NamedTuple):
     """What the stages do, stage by stage and in order: each pass runs one block of ops."""
@@ -37,7 +39,7 @@ def program_of(
     """A block's last op is its send. A pass that nothing receives from leaves that out. With
     `sends_block`, a stage's next pass waits for it."""
     lengths = np.array([1 + len(block.lane) for block in blocks])
-    table = joined_ops([part for block in blocks for part in (ops_table(), block)])
+    table = joined_ops([part for block in blocks for part in (_MARK, block)])
     ends = np.cumsum(lengths)
     has_send = table.lane[ends - 1] >= Lane.SEND_FORWARD
     receivers = np.flatnonzero(passes.receives_from >= 0)

@@ -3,6 +3,7 @@ import pytest
 from simflow.errors import InputError
 from simflow.names import Group
 from simflow.workload.groups import ParallelLayout
+from simflow.workload.trace import ROW_GROUPS
 
 TP, EP, DP, PP = 2, 3, 6, 2
 
@@ -18,7 +19,7 @@ def simai_group(group, rank):
     return tuple(stage_start + member for member in ranks[group])
 
 
-@pytest.mark.parametrize("group", Group)
+@pytest.mark.parametrize("group", ROW_GROUPS)
 def test_groups_are_simais_within_each_stage(group):
     gpus = TP * DP * PP
     members = ParallelLayout(gpus, TP, EP, PP).members(group)

@@ -1,0 +1,107 @@
+"""Fits the constants of training kernels to measured step times.
+
+The fit is of log times to log constants. Each source counts equally, and may be faster or slower as
+a whole, so that its own runs shape the constants more than its level does.
+"""
+
+import textwrap
+import tomllib
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.optimize import least_squares
+from training_runs import Run
+
+from simflow.engine.train import setting_of
+from simflow.engine.training_step import TrainingStep
+from simflow.hardware.profiles import flattened
+from simflow.training.constants import Constants
+
+Values = dict[str, float]
+
+START: Values = dict(
+    flattened(tomllib.loads(Path(__file__).with_name("starting_kernels.toml").read_text()))
+)
+# The fused stack is the yardstick of the others, and eager calls the same GEMMs. Tuned attention has
+# constants of its own.
+_HELD = ("memory.", "fused.gemm", "eager.gemm", "fused.attention", "tuned.attention")
+KEYS = [key for key in START if not key.removeprefix("stack.").startswith(_HELD)]
+_STEP = 0.05
+_RUN_NOISE, _RUNS_PER_SOURCE, _SOURCE_SPREAD = 0.03, 12, 0.03
+
+
+def constants_of(values: Mapping[str, float]) -> Constants:
+    tables: dict[str, Any] = {}
+    for key, value in values.items():
+        *path, name = key.split(".")
+        table = tables
+        for part in path:
+            table = table.setdefault(part, {})
+        table[name] = value
+    return Constants(**tables)
+
+
+class Slope(NamedTuple):
+    """A run's log error at some constants, and how it changes with the log of each."""
+
+    error: float
+    gradient: np.ndarray
+
+
+def slope_of(values: Values, run: Run) -> Slope:
+    job, cluster, *_ = setting_of(None, None, run.options)
+    own = ("common", cluster.fabric.gpu_type.architecture, job.kernels.stack)
+
+    def log_time(changes: Values) -> float:
+        return np.log(TrainingStep(cluster, job, constants_of(values | changes)).time_us / 1e6)
+
+    here = log_time({})
+    gradient = [
+        (log_time({key: values[key] * np.exp(_STEP)}) - here) / _STEP
+        if key.split(".")[-2] in own
+        else 0.0
+        for key in KEYS
+    ]
+    return Slope(here - np.log(run.step_time_s), np.array(gradient))
+
+
+def improved(values: Values, runs: Sequence[Run], slopes: Sequence[Slope]) -> Values:
+    """The best constants, if the slopes at `values` held throughout."""
+    error, gradient = (np.array(column) for column in zip(*slopes, strict=True))
+    groups = [(run.source, run.is_plain) for run in runs]
+    count = Counter(groups)
+    weight = np.array([min(_RUNS_PER_SOURCE / count[each], 1.0) for each in groups])
+    sites = np.unique([f"{run.source} {run.row['gpu']}" for run in runs], return_inverse=True)[1]
+    from_start = np.log([values[key] / START[key] for key in KEYS])
+    spread = np.array([_spread(key) for key in KEYS])
+
+    def residuals(unknowns: np.ndarray) -> np.ndarray:
+        change, level = np.split(unknowns, [len(KEYS)])
+        missed = (error + gradient @ change + level[sites]) / _RUN_NOISE
+        # Some runs are slow for reasons of their own, so large misses count less than squares.
+        softened = np.sign(missed) * np.sqrt(2 * weight * np.log1p(missed**2 / 2))
+        return np.r_[softened, (from_start + change) / spread, level / _SOURCE_SPREAD]
+
+    change = least_squares(residuals, np.zeros(len(KEYS) + sites.max() + 1)).x
+    return values | {
+        key: values[key] * np.exp(each) for key, each in zip(KEYS, change, strict=False)
+    }
+
+
+def kernels_text(values: Values, heading: str) -> str:
+    lines, table = [f"# {line}" for line in textwrap.wrap(heading, 98)], ""
+    for key, value in values.items():
+        own, _, name = key.rpartition(".")
+        lines += ["", f"[{own}]"] * (own != table) + [f"{name} = {float(f'{value:.3g}'):g}"]
+        table = own
+    return "\n".join(lines) + "\n"
+
+
+def _spread(key: str) -> float:
+    """How far, in logs, a constant may be expected from its start."""
+    if "gemm_e" in key or "gemm_f" in key or "fp8" in key:
+        0.15
+    return 0.2 if key.endswith(("efficiency", "factor")) else 0.5

@@ -1,0 +1,156 @@
+"""How close `train` comes to published runs, on sources that the fit has not seen.
+
+    python benchmarks/training.py FOLDER [--refit] [--jobs N]
+
+FOLDER holds `measured.csv`. Each source is simulated with constants fitted without it. `--refit`
+also rewrites the built-in constants, fitted to all sources.
+"""
+
+import argparse
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Executor, ProcessPoolExecutor
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from statistics import mean
+from typing import NamedTuple
+
+from kernel_fit import KEYS, START, Values, constants_of, improved, kernels_text, slope_of
+from training_runs import Run, read_runs
+
+import simflow.training
+from simflow.engine.train import Setting, predicted, setting_of
+from simflow.measure.step_fit import fitted_efficiency, with_efficiency
+
+ROUNDS = 3
+CALIBRATIONS = 5
+"""So many runs of each source and GPU, evenly spaced, are each tried as the one to calibrate on."""
+
+
+class Outcome(NamedTuple):
+    run: Run
+    step_time_s: float
+    memory_gb: float
+    oom: bool
+    calibrated_s: list[float]
+
+    @property
+    def error(self) -> float:
+        return self.step_time_s / self.run.step_time_s - 1
+
+
+def fitted(runs: Sequence[Run], pool: Executor) -> tuple[Values, dict[str, Values]]:
+    """For all sources, and without each. The last round's slopes serve all of these fits."""
+    used, values = [run for run in runs if run.is_fitted], START
+    for _ in range(ROUNDS):
+        at, slopes = values, list(pool.map(partial(slope_of, values), used, chunksize=8))
+        values = improved(at, used, slopes)
+    without = {}
+    for source in dict.fromkeys(run.source for run in used):
+        others = [pair for pair in zip(used, slopes, strict=True) if pair[0].source != source]
+        without[source] = improved(at, *zip(*others, strict=True))
+    return values, without
+
+
+def outcomes_of(runs: Sequence[Run], values: Values) -> list[Outcome]:
+    """Of one source and GPU."""
+
+    def setting(run: Run) -> Setting:
+        return setting_of(None, None, run.options)._replace(constants=constants_of(values))
+
+    timed, efficiencies = [run for run in runs if run.step_time_s], {}
+    for index in {int((turn + 0.5) * len(timed) / CALIBRATIONS) for turn in range(CALIBRATIONS)}:
+        with suppress(simflow.InputError):
+            run = timed[index]
+            efficiencies[run.row["id"]] = fitted_efficiency(setting(run), run.step_time_s)
+    outcomes = []
+    for run in runs:
+        own = setting(run)
+        others = [each for name, each in efficiencies.items() if name != run.row["id"]]
+        calibrated = [predicted(with_efficiency(own, each)).step_time_s for each in others]
+        result = predicted(own)
+        outcomes.append(
+            Outcome(run, result.step_time_s, result.peak_memory_gb, result.oom, calibrated)
+        )
+    return outcomes
+
+
+def grouped(items: Iterable, key: Callable) -> dict:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
+
+
+def print_times(title: str, outcomes: Iterable[Outcome]) -> None:
+    print(f"\n| {title} | Runs | Error | Bias | Calibrated |\n|---|---|---|---|---|")
+    totals = []
+    for source, own in grouped(outcomes, lambda each: each.run.source).items():
+        after = mean(abs(s / each.run.step_time_s - 1) for each in own for s in each.calibrated_s)
+        totals.append((mean(abs(each.error) for each in own), after))
+        bias = mean(each.error for each in own)
+        print(f"| {source} | {len(own)} | {totals[-1][0]:.1%} | {bias:+.1%} | {after:.1%} |")
+    before, after = map(mean, zip(*totals, strict=True))
+    print(f"| **mean** | | **{before:.1%}** | | **{after:.1%}** |")
+
+
+def print_memory(outcomes: Iterable[Outcome]) -> None:
+    print(
+        "\n| Source | Runs (OOM) | Verdicts right | Memory logged as | Its error |\n|---|---|---|---|---|"
+    )
+    for source, own in grouped(outcomes, lambda each: each.run.source).items():
+        failed = [each.run.row["oom"] == "true" for each in own]
+        right = mean(each.oom == oom for each, oom in zip(own, failed, strict=True))
+        logged = [each for each in own if each.run.row["peak_memory_gb"]]
+        errors = [each.memory_gb / float(each.run.row["peak_memory_gb"]) - 1 for each in logged]
+        memory = (
+            f"{logged[0].run.row['memory_kind']} | {mean(map(abs, errors)):.1%}" if logged else "|"
+        )
+        print(f"| {source} | {len(own)} ({sum(failed)}) | {right:.1%} | {memory} |")
+
+
+def print_choices(outcomes: Iterable[Outcome]) -> None:
+    """Among the layouts that ran: how much slower than the best was the one predicted fastest."""
+    ran = (each for each in outcomes if each.run.source == "layouts")
+    sweeps = grouped(ran, lambda each: tuple(each.run.row[key] for key in ("model", "seq", "gpus")))
+    losses = [
+        min(own, key=lambda each: each.step_time_s).run.step_time_s
+        / min(each.run.step_time_s for each in own)
+        - 1
+        for own in sweeps.values()
+    ]
+    print(f"\nIn {len(losses)} sweeps of layouts, the one predicted fastest was measured", end=" ")
+    print(f"{mean(losses):.1%} slower than the best on average, and {max(losses):.1%} at worst.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--refit", action="store_true")
+    parser.add_argument("--jobs", type=int, default=2)
+    given = parser.parse_args()
+    runs = read_runs(given.folder)
+    sites = grouped(runs, lambda run: (run.source, run.row["gpu"]))
+    with ProcessPoolExecutor(given.jobs) as pool:
+        values, without = fitted(runs, pool)
+        by_site = pool.map(outcomes_of, sites.values(), [without[source] for source, _ in sites])
+        outcomes = [each for own in by_site for each in own]
+    timed = [each for each in outcomes if each.run.step_time_s]
+    print_times("Dense bf16 and fp16", (each for each in timed if each.run.is_plain))
+    print_times("FP8 and MoE", (each for each in timed if not each.run.is_plain))
+    print_memory(outcomes)
+    print_choices(timed)
+    if given.refit:
+        heading = (
+            f"The speed of training kernels: {len(KEYS)} constants, fitted to "
+            f"{sum(run.is_fitted for run in runs)} published runs from {len(without)} sources. "
+            "training/constants.py explains each. Written by `benchmarks/training.py --refit`; "
+            "docs/training-accuracy.md has the method."
+        )
+        path = Path(simflow.training.__file__).parent / "data" / "kernels.toml"
+        path.write_text(kernels_text(values, heading))
+
+
+if __name__ == "__main__":
+    main()
