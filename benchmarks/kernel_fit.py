@@ -25,8 +25,8 @@ Values = dict[str, float]
 START: Values = dict(
     flattened(tomllib.loads(Path(__file__).with_name("starting_kernels.toml").read_text()))
 )
-# The fused stack is the yardstick of the others, and eager calls the same GEMMs. Tuned attention has
-# constants of its own.
+# The fused stack is the yardstick of the others, and eager calls the same GEMMs. Tuned attention
+# has constants of its own.
 _HELD = ("memory.", "fused.gemm", "eager.gemm", "fused.attention", "tuned.attention")
 KEYS = [key for key in START if not key.removeprefix("stack.").startswith(_HELD)]
 _STEP = 0.05
@@ -102,6 +102,4 @@ def kernels_text(values: Values, heading: str) -> str:
 
 def _spread(key: str) -> float:
     """How far, in logs, a constant may be expected from its start."""
-    if "gemm_e" in key or "gemm_f" in key or "fp8" in key:
-        0.15
     return 0.2 if key.endswith(("efficiency", "factor")) else 0.5

@@ -20,7 +20,10 @@ if TYPE_CHECKING:
     from simflow.results.collectives import BenchResult, RunResult
     from simflow.results.comparison import Comparison
     from simflow.results.flows import FlowsResult
+    from simflow.results.study import PlanResult, SweepResult
     from simflow.results.training import TrainResult
+    from simflow.study.plan import plan
+    from simflow.study.sweep import sweep
     from simflow.topology.export import to_networkx
     from simflow.topology.fabric import Fabric
     from simflow.topology.generate import build_fabric
@@ -40,9 +43,11 @@ __all__ = [
     "FabricSummary",
     "FlowsResult",
     "InputError",
+    "PlanResult",
     "RunResult",
     "Settings",
     "StepCalibration",
+    "SweepResult",
     "TrainResult",
     "Workload",
     "bench",
@@ -51,11 +56,13 @@ __all__ = [
     "calibrate_step",
     "collective_workload",
     "compare",
+    "plan",
     "read_topology",
     "read_workload",
     "run",
     "run_flows",
     "summarize",
+    "sweep",
     "to_networkx",
     "train",
     "training_workload",
@@ -79,6 +86,9 @@ _NAMES_IN = {
     "results.comparison": ("Comparison",),
     "results.flows": ("FlowsResult",),
     "results.training": ("TrainResult",),
+    "results.study": ("PlanResult", "SweepResult"),
+    "study.plan": ("plan",),
+    "study.sweep": ("sweep",),
     "topology.export": ("to_networkx",),
     "topology.fabric": ("Fabric",),
     "topology.generate": ("build_fabric",),

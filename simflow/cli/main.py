@@ -12,7 +12,19 @@ from typing import Annotated
 import typer
 
 from simflow import __version__
-from simflow.cli import bench, calibrate, compare, flows, run, topo, train, workload, workload_train
+from simflow.cli import (
+    bench,
+    calibrate,
+    compare,
+    flows,
+    plan,
+    run,
+    sweep,
+    topo,
+    train,
+    workload,
+    workload_train,
+)
 from simflow.cli.help_page import SectionedCommand
 from simflow.cli.options import command
 from simflow.cli.output import discard_stdout, say
@@ -21,7 +33,19 @@ from simflow.cli.simai import topo as simai_topo
 from simflow.errors import InputError
 from simflow.names import folded
 
-_COMMANDS = (topo, workload, workload_train, run, bench, compare, calibrate, flows, train)
+_COMMANDS = (
+    topo,
+    workload,
+    workload_train,
+    run,
+    bench,
+    compare,
+    calibrate,
+    flows,
+    train,
+    sweep,
+    plan,
+)
 
 
 def _app(asked: str) -> typer.Typer:

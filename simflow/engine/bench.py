@@ -45,12 +45,20 @@ def bench(
     Sizes default to 8 B to 8 GiB, and are rounded down as nccl-tests rounds them.
     `record_traffic` keeps what the result's `flows` and `traffic_matrix` need.
     """
-    kind, gpus = Collective.parse(collective), fabric.gpus
+    kind = Collective.parse(collective)
     if sizes is None:
         sizes = size_ladder(*BENCH_SIZE_RANGE)
     if isinstance(sizes, str) or not 0 < len(sizes) <= MAX_LADDER_SIZES:
         raise InputError(f"sizes must be a list of 1 to {MAX_LADDER_SIZES:,} sizes")
-    cluster = Cluster(fabric, settings or Settings(), on_progress)
+    return bench_on(
+        Cluster(fabric, settings or Settings(), on_progress), kind, sizes, record_traffic
+    )
+
+
+def bench_on(
+    cluster: Cluster, kind: Collective, sizes: Sequence[int | str], record_traffic: bool = False
+) -> BenchResult:
+    fabric, gpus = cluster.fabric, cluster.fabric.gpus
     gpus_per_thread = cluster.tuning.gpus_per_thread
     if fabric.gpus_per_server % gpus_per_thread:
         raise InputError(
@@ -58,7 +66,7 @@ def bench(
             f"Make --gpus-per-thread a divisor of {fabric.gpus_per_server}",
         )
     members = split_ranks(gpus, cluster.settings.nccl, gpus_per_thread)
-    library = cluster.library(members)
+    library = cluster.kept_library("all GPUs", lambda: cluster.library(members))
     unit = _SHARE_ALIGNMENT_BYTES * members.shape[1] if kind.splits_buffer else BENCH_ELEMENT_BYTES
     rounded = [parse_size(size) // unit * unit for size in sizes]
     if reason := library.cannot_run(kind):

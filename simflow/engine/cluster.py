@@ -1,6 +1,6 @@
 """A fabric ready to run collectives: its router, its library and what has been solved on it."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -39,7 +39,8 @@ class _Solved(NamedTuple):
 
 
 class Cluster:
-    """`tuning` holds what a log shows of NCCL's settings; `settings` override it."""
+    """`tuning` holds what a log shows of NCCL's settings; `settings` override it. `profile` is the
+    file that they name, if it has been read."""
 
     def __init__(
         self,
@@ -47,11 +48,12 @@ class Cluster:
         settings: Settings,
         on_progress: OnProgress = ignore_progress,
         tuning: Tuning | None = None,
+        profile: Profile | None = None,
     ) -> None:
         self.fabric, self.settings, self.on_progress = fabric, settings, on_progress
         self.simai, simai_warnings = simai_profile_of(settings)
         """Set under the `simai` profile, which leaves to `profile` only what SimAI cannot run."""
-        self.profile = load_profile(DEFAULT_PROFILE if self.simai else settings.profile)
+        self.profile = profile or load_profile(DEFAULT_PROFILE if self.simai else settings.profile)
         self.tuning, self.warnings = (Tuning(), []) if self.simai else tuning_of(settings, tuning)
         self.warnings += simai_warnings
         if not self.simai and str(settings.profile) != DEFAULT_PROFILE:
@@ -65,7 +67,7 @@ class Cluster:
             settings.seed,
             gpus_relay=True,
             queue_pairs=self.tuning.queue_pairs,
-            on_progress=lambda done: on_progress("Routing", done),
+            on_progress=lambda done: self.on_progress("Routing", done),
         )
         self.sharing = Sharing(self.router.links.bytes_per_us)
         self._libraries: dict[Hashable, Library] = {}
@@ -79,12 +81,12 @@ class Cluster:
         return Library(communicator, self.tuning)
 
     def library_for(self, layout: ParallelLayout, group: Group, parts: int) -> Library:
-        """Kept, with all that has been solved for it, for other layouts with the same groups."""
         key = (layout.identity(group), parts)
-        library = self._libraries.pop(key, None) or self.library(
-            layout.members(group), group, parts
-        )
-        self._libraries[key] = library
+        return self.kept_library(key, lambda: self.library(layout.members(group), group, parts))
+
+    def kept_library(self, key: Hashable, make: Callable[[], Library]) -> Library:
+        """Kept, with all that has been solved for it, for later work on the same groups."""
+        self._libraries[key] = library = self._libraries.pop(key, None) or make()
         if len(self._libraries) > _MOST_LIBRARIES:
             del self._libraries[next(iter(self._libraries))]
             self.sharing.forget()

@@ -8,12 +8,16 @@ if TYPE_CHECKING:
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
+def spreadsheet_text(text: str) -> str:
+    return f"'{text}" if text.lstrip(" ").startswith(_FORMULA_STARTS) else text
+
+
 def write_csv(table: "pd.DataFrame", file: TextIO) -> None:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     table = table.copy(deep=False)
     for name in table.select_dtypes(exclude="number"):
         text = table[name].astype(str)
-        table[name] = text.mask(text.str.startswith(_FORMULA_STARTS), "'" + text)
+        table[name] = text.map({each: spreadsheet_text(each) for each in text.dropna().unique()})
     if "bytes" in table and not (table["bytes"] % 1).any():
         table["bytes"] = table["bytes"].astype("int64")
     table.to_csv(file, index=False, lineterminator="\n")

@@ -31,7 +31,10 @@ Content = tuple[Slot, ...]
 
 
 class Chunks:
-    def __init__(self, job: Job, roofline: Roofline, gpus_per_domain: int) -> None:
+    def __init__(
+        self, job: Job, roofline: Roofline, gpus_per_domain: int, like: "Chunks | None" = None
+    ) -> None:
+        """The layers of `like` are used, which is right if only their places differ."""
         self.job, self.roofline = job, roofline
         self.contents = [self._content(chunk) for chunk in range(len(job.chunks))]
         self.makers = [
@@ -44,9 +47,14 @@ class Chunks:
             for stage in range(job.parallel.pp)
         ]
         kinds = dict.fromkeys(slot.kind for content in self.contents for slot in content)
-        self._layers = [
-            {kind: layer_of(kind, make, gpus_per_domain) for kind in kinds} for make in self.makers
-        ]
+        self._layers: list[dict[LayerKind, Layer]] = (
+            like._layers
+            if like
+            else [
+                {kind: layer_of(kind, make, gpus_per_domain) for kind in kinds}
+                for make in self.makers
+            ]
+        )
 
     def layer(self, kind: LayerKind, piece: int = 0) -> Layer:
         return self._layers[piece][kind]
