@@ -34,6 +34,10 @@ class FieldError(InputError):
     key: str = ""
 
 
+class CutFabricError(InputError):
+    """Faults leave GPUs that must talk with no route."""
+
+
 @contextmanager
 def located(path: str | PathLike[str] | None, line: int | None = None) -> Iterator[None]:
     """Give a place to any InputError raised inside that has none yet."""

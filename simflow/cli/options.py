@@ -52,12 +52,38 @@ def option(metavar: str, text: str, *names: str) -> Any:
     return Option(*names, metavar=metavar, help=text, show_default=False)
 
 
+def _fault(metavar: str, text: str) -> Any:
+    return Option(metavar=metavar, help=text, show_default=False, rich_help_panel="Faults")
+
+
+Texts = list[str] | None
+
+
 @dataclass(frozen=True)
-class SimulationFlags:
+class FaultFlags:
+    fail_link: Annotated[
+        Texts, _fault("A-B", "By node ids of the topology file. Each fault may repeat.")
+    ] = None
+    fail_switch: Annotated[Texts, _fault("ID", "A switch or an NVSwitch.")] = None
+    fail_nic: Annotated[Texts, _fault("GPU", "The NIC that this GPU uses.")] = None
+    fail_gpu: Annotated[Texts, _fault("ID", "No job is placed on this GPU's server.")] = None
+    fail_fraction: Annotated[
+        float | None, _fault("F", "Of the links between switches, chosen by --seed.")
+    ] = None
+    degrade_link: Annotated[
+        Texts, _fault("A-B=FACTOR", "A factor is the speed left: 0.5 is half.")
+    ] = None
+    slow_switch: Annotated[Texts, _fault("ID=FACTOR", "Slows all its links.")] = None
+    slow_nic: Annotated[Texts, _fault("GPU=FACTOR", "Slows the NIC that this GPU uses.")] = None
+    slow_gpu: Annotated[Texts, _fault("ID=FACTOR", "Slows its compute and its copies.")] = None
+
+
+@dataclass(frozen=True)
+class SimulationFlags(FaultFlags):
     SECTION = "Simulation"
 
     routing: Annotated[str | None, option("NAME", "ecmp (default) or adaptive.")] = None
-    seed: Annotated[int | None, option("N", "Seed of the ECMP hash (0).")] = None
+    seed: Annotated[int | None, option("N", "Of ECMP and all that is random (0).")] = None
     profile: Annotated[str | None, option("NAME", "nccl (default), simai, or a TOML file.")] = None
     engine: Annotated[
         str | None, option("NAME", "streams (default), or steps: slower, message by message.")

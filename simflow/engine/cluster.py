@@ -25,6 +25,7 @@ from simflow.hardware.profiles import DEFAULT_PROFILE, Profile, changes_from_bui
 from simflow.names import Collective, Group, NicKind
 from simflow.routing.router import Router
 from simflow.topology.fabric import Fabric
+from simflow.topology.faults import with_faults
 from simflow.workload.graph import OpGraph, parts_of
 from simflow.workload.groups import ParallelLayout
 from simflow_native.jit import Ints
@@ -50,6 +51,7 @@ class Cluster:
         tuning: Tuning | None = None,
         profile: Profile | None = None,
     ) -> None:
+        fabric = with_faults(fabric, settings, settings.seed)
         self.fabric, self.settings, self.on_progress = fabric, settings, on_progress
         self.simai, simai_warnings = simai_profile_of(settings)
         """Set under the `simai` profile, which leaves to `profile` only what SimAI cannot run."""

@@ -13,7 +13,8 @@ from simflow.engine.loads import LoadedLayout
 from simflow.engine.transfer import Transfer
 from simflow.names import Engine, Group, Intra, Phase
 from simflow.results.collectives import OpResult, TierLoad
-from simflow.topology.links import Tier, describe_link
+from simflow.topology.blame import Blame
+from simflow.topology.links import Tier
 from simflow.topology.summary import switch_tiers
 from simflow.units import bandwidth_gbs, counted
 from simflow.workload.trace import Communication
@@ -37,6 +38,7 @@ class Occasion(NamedTuple):
 class Explainer:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
+        self._blame = Blame(cluster.fabric, cluster.router.links)
         self._tier_loads = cache(self._tier_loads_per_byte)
         self._bound_us_per_byte = cache(bound_us_per_byte)
         self._send_bounds = cache(send_bounds_us_per_byte)
@@ -117,7 +119,7 @@ class Explainer:
 
     def _describe_busiest_link(self, transfer: Transfer, part: int) -> str:
         link = transfer.loaded.busiest_link(transfer.schedule.costs, part)
-        return describe_link(self._cluster.fabric, self._cluster.router.links, link)
+        return self._blame.link(link)
 
     def _tiers(self, transfer: Transfer, part: int | None, time_us: float) -> list[TierLoad]:
         sent = transfer.hop_bytes

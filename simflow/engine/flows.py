@@ -9,8 +9,9 @@ from simflow.engine.solving import independent_messages
 from simflow.files import StrPath
 from simflow.results.flows import FlowsResult
 from simflow.routing.router import Router, connect
+from simflow.topology.blame import Blame
 from simflow.topology.fabric import Fabric
-from simflow.topology.links import describe_link
+from simflow.topology.faults import with_faults
 from simflow.units import counted
 from simflow.workload.flow_file import read_flows
 from simflow.workload.flow_list import checked_flows
@@ -32,6 +33,7 @@ def run_flows(
     ends its path's latency after its last byte is sent.
     """
     settings = settings or Settings()
+    fabric = with_faults(fabric, settings, settings.seed)
     if isinstance(flows, pd.DataFrame):
         given = checked_flows(flows, fabric.gpus)
     else:
@@ -71,8 +73,6 @@ def run_flows(
 
 def _link_names(router: Router, links: Ints) -> NDArray[np.object_]:
     distinct, index = np.unique(links, return_inverse=True)
-    names = [
-        describe_link(router.fabric, router.links, link) if link >= 0 else "none: nothing to send"
-        for link in distinct
-    ]
+    blame = Blame(router.fabric, router.links)
+    names = [blame.link(link) if link >= 0 else "none: nothing to send" for link in distinct]
     return np.array(names, object)[index]

@@ -9,19 +9,19 @@ from pydantic import Field
 from simflow.collectives.tuning import Tuning, tuning_from
 from simflow.hardware.profiles import DEFAULT_PROFILE, is_simai
 from simflow.hardware.simai_profile import SimaiProfile, simai_profile
-from simflow.hardware.validation import Record
 from simflow.names import Algorithm, Engine, Routing
+from simflow.topology.fault_options import Faults
 
 OnProgress = Callable[[str, float], None]
 """Called during long work with what is being done, and the fraction of it that is done."""
 
 
-class Settings(Record):
+class Settings(Faults):
     """Options that are neither the fabric's nor the workload's. Names may be given as text."""
 
     routing: Routing = Routing.ECMP
     seed: int = Field(default=0, ge=0, lt=1 << 63)
-    """Of the ECMP hash."""
+    """Of the ECMP hash, random failures and random placement."""
     profile: str | Path = DEFAULT_PROFILE
     engine: Engine = Engine.STREAMS
     algo: str | None = None

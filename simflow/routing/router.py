@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from simflow.errors import InputError
 from simflow.names import Routing
 from simflow.routing.planes import network_graph, nics_of_gpus, nvlink_graph
-from simflow.topology.connectivity import no_route
+from simflow.topology.blame import no_route
 from simflow.topology.fabric import Fabric
 from simflow.topology.links import links_of
 from simflow_native import connections as native

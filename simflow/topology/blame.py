@@ -1,0 +1,112 @@
+"""Which faults are behind a busy link or a missing route."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from simflow.errors import CutFabricError, InputError
+from simflow.topology import connectivity
+from simflow.topology.connectivity import components, name_gpus
+from simflow.topology.fabric import Fabric, NodeKind
+from simflow.topology.faults import DamagedFabric
+from simflow.topology.links import Links, Tier, describe_link, links_of
+
+_Flags = NDArray[np.bool_]
+_MOST_NAMED = 3
+
+
+class Blame:
+    """Describes links. On a healthy fabric it adds nothing to `describe_link`."""
+
+    def __init__(self, fabric: Fabric, links: Links) -> None:
+        self._fabric, self._links = fabric, links
+        self._lost = _Lost(fabric) if isinstance(fabric, DamagedFabric) else None
+
+    def link(self, link: int, senders: NDArray[np.integer] | None = None) -> str:
+        """`senders` are the GPUs of a collective that spans servers and is busiest there."""
+        text = describe_link(self._fabric, self._links, link)
+        return text + self._causes(self._lost, link, senders) if self._lost else text
+
+    def _causes(self, lost: "_Lost", link: int, senders: NDArray[np.integer] | None) -> str:
+        fabric, tier = lost.fabric, self._links.tier[link]
+        cable, ends = fabric.kept[link // 2], fabric.cables.ends[link // 2]
+        if slowing := [each.name for each in fabric.faults if each.factor and cable in each.cables]:
+            return f", slowed by {_listed(slowing)}"
+        if tier == Tier.UPLINK:
+            beside = lost.among_switches & (lost.at(ends[0]) | lost.at(ends[1]))
+            return f", which takes traffic from {lost.named(beside)}" if beside.any() else ""
+        server = lost.low // fabric.gpus_per_server == ends.min() // fabric.gpus_per_server
+        if (beside := server & (lost.is_nic | lost.is_intra)).any():
+            return f", a detour for {lost.named(beside)}"
+        # Rings are as many as the NICs of the poorest server, so all servers use fewer.
+        if senders is not None and (idle := lost.is_nic & np.isin(lost.low, senders)).any():
+            return f", in a group that lacks {lost.named(idle)}"
+        return ""
+
+
+class _Lost:
+    """The cables that failed."""
+
+    def __init__(self, fabric: DamagedFabric) -> None:
+        self.fabric = fabric
+        self._faults = [each for each in fabric.faults if not each.factor]
+        cables = np.concatenate([np.empty(0, np.int64), *(each.cables for each in self._faults)])
+        self._fault = np.arange(len(self._faults)).repeat([len(f.cables) for f in self._faults])
+        self.low, self.high = np.sort(fabric.healthy.cables.ends[cables], axis=1).T
+        to_network = fabric.node_kind[self.high] == NodeKind.SWITCH
+        self.among_switches: _Flags = self.low >= fabric.gpus
+        self.is_nic: _Flags = to_network & ~self.among_switches
+        self.is_intra: _Flags = ~to_network & ~self.among_switches
+
+    def at(self, node: int) -> _Flags:
+        touching: _Flags = (self.low == node) | (self.high == node)
+        return touching
+
+    def named(self, chosen: _Flags) -> str:
+        """`failed link 3-40 (--fail-nic 3)`."""
+        pairs = zip(self.low[chosen].tolist(), self.high[chosen].tolist(), strict=True)
+        links = [*dict.fromkeys(f"{low}-{high}" for low, high in pairs)]
+        flags = _listed([self._faults[each].name for each in np.unique(self._fault[chosen])])
+        return f"failed link{'s' * (len(links) > 1)} {_listed(links)} ({flags})"
+
+
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(names[:_MOST_NAMED]) + more
+
+
+def no_route(fabric: Fabric, links: Links, one: int, other: int) -> InputError:
+    """The error for two GPUs that have no route, with the faults that part them."""
+    if not isinstance(fabric, DamagedFabric):
+        return connectivity.no_route(fabric, links, one, other)
+    was = links_of(fabric.healthy)
+    if len(set(_islands(fabric.healthy, was, through_gpus=True)[[one, other]])) > 1:
+        return connectivity.no_route(fabric.healthy, was, one, other)
+    island = _islands(fabric, links, through_gpus=True)
+    if island[one] != island[other]:
+        inside = min(island == island[one], island == island[other], key=np.count_nonzero)
+        few, many = (name_gpus(np.flatnonzero(side[: fabric.gpus])) for side in (inside, ~inside))
+    else:  # Only a relay over NVLink joins them, and this traffic has none.
+        island = _islands(fabric, links, through_gpus=False)
+        reach = {gpu: _reach(links, island, gpu) for gpu in (one, other)}
+        one, other = sorted(reach, key=lambda gpu: int(reach[gpu].sum()))
+        inside, few, many = reach[one], f"GPU {one}", f"GPU {other} (GPUs do not forward)"
+    lost = _Lost(fabric)
+    if not (across := inside[lost.low] != inside[lost.high]).any():
+        return connectivity.no_route(fabric, links, one, other)
+    return CutFabricError(
+        f"the fabric is cut: {few} cannot reach {many}, because of {lost.named(across)}",
+        "Remove a fault, or place the job on other servers",
+        fabric.path,
+    )
+
+
+def _islands(fabric: Fabric, links: Links, through_gpus: bool) -> NDArray[np.int32]:
+    ends = np.concatenate([fabric.cables.ends, links.head.reshape(-1, 2)])
+    ends = ends if through_gpus else ends[ends.min(axis=1) >= fabric.gpus]
+    return components(len(fabric.node_kind), ends[:, 0], ends[:, 1])
+
+
+def _reach(links: Links, island: NDArray[np.int32], gpu: int) -> _Flags:
+    """Per node: whether it is the GPU, or a switch that it reaches with no relay."""
+    own = np.r_[links.head[links.tail == gpu], links.head[links.nic[links.nic_user == gpu]], gpu]
+    return np.isin(island, island[own])

@@ -1,0 +1,89 @@
+"""Faults as a user gives them: by the node ids of the topology file."""
+
+import re
+from collections.abc import Mapping
+from functools import partial
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from simflow.errors import InputError, quoted
+from simflow.hardware.validation import Record
+
+LEAST_FACTOR = 1e-6
+_ID = re.compile("[0-9]{1,9}")
+_AROUND_SIGNS = re.compile(r" ?([-=]) ?")
+
+
+def _items(given: Any) -> list[str]:
+    """As text, from text that lists them, a mapping to factors, or a list of either."""
+    if isinstance(given, Mapping):
+        return [f"{_joined(key)}={factor}" for key, factor in given.items()]
+    listed = given if isinstance(given, list | tuple | set | range) else [given]
+    text = " ".join(" ".join(map(_joined, listed)).replace(",", " ").replace(";", " ").split())
+    return [item for item in _AROUND_SIGNS.sub(r"\1", text).split() if item.lower() != "none"]
+
+
+def _joined(item: Any) -> str:
+    if not isinstance(item, list | tuple):
+        return str(item)
+    if len(item) > 1 and (len(item) == 3 or isinstance(item[-1], float)):
+        return f"{_joined(item[:-1])}={item[-1]}"
+    return "-".join(map(str, item))
+
+
+def _parsed(given: Any, ids: int, slows: bool, like: str) -> tuple[Any, ...]:
+    found: dict[tuple[int, ...], Any] = {}
+    for item in _items(given):
+        name, sign, factor = item.partition("=")
+        parts = name.split("-")
+        if len(parts) != ids or not all(map(_ID.fullmatch, parts)) or bool(sign) != slows:
+            raise InputError(f"cannot read {quoted(item)}", f"Write it like {like}")
+        key = tuple(sorted(map(int, parts)))
+        value = (*key, _factor(factor, item)) if slows else key if ids > 1 else key[0]
+        if found.setdefault(key, value) != value:
+            raise InputError(f"{name} is given two factors", "Give it once")
+    return tuple(found.values())
+
+
+def _factor(text: str, item: str) -> float:
+    try:
+        factor = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        factor = 0
+    if not LEAST_FACTOR <= factor <= 1:
+        raise InputError(
+            f"the factor in {quoted(item)} is not between {LEAST_FACTOR:f} and 1",
+            "Give the speed that is left, so 0.5 for half; for none, make it a failure",
+        )
+    return factor
+
+
+def _reader(ids: int, slows: bool, like: str) -> BeforeValidator:
+    parse = partial(_parsed, ids=ids, slows=slows, like=like)
+    return BeforeValidator(lambda given: parse(given))
+
+
+Failed = Annotated[tuple[int, ...], _reader(1, False, "40, a node's id")]
+Slowed = Annotated[tuple[tuple[int, float], ...], _reader(1, True, "40=0.5, an id and a factor")]
+
+
+class Faults(Record):
+    """Each may be text, such as `3-40 4-41` or `3=0.5`. A factor is the speed that is left."""
+
+    fail_link: Annotated[tuple[tuple[int, int], ...], _reader(2, False, "3-40, two node ids")] = ()
+    fail_switch: Failed = ()
+    fail_nic: Failed = ()
+    """By the id of a GPU that uses it."""
+    fail_gpu: Failed = ()
+    """No job is placed on its server."""
+    fail_fraction: float = Field(default=0.0, ge=0, le=1)
+    """Of the links between switches, chosen by the seed."""
+    degrade_link: Annotated[tuple[tuple[int, int, float], ...], _reader(2, True, "3-40=0.5")] = ()
+    slow_switch: Slowed = ()
+    slow_nic: Slowed = ()
+    slow_gpu: Slowed = ()
+
+    @property
+    def has_faults(self) -> bool:
+        return any(getattr(self, name) for name in Faults.model_fields)
