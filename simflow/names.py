@@ -108,6 +108,7 @@ class Intra(Name):
 class Family(Name):
     RAIL = "rail"
     NON_RAIL = "non-rail"
+    RAIL_ONLY = "rail-only"
 
 
 class Template(Name):

@@ -41,7 +41,19 @@ class FabricFlags:
     oversubscription: Annotated[
         float | None, option("R", "A leaf's bandwidth down over its bandwidth up (1).")
     ] = None
-    family: Annotated[str | None, option("NAME", "rail (default) or non-rail.")] = None
+    tiers: Annotated[
+        int | None, option("N", "2 or 3 tiers of switches; by default, the fewest that fit.")
+    ] = None
+    pod_gpus: Annotated[
+        int | None, option("N", "GPUs under one set of spines. A third tier joins the pods.")
+    ] = None
+    spine_oversubscription: Annotated[
+        float | None, option("R", "A spine's bandwidth down over that up to the cores (1).")
+    ] = None
+    family: Annotated[str | None, option("NAME", "rail (default), non-rail or rail-only.")] = None
+    planes: Annotated[
+        int | None, option("N", "Split each NIC's speed over this many separate networks.")
+    ] = None
     dual_tor: Annotated[
         bool | None,
         Option("--dual-tor", help="Cable each NIC to two leaves; --nic is then a port's speed."),
@@ -53,6 +65,17 @@ class FabricFlags:
     template: Annotated[
         str | None, option("NAME", "One of SimAI's networks: Spectrum-X, AlibabaHPN or DCN+.")
     ] = None
+    sites: Annotated[
+        int | None, option("N", "Divide the GPUs among sites, joined by long links.")
+    ] = None
+    site_links: Annotated[
+        int | None, option("N", "Links between two sites; by default a site has one for 8 NICs.")
+    ] = None
+    site_link_speed: Annotated[
+        str | None, option("SPEED", "Of each of those links; by default a NIC port's.")
+    ] = None
+    site_km: Annotated[float | None, option("KM", "Their length, at 5 us a km (10).")] = None
+    site_latency_us: Annotated[float | None, option("US", "Or their one-way latency.")] = None
 
     @property
     def options(self) -> "FabricOptions":

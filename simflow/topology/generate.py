@@ -34,9 +34,11 @@ def describe_design(design: Design) -> str:
     if design.servers == 1:
         return servers + design.gpu_type.name
     ports = "dual-port " if design.shape.dual_tor else ""
+    sites = f", at {design.sites.count} sites" if design.sites.count > 1 else ""
     return (
         f"{servers}{design.gpu_type.name}, each with {design.nics_per_server} x {ports}"
-        f"{format_speed(design.nic_gbps)} {design.nic_kind} NICs on a {design.shape} network"
+        f"{format_speed(design.nic_gbps * design.shape.split)} {design.nic_kind} NICs on a "
+        f"{design.shape} network{sites}"
     )
 
 
@@ -69,8 +71,10 @@ def fabric_of(design: Design) -> Fabric:
 
 
 def usual_file_name(design: Design) -> str:
-    nic, gpu_name = format_speed(design.nic_gbps), design.gpu_type.name
-    return simai_file_name(design.shape, design.gpus, design.gpus_per_server, nic, gpu_name)
+    nic, gpu_name = format_speed(design.nic_gbps * design.shape.split), design.gpu_type.name
+    name = simai_file_name(design.shape, design.gpus, design.gpus_per_server, nic, gpu_name)
+    extras = {"Planes": design.shape.split, "Sites": design.sites.count}
+    return name + "".join(f"_{count}{noun}" for noun, count in extras.items() if count > 1)
 
 
 def _line_rate_warning(design: Design) -> tuple[str, ...]:

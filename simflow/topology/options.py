@@ -16,11 +16,16 @@ from simflow.hardware.gpus import (
 )
 from simflow.hardware.validation import Record, SpeedGbps
 from simflow.names import Family, Intra, NicKind, Template
-from simflow.topology.fabric import MAX_GPUS
+from simflow.topology.fabric import MAX_CABLES, MAX_GPUS
 from simflow.topology.shape import Shape, sizing_of, template_shape
 from simflow.units import counted
 
 USUAL_SWITCH_PORTS = 128
+USUAL_SITE_KM = 10
+FIBRE_US_PER_KM = 5
+MAX_PLANES = 64
+MAX_SITES = 64
+MAX_SITE_KM = 40_000
 
 
 class FabricOptions(TypedDict, total=False):
@@ -39,10 +44,19 @@ class FabricOptions(TypedDict, total=False):
     nvlink_domain: int | None
     switch_ports: int | None
     oversubscription: float | None
+    tiers: int | None
+    pod_gpus: int | None
+    spine_oversubscription: float | None
     family: str | None
+    planes: int | None
     dual_tor: bool | None
     dual_plane: bool | None
     template: str | None
+    sites: int | None
+    site_links: int | None
+    site_link_speed: float | str | None
+    site_km: float | None
+    site_latency_us: float | None
 
 
 class _Given(Record):
@@ -56,10 +70,30 @@ class _Given(Record):
     nvlink_domain: int | None = Field(default=None, ge=1, le=MAX_GPUS)
     switch_ports: int | None = Field(default=None, ge=2, le=MAX_GPUS)
     oversubscription: float | None = Field(default=None, ge=1, le=MAX_GPUS)
+    tiers: int | None = Field(default=None, ge=2, le=3)
+    pod_gpus: int | None = Field(default=None, ge=1, le=MAX_GPUS)
+    spine_oversubscription: float | None = Field(default=None, ge=1, le=MAX_GPUS)
     family: Family | None = None
+    planes: int = Field(default=1, ge=1, le=MAX_PLANES)
     dual_tor: bool = False
     dual_plane: bool = False
     template: Template | None = None
+    sites: int = Field(default=1, ge=1, le=MAX_SITES)
+    site_links: int | None = Field(default=None, ge=1, le=MAX_CABLES)
+    site_link_speed: SpeedGbps | None = None
+    site_km: float | None = Field(default=None, gt=0, le=MAX_SITE_KM)
+    site_latency_us: float | None = Field(default=None, gt=0, le=MAX_SITE_KM * FIBRE_US_PER_KM)
+
+
+@dataclass(frozen=True)
+class Sites:
+    """Alike sites, each joined to every other."""
+
+    count: int
+    links: int | None
+    """Between two sites. None leaves it to their size."""
+    link_gbps: float
+    latency_us: float
 
 
 @dataclass(frozen=True)
@@ -71,7 +105,7 @@ class Design:
     gpus_per_server: int
     nics_per_server: int
     nic_gbps: float
-    """Of one port, where a NIC has two."""
+    """Of one port, where a NIC has several."""
     nic_kind: NicKind
     intra: Intra
     intra_link_gbps: float
@@ -79,10 +113,15 @@ class Design:
     nvlink_domain: int
     switch_ports: int
     ports_may_grow: bool
-    """Whether larger switches may be used where two tiers of these are not enough."""
+    """Whether larger switches may be used where these are not enough."""
     oversubscription: float | None
     """None leaves it to the template, and is otherwise 1."""
+    tiers: int | None
+    """None for the fewest that fit."""
+    servers_per_pod: int | None
+    spine_oversubscription: float
     shape: Shape
+    sites: Sites
 
     @property
     def family(self) -> Family:
@@ -111,21 +150,26 @@ def design_of(gpus: int, options: FabricOptions, fill_servers: bool = False) -> 
     usual_nics = max(1, gpu.nics_per_server * gpus_per_server // gpu.gpus_per_server)
     shape = _shape(given)
     usual_nic_gbps = sizing_of(shape).nic_gbps if shape.template else gpu.nic / shape.leaf_sets
+    port_gbps = given.nic / shape.split if given.nic else usual_nic_gbps
     return Design(
         gpus=whole_servers,
         gpu_type=gpu,
         gpus_per_server=gpus_per_server,
         nics_per_server=given.nics_per_server or usual_nics,
-        nic_gbps=given.nic or usual_nic_gbps,
+        nic_gbps=port_gbps,
         nic_kind=given.nic_kind or gpu.nic_kind,
         intra=intra,
         # A mesh is wired for the whole server, however few of its GPUs take part.
         intra_link_gbps=gbps / max(1, server_size - 1) if intra is Intra.MESH else gbps,
         nvlink_domain=_nvlink_domain(given, gpu, intra, gpus_per_server),
         switch_ports=given.switch_ports or USUAL_SWITCH_PORTS,
-        ports_may_grow=given.switch_ports is None,
+        ports_may_grow=given.switch_ports is None and given.pod_gpus is None,
         oversubscription=given.oversubscription,
+        tiers=given.tiers,
+        servers_per_pod=_servers_per_pod(given, gpus_per_server),
+        spine_oversubscription=given.spine_oversubscription or 1,
         shape=shape,
+        sites=_sites(given, whole_servers // gpus_per_server, port_gbps),
     )
 
 
@@ -137,13 +181,20 @@ def usual_gpus(template: str) -> int:
 def _shape(given: _Given) -> Shape:
     dual_tor = given.dual_tor or given.dual_plane
     if given.template is None:
-        return Shape(given.family or Family.RAIL, dual_tor, given.dual_plane)
+        if dual_tor and given.planes > 1:
+            flag = "--dual-plane" if given.dual_plane else "--dual-tor"
+            raise InputError(f"--planes and {flag} both set a NIC's ports", "Drop one")
+        return Shape(given.family or Family.RAIL, dual_tor, given.dual_plane, split=given.planes)
     shape = template_shape(given.template, dual_tor, given.dual_plane)
     conflicts = {
         "--family": given.family not in (None, shape.family),
         "--dual-plane": given.dual_plane and not shape.dual_plane,
         "--dual-tor": given.dual_tor and not shape.dual_tor,
         "--switch-ports": given.switch_ports is not None,
+        "--tiers": given.tiers == 3,
+        "--pod-gpus": given.pod_gpus is not None,
+        "--spine-oversubscription": given.spine_oversubscription is not None,
+        "--planes": given.planes > 1,
     }
     for flag, is_conflict in conflicts.items():
         if is_conflict:
@@ -152,6 +203,35 @@ def _shape(given: _Given) -> Shape:
                 "Drop one",
             )
     return shape
+
+
+def _servers_per_pod(given: _Given, gpus_per_server: int) -> int | None:
+    if given.pod_gpus is None:
+        return None
+    if given.tiers == 2:
+        raise InputError("pods need three tiers, but --tiers is 2", "Drop --tiers or --pod-gpus")
+    if given.pod_gpus % gpus_per_server:
+        raise InputError(
+            f"a pod of {counted(given.pod_gpus, 'GPU')} is not whole servers of {gpus_per_server}",
+            f"Make --pod-gpus a multiple of {gpus_per_server}",
+        )
+    return given.pod_gpus // gpus_per_server
+
+
+def _sites(given: _Given, servers: int, port_gbps: float) -> Sites:
+    stated = sorted(name for name in given.model_fields_set if name.startswith("site_"))
+    if stated and "sites" not in given.model_fields_set:
+        flag = stated[0].replace("_", "-")
+        raise InputError(f"--{flag} is about links between sites", "Add --sites N")
+    if given.site_km and given.site_latency_us:
+        raise InputError("--site-km and --site-latency-us both set the latency", "Drop one")
+    if servers % given.sites:
+        raise InputError(
+            f"{given.sites} sites cannot share {counted(servers, 'server')} evenly",
+            "Change --gpus or --sites",
+        )
+    latency_us = given.site_latency_us or (given.site_km or USUAL_SITE_KM) * FIBRE_US_PER_KM
+    return Sites(given.sites, given.site_links, given.site_link_speed or port_gbps, latency_us)
 
 
 def _nvlink_domain(given: _Given, gpu: GpuType, intra: Intra, gpus_per_server: int) -> int:

@@ -13,18 +13,25 @@ class Shape:
     dual_plane: bool = False
     """Each of the two sets of leaves has spines of its own."""
     template: Template | None = None
+    split: int = 1
+    """Each NIC is split into this many ports, each on a network of its own."""
 
     @property
     def leaf_sets(self) -> int:
-        return 2 if self.dual_tor else 1
+        return 2 if self.dual_tor else self.split
 
     @property
     def planes(self) -> int:
-        return 2 if self.dual_plane else 1
+        return 2 if self.dual_plane else self.split
+
+    @property
+    def sets_per_plane(self) -> int:
+        return self.leaf_sets // self.planes
 
     def __str__(self) -> str:
         doubled = " dual-plane" if self.dual_plane else " dual-ToR" if self.dual_tor else ""
-        return f"{self.family}{doubled} {self.template or ''}".rstrip()
+        planes = f" {self.split}-plane" if self.split > 1 else doubled
+        return f"{self.family}{planes} {self.template or ''}".rstrip()
 
 
 @dataclass(frozen=True)
@@ -70,6 +77,8 @@ def simai_file_name(shape: Shape, gpus: int, gpus_per_server: int, nic: str, gpu
     tors = "DualToR" if shape.dual_tor else "SingleToR"
     if shape.template is Template.DCN_PLUS:
         return f"{shape.template}{tors}_{size}_{hardware}"
+    if shape.family is Family.RAIL_ONLY:
+        return f"Rail_Only_{size}_{tors}{'_DualPlane' * shape.dual_plane}_{hardware}"
     if shape.family is Family.NON_RAIL:
         return f"No_Rail_Opti_{size}_{tors}{'_DualPlane' * shape.dual_plane}_{hardware}"
     if shape.dual_tor:

@@ -1,4 +1,4 @@
-"""How many leaves and spines a design needs, and which NICs share a leaf."""
+"""How many leaves, spines and cores a design needs, and which NICs share a leaf."""
 
 import math
 from dataclasses import replace
@@ -10,18 +10,53 @@ from simflow.errors import InputError
 from simflow.names import Family
 from simflow.topology.options import Design
 from simflow.topology.shape import sizing_of, spine_load
-from simflow.topology.wiring import CableType, Network, Servers, assign_leaves
+from simflow.topology.wiring import CableType, LongLinks, Network, Pods, Servers, assign_leaves
+from simflow.units import counted
+
+_NIC_PORTS_PER_LONG_LINK = 8
 
 Planned = tuple[Network, tuple[str, ...]]
 """A network, and warnings on where it is not what was asked for."""
 
 
 def plan_network(design: Design, servers: Servers) -> Planned:
+    rails = servers.nics_each if design.family is Family.RAIL_ONLY else 1
+    # From here on, the NICs are those of one site, and of one rail if the rails are apart.
+    site = replace(
+        servers, count=servers.count // design.sites.count, nics_each=servers.nics_each // rails
+    )
+    long_links = _long_links(design, site, rails)
     if design.shape.template:
-        return _from_template(design, servers)
-    if servers.count * servers.nics_each <= design.switch_ports:
-        return _one_tier(design, servers)
-    return _two_tiers(design, servers)
+        network, warnings = _from_template(design, site)
+    else:
+        network, warnings = _from_switches(design, site, long_links.ports)
+    if design.spine_oversubscription > 1 and not network.pods:
+        warnings += (
+            "This fabric has no third tier, so --spine-oversubscription has no effect. Give "
+            "--pod-gpus or --tiers 3 to get one.",
+        )
+    return replace(network, long_links=long_links), warnings
+
+
+def _long_links(design: Design, site: Servers, rails: int) -> LongLinks:
+    sites, leaf_sets = design.sites, design.shape.leaf_sets
+    if sites.count == 1:
+        return LongLinks()
+    if site.gpus % design.nvlink_domain:
+        raise InputError(
+            f"a site of {site.gpus:,} GPUs is not whole NVLink domains of {design.nvlink_domain}",
+            "Change --gpus, --sites or --nvlink-domain",
+        )
+    apart = rails * leaf_sets
+    usual = -(-site.count * site.nics_each // (_NIC_PORTS_PER_LONG_LINK * (sites.count - 1)))
+    links = sites.links or usual * apart
+    if links % apart:
+        raise InputError(
+            f"{apart} rails or planes cannot share {counted(links, 'link')} between sites evenly",
+            f"Make --site-links a multiple of {apart}",
+        )
+    per_network = links // (rails * design.shape.planes)
+    return LongLinks(sites.count, per_network, CableType(sites.link_gbps, sites.latency_us))
 
 
 def _from_template(design: Design, servers: Servers) -> Planned:
@@ -41,50 +76,117 @@ def _from_template(design: Design, servers: Servers) -> Planned:
     return network, warnings
 
 
-def _one_tier(design: Design, servers: Servers) -> Planned:
-    leaf_of_nic = assign_leaves(servers, Family.NON_RAIL, design.switch_ports)
+def _from_switches(design: Design, servers: Servers, long_ports: int) -> Planned:
+    """Of the design's switches; failing that, of the next larger that are enough, if allowed."""
+    if planned := _fewest_tiers(design, servers, long_ports):
+        return planned
+    enough = 1 << design.switch_ports.bit_length()
+    while not (planned := _fewest_tiers(replace(design, switch_ports=enough), servers, long_ports)):
+        enough *= 2
+    load = f"{servers.count * servers.nics_each:,} NICs"
+    if design.servers_per_pod:
+        load += f" in pods of {design.servers_per_pod * servers.nics_each:,}"
+    if long_ports:
+        load += f" and {counted(long_ports, 'link')} to other sites"
+    tiers = "two" if design.tiers == 2 else "three"
+    cause = f"{tiers} tiers of {design.switch_ports}-port switches cannot join {load}"
+    if not design.ports_may_grow:
+        other = "--tiers" if design.tiers == 2 else "--pod-gpus" if design.servers_per_pod else ""
+        raise InputError(cause, f"Raise --switch-ports to {enough}{other and f', or drop {other}'}")
+    network, warnings = planned
+    grown = f"T{cause[1:]}, so these have {enough} ports (--switch-ports)."
+    return network, (grown, *warnings)
+
+
+def _fewest_tiers(design: Design, servers: Servers, long_ports: int) -> Planned | None:
+    """None if the switches are too small. The top tier keeps `long_ports` for other sites."""
+    if design.tiers == 3 or (design.servers_per_pod or servers.count) < servers.count:
+        return _three_tiers(design, servers, long_ports)
+    if design.tiers == 2:
+        return _two_tiers(design, servers, long_ports)
+    return (
+        _one_tier(design, servers, long_ports)
+        or _two_tiers(design, servers, long_ports)
+        or _three_tiers(design, servers, long_ports)
+    )
+
+
+def _one_tier(design: Design, servers: Servers, long_ports: int) -> Planned | None:
+    nics, ports = servers.count * servers.nics_each, design.switch_ports
+    if nics + long_ports / design.shape.sets_per_plane > ports:
+        return None
+    which = " of a rail" if design.family is Family.RAIL_ONLY else " of a site" * bool(long_ports)
     unused = (
-        f"All {leaf_of_nic.size} NICs fit on one {design.switch_ports}-port switch, so "
-        "--oversubscription has no effect. Lower --switch-ports to get two tiers."
+        f"All {nics} NICs{which} fit on one {ports}-port switch, so --oversubscription has no "
+        "effect. Lower --switch-ports to get two tiers."
     )
     warnings = (unused,) if (design.oversubscription or 1) > 1 else ()
+    leaf_of_nic = assign_leaves(servers, Family.NON_RAIL, ports)
     return Network(design.shape, leaf_of_nic, 0, servers.nic_cable), warnings
 
 
-def _two_tiers(design: Design, servers: Servers) -> Planned:
-    shape, ports = design.shape, design.switch_ports
-    downlinks = ports // 2
-    if shape.family is Family.NON_RAIL and downlinks >= servers.nics_each:
+def _two_tiers(design: Design, servers: Servers, long_ports: int) -> Planned | None:
+    network, warnings = _with_spines(design, _leaves(design, servers), servers.nic_cable)
+    leaves = network.leaves_per_set * design.shape.sets_per_plane
+    fits = leaves + long_ports / network.spines_per_pod <= design.switch_ports
+    return (network, warnings) if fits else None
+
+
+def _three_tiers(design: Design, servers: Servers, long_ports: int) -> Planned | None:
+    ports = design.switch_ports
+    leaf_of_nic, leaves_per_pod = _leaves_in_pods(design, servers)
+    network, warnings = _with_spines(design, leaf_of_nic, servers.nic_cable)
+    leaves = leaves_per_pod * design.shape.sets_per_plane
+    uplinks, rounded = _uplinks("spine", leaves, "leaves", design.spine_oversubscription)
+    if leaves + uplinks > ports:
+        return None
+    for cores in range(1, uplinks + 1):
+        network = replace(network, pods=Pods(leaves_per_pod, uplinks, cores))
+        downlinks = network.pod_count * -(-uplinks // cores)
+        if downlinks + long_ports / (cores * network.spines_per_pod) <= ports:
+            return network, warnings + rounded
+    return None
+
+
+def _leaves(design: Design, servers: Servers) -> NDArray[np.int64]:
+    """`Network.leaf_of_nic`, for leaves that give up to half their ports to NICs."""
+    downlinks = design.switch_ports // 2
+    if design.family is Family.NON_RAIL and downlinks >= servers.nics_each:
         downlinks -= downlinks % servers.nics_each  # Keep each server under one leaf.
-    leaf_of_nic = assign_leaves(servers, shape.family, downlinks)
-    sets_per_plane, nics = shape.leaf_sets // shape.planes, leaf_of_nic.size
-    leaves = (int(leaf_of_nic.max()) + 1) * sets_per_plane
-    if leaves <= ports:
-        return _with_spines(design, leaf_of_nic, servers.nic_cable)
-    least = max(math.sqrt(2 * nics * sets_per_plane), servers.nics_each * sets_per_plane, ports + 1)
-    enough = 2 ** math.ceil(math.log2(least))
-    if not design.ports_may_grow:
-        raise InputError(
-            f"{nics:,} NICs need {leaves:,} leaves, more than two tiers of {ports}-port switches "
-            "can join",
-            f"Raise --switch-ports to {enough}",
-        )
-    network, warnings = plan_network(replace(design, switch_ports=enough), servers)
-    grown = (
-        f"Two tiers of {ports}-port switches cannot join {nics:,} NICs, so these have {enough} "
-        "ports (--switch-ports)."
-    )
-    return network, (grown, *warnings)
+    return assign_leaves(servers, design.family, downlinks)
+
+
+def _leaves_in_pods(design: Design, servers: Servers) -> tuple[NDArray[np.int64], int]:
+    """`Network.leaf_of_nic` and `Pods.leaves_each`."""
+    if design.servers_per_pod is None:
+        leaves = max(1, design.switch_ports // 2 // design.shape.sets_per_plane)
+        if design.family is Family.RAIL and leaves >= servers.nics_each:
+            leaves -= leaves % servers.nics_each  # Keep all of a server's rails in one pod.
+        if (leaf_of_nic := _leaves(design, servers)).max() >= leaves:
+            return leaf_of_nic, leaves
+    # Two pods where one would hold everything, or no traffic would cross the cores.
+    size = min(design.servers_per_pod or -(-servers.count // 2), servers.count)
+    in_pod = _leaves(design, replace(servers, count=size))
+    leaves = int(in_pod.max()) + 1
+    pod, server = np.divmod(np.arange(servers.count), size)
+    return pod[:, None] * leaves + in_pod[server], leaves
 
 
 def _with_spines(design: Design, leaf_of_nic: NDArray[np.int64], uplink: CableType) -> Planned:
     """As many spines as give the fullest leaf the design's oversubscription."""
-    wanted, nics = design.oversubscription or 1, int(np.bincount(leaf_of_nic.ravel()).max())
-    non_blocking = nics * (design.nic_gbps / uplink.gbps)
-    spines = max(1, round(non_blocking / wanted))
-    rounded = (
-        f"A leaf has {nics} NICs and {spines} uplinks, so the oversubscription is "
-        f"{non_blocking / spines:.3g}, the nearest to {wanted:g} that whole links give."
-    )
-    warnings = () if math.isclose(non_blocking / spines, wanted) else (rounded,)
+    nics, speed_ratio = int(np.bincount(leaf_of_nic.ravel()).max()), design.nic_gbps / uplink.gbps
+    spines, warnings = _uplinks("leaf", nics, "NICs", design.oversubscription or 1, speed_ratio)
     return Network(design.shape, leaf_of_nic, spines, uplink), warnings
+
+
+def _uplinks(
+    switch: str, downlinks: int, below: str, oversubscription: float, speed_ratio: float = 1
+) -> tuple[int, tuple[str, ...]]:
+    """A switch's uplinks, and a warning if whole links cannot give that oversubscription."""
+    non_blocking = downlinks * speed_ratio
+    uplinks = max(1, round(non_blocking / oversubscription))
+    rounded = (
+        f"A {switch} has {downlinks} {below} and {uplinks} uplinks, so the oversubscription is "
+        f"{non_blocking / uplinks:.3g}, the nearest to {oversubscription:g} that whole links give."
+    )
+    return uplinks, () if math.isclose(non_blocking / uplinks, oversubscription) else (rounded,)

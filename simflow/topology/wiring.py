@@ -1,9 +1,10 @@
-"""The nodes and cables of servers under leaves and spines, numbered as SimAI numbers them.
+"""The nodes and cables of servers under tiers of switches, numbered as SimAI numbers them.
 
-Each leaf has one cable to each spine of its plane, because SimAI uses only one of several cables
-between the same two switches.
+Each leaf has one cable to each spine of its pod, because SimAI uses only one of several cables
+between the same two switches. Cores do take several: with one each, four pods would need 4,096.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -42,13 +43,39 @@ class Servers:
         return mesh + self.gpus * self.nvswitches_each + to_leaves
 
 
+class Pods(NamedTuple):
+    """The third tier. Spine j of every pod spreads its uplinks over the cores of group j."""
+
+    leaves_each: int
+    """Of each set. The last pod may have fewer."""
+    uplinks_per_spine: int
+    cores_per_group: int
+
+
+class LongLinks(NamedTuple):
+    """What joins the top switches of a Clos network to those of its like at each other site."""
+
+    sites: int = 1
+    per_pair: int = 0
+    cable: CableType = CableType(0, 0)
+
+    @property
+    def ports(self) -> int:
+        return self.per_pair * (self.sites - 1)
+
+
 @dataclass(frozen=True, eq=False)
 class Network:
+    """One Clos network. Each site has one for each plane, and for each rail if they are apart."""
+
     shape: Shape
     leaf_of_nic: NDArray[np.int64]
-    """Its index in a set of leaves, shaped (servers, NICs per server)."""
-    spines_per_plane: int
+    """Its index in a set of leaves, shaped (servers of a site, their NICs on this network)."""
+    spines_per_pod: int
+    """Two tiers are one pod."""
     uplink_cable: CableType
+    pods: Pods | None = None
+    long_links: LongLinks = LongLinks()  # noqa: RUF009
 
     @property
     def leaves_per_set(self) -> int:
@@ -56,7 +83,12 @@ class Network:
 
     @property
     def leaves(self) -> int:
+        """Of all planes."""
         return self.leaves_per_set * self.shape.leaf_sets
+
+    @property
+    def pod_count(self) -> int:
+        return -(-self.leaves_per_set // self.pods.leaves_each) if self.pods else 1
 
 
 def assign_leaves(servers: Servers, family: Family, nics_per_leaf: int) -> NDArray[np.int64]:
@@ -69,25 +101,70 @@ def assign_leaves(servers: Servers, family: Family, nics_per_leaf: int) -> NDArr
 
 
 def wire(servers: Servers, network: Network) -> tuple[NDArray[np.int8], Cables]:
-    """The kind of each node, and the cables. Ids run: GPUs, NVSwitches, leaves, spines."""
-    shape, nvswitches = network.shape, servers.count * servers.nvswitches_each
-    switches = network.leaves + network.spines_per_plane * shape.planes
-    uplinks = network.leaves * network.spines_per_plane
-    _check_limit(servers.cable_count(shape.leaf_sets) + uplinks, MAX_CABLES, "links")
+    """The kind of each node, and the cables. Ids run: GPUs, NVSwitches, leaves, spines, cores."""
+    shape, sites = network.shape, network.long_links.sites
+    nvswitches = servers.count * servers.nvswitches_each
+    rails = servers.nics_each // network.leaf_of_nic.shape[1]
+    copies = sites * shape.planes * rails
+    per_tier, switch_cables = _counts(network)
+    _check_limit(
+        servers.cable_count(shape.leaf_sets) + int(copies * switch_cables), MAX_CABLES, "links"
+    )
+    switches = copies * sum(per_tier)
     _check_limit(servers.gpus + nvswitches + switches, MAX_NODES, "nodes")
-    leaves, spines = np.split(servers.gpus + nvswitches + np.arange(switches), [network.leaves])
-    leaf_sets = leaves.reshape(shape.leaf_sets, -1)
+    ids = np.arange(switches, dtype=np.int32) + servers.gpus + nvswitches
+    leaves, spines, cores = np.split(ids, copies * np.cumsum(per_tier[:2]))
+    leaves = leaves.reshape(sites, shape.leaf_sets, -1, rails)
+    leaves_by_network = np.moveaxis(
+        leaves.reshape(sites, shape.planes, shape.sets_per_plane, -1, rails), -1, 2
+    ).reshape(copies, shape.sets_per_plane, -1)
     cables = _joined(
         _intra_cables(servers),
-        *(_nic_cables(servers, leaf_set[network.leaf_of_nic]) for leaf_set in leaf_sets),
-        _cables(
-            leaves.reshape(shape.planes, -1, 1),
-            spines.reshape(shape.planes, 1, network.spines_per_plane),
-            network.uplink_cable,
+        *(
+            _nic_cables(servers, leaf_set[:, network.leaf_of_nic].reshape(servers.count, -1))
+            for leaf_set in leaves.swapaxes(0, 1)
         ),
+        *_switch_cables(network, leaves_by_network, spines, cores),
     )
     kinds = np.array(list(NodeKind), np.int8)
     return np.repeat(kinds, [servers.gpus, nvswitches, switches]), cables
+
+
+def _counts(network: Network) -> tuple[list[int], float]:
+    """One network's switches by tier, and its cables between switches. A long one counts half."""
+    leaves = network.leaves_per_set * network.shape.sets_per_plane
+    spines = network.pod_count * network.spines_per_pod
+    pods = network.pods or Pods(0, 0, 0)
+    uplinks = leaves * network.spines_per_pod + spines * pods.uplinks_per_spine
+    cores = network.spines_per_pod * pods.cores_per_group
+    return [leaves, spines, cores], uplinks + network.long_links.ports / 2
+
+
+def _switch_cables(
+    network: Network, leaves: NDArray[np.int32], spines: NDArray[np.int32], cores: NDArray[np.int32]
+) -> Iterator[Cables]:
+    """`leaves` is shaped (networks, sets, leaves of a set)."""
+    copies, pods, uplink = len(leaves), network.pods, network.uplink_cable
+    spines = spines.reshape(copies, network.pod_count, network.spines_per_pod)
+    pod = np.arange(leaves.shape[2]) // (pods.leaves_each if pods else leaves.shape[2])
+    yield _cables(leaves[..., None], spines[:, None, pod], uplink)
+    tops = spines if spines.size else leaves
+    if pods:
+        groups = cores.reshape(copies, 1, network.spines_per_pod, pods.cores_per_group)
+        core = np.arange(pods.uplinks_per_spine) % pods.cores_per_group
+        yield _cables(spines[..., None], groups[..., core], uplink)
+        tops = groups.swapaxes(2, 3)  # So that a few long links land in different groups.
+    if network.long_links.ports:
+        yield _long_cables(network.long_links, tops.reshape(copies, -1))
+
+
+def _long_cables(long_links: LongLinks, tops: NDArray[np.int32]) -> Cables:
+    """Each network deals its long links round its top switches, site after site."""
+    sites, per_pair, cable = long_links
+    top_of_port = tops[:, np.arange(long_links.ports) % tops.shape[1]]
+    ends = top_of_port.reshape(sites, -1, sites - 1, per_pair)
+    near, far = np.triu_indices(sites, 1)
+    return _cables(ends[near, :, far - 1], ends[far, :, near], cable)
 
 
 def _check_limit(count: int, limit: int, things: str) -> None:

@@ -52,8 +52,8 @@ def test_oversubscription_thins_the_uplinks():
     assert "no effect" in summary(64, oversubscription=2).warnings[0]
 
 
-def test_switches_grow_where_two_tiers_need_it():
-    assert "these have 256 ports" in summary(9216).warnings[0]
+def test_switches_grow_where_two_tiers_are_asked_for():
+    assert "these have 256 ports" in summary(9216, tiers=2).warnings[0]
 
 
 def test_shared_nics_keep_their_count_and_speed():
@@ -83,7 +83,7 @@ def test_the_written_file_gives_the_result_of_its_options(options, collective, t
         (16, {"nvlink_domain": 12}, "not whole servers of 8"),
         (16, {"nvlink_domain": 16, "intra": "mesh"}, "cannot span servers"),
         (16, {"nics": 4}, "unknown key 'nics'"),
-        (16384, {"switch_ports": 128}, "Raise --switch-ports to 256"),
+        (16384, {"switch_ports": 128, "tiers": 2}, "Raise --switch-ports to 256"),
         (1 << 20, {"intra": "mesh", "gpus_per_server": 1024}, "over the limit"),
     ],
 )
