@@ -1,6 +1,7 @@
 """`simflow bench`."""
 
 import sys
+from itertools import chain
 from pathlib import Path
 from typing import Annotated
 
@@ -14,10 +15,11 @@ from simflow.cli.options import (
     Json,
     LibraryFlags,
     MatrixFile,
+    SeedCount,
     SimulationFlags,
     SizeFlags,
 )
-from simflow.cli.output import csv_of, html_of, progress, show, write_files
+from simflow.cli.output import csv_of, html_of, network_lines, progress, show, write_files
 from simflow.files import check_outputs
 
 EXAMPLE = "simflow bench allreduce --gpus 64 --gpu-type H100 -b 8 -e 16G -f 2"
@@ -35,6 +37,7 @@ def main(
     output: Annotated[
         Path | None, Option("-o", "--output", metavar="CSV", help="Write a row for each size.")
     ] = None,
+    seeds: SeedCount = None,
     flows_file: FlowsFile = None,
     matrix_file: MatrixFile = None,
     html_file: HtmlFile = None,
@@ -47,13 +50,19 @@ def main(
     from simflow.report.nccl_table import nccl_table
     from simflow.units import BENCH_SIZE_RANGE
 
-    inputs = [*fabric_flags.inputs, simulation_flags.profile]
+    inputs = [*fabric_flags.inputs, *simulation_flags.inputs]
     check_outputs([output, flows_file, matrix_file, html_file], inputs)
     sizes, settings = size_flags.sizes(*BENCH_SIZE_RANGE), simulation_flags.settings(library_flags)
     fabric, record = fabric_flags.fabric(), bool(flows_file or matrix_file)
     with progress() as report:
         result = simflow.bench(
-            collective, fabric, sizes, settings, record_traffic=record, on_progress=report
+            collective,
+            fabric,
+            sizes,
+            settings,
+            seeds=seeds,
+            record_traffic=record,
+            on_progress=report,
         )
     write_files(
         {
@@ -65,4 +74,5 @@ def main(
     )
     # Parsers count the ranks in the device list; a reader would only scroll past it.
     table = nccl_table(result, size_flags.factor, list_ranks=not sys.stdout.isatty())
-    show(result, result.warnings, None if as_json else table)
+    more = (f"# {line}".rstrip() for line in network_lines(result, settings))
+    show(result, result.warnings, None if as_json else chain(table, more))

@@ -50,7 +50,7 @@ def main(
     from simflow.report.calibration_text import calibration_text, step_calibration_text
 
     logs = logs or []
-    check_outputs([output], [*logs, *fabric_flags.inputs, simulation_flags.profile])
+    check_outputs([output], [*logs, *fabric_flags.inputs, *simulation_flags.inputs])
     step = _measured_step(logs, step_time, has_job=bool(job_flags.options))
     if step is not None and collective is not None:
         raise InputError("--collective is for nccl-tests logs, not a training step", "Drop it")

@@ -58,7 +58,7 @@ def main(
         if html_file
         else []
     )
-    check_outputs([html_file], [*logs, *in_folders, *fabric_flags.inputs, simulation_flags.profile])
+    check_outputs([html_file], [*logs, *in_folders, *fabric_flags.inputs, *simulation_flags.inputs])
     fabric, settings = fabric_flags.from_file(), simulation_flags.settings(library_flags)
     with progress() as report:
         result = simflow.compare(

@@ -29,7 +29,9 @@ def main(
     """Simulate bare transfers at wire speed, with no library overhead."""
     from simflow.report.text import flows_text
 
-    check_outputs([output, matrix_file], [flows_file, *fabric_flags.inputs])
+    check_outputs(
+        [output, matrix_file], [flows_file, *fabric_flags.inputs, *simulation_flags.inputs]
+    )
     fabric, settings = fabric_flags.fabric(), simulation_flags.settings()
     with progress() as report:
         result = simflow.run_flows(flows_file, fabric, settings, on_progress=report)

@@ -39,6 +39,10 @@ MatrixFile = Annotated[
     Path | None,
     Option("--traffic-matrix", metavar="CSV", help="Write the bytes between each pair of GPUs."),
 ]
+SeedCount = Annotated[
+    int | None,
+    Option("--seeds", metavar="N", help="Repeat over N seeds, for the median and the tail."),
+]
 TraceFile = Annotated[
     Path | None, Option("--trace", metavar="FILE", help="Write each op for ui.perfetto.dev.")
 ]
@@ -84,10 +88,21 @@ class SimulationFlags(FaultFlags):
 
     routing: Annotated[str | None, option("NAME", "ecmp (default) or adaptive.")] = None
     seed: Annotated[int | None, option("N", "Of ECMP and all that is random (0).")] = None
+    placement: Annotated[
+        str | None, option("NAME", "packed (default), spread, random, or a host file.")
+    ] = None
+    job_gpus: Annotated[
+        int | None, option("N", "Run on only N GPUs; --gpus is then the fabric's size.")
+    ] = None
     profile: Annotated[str | None, option("NAME", "nccl (default), simai, or a TOML file.")] = None
     engine: Annotated[
         str | None, option("NAME", "streams (default), or steps: slower, message by message.")
     ] = None
+
+    @property
+    def inputs(self) -> list[str | None]:
+        """The files that these options may name."""
+        return [self.profile, self.placement]
 
     def settings(self, library: "LibraryFlags | None" = None) -> "simflow.Settings":
         given = asdict(self) | (library.values() if library else {})

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from pydantic import BaseModel
     from rich.progress import Progress
 
-    from simflow import BenchResult, Comparison, RunResult, TrainResult
+    from simflow import BenchResult, Comparison, RunResult, Settings, TrainResult
 
 Writer = Callable[[TextIO], None]
 
@@ -39,6 +39,16 @@ def show(result: "BaseModel", warnings: Sequence[str], lines: Iterable[str] | No
     print(result.model_dump_json(indent=2) if lines is None else "\n".join(lines), flush=True)
     for warning in warnings:
         say(f"note: {warning}")
+
+
+def network_lines(
+    result: "BenchResult | RunResult | TrainResult", settings: "Settings"
+) -> list[str]:
+    """The hottest links are printed only where faults or a placement make them the question."""
+    from simflow.report.network_text import hot_links_text, seeds_text
+
+    are_asked = settings.has_faults or "placement" in settings.model_fields_set
+    return hot_links_text(result.hot_links if are_asked else []) + seeds_text(result.seeds)
 
 
 def write_files(writers: Mapping[Path | None, Writer]) -> None:

@@ -13,10 +13,11 @@ from simflow.cli.options import (
     Json,
     LibraryFlags,
     MatrixFile,
+    SeedCount,
     SimulationFlags,
     TraceFile,
 )
-from simflow.cli.output import csv_of, html_of, progress, show, trace_of, write_files
+from simflow.cli.output import csv_of, html_of, network_lines, progress, show, trace_of, write_files
 from simflow.files import check_outputs
 
 EXAMPLE = (
@@ -33,6 +34,7 @@ def main(
         Path | None,
         Option("-o", "--output", metavar="CSV", help="Write a row for each collective."),
     ] = None,
+    seeds: SeedCount = None,
     flows_file: FlowsFile = None,
     matrix_file: MatrixFile = None,
     html_file: HtmlFile = None,
@@ -45,7 +47,7 @@ def main(
     """
     from simflow.report.text import run_text
 
-    inputs = [workload_file, *fabric_flags.inputs, simulation_flags.profile]
+    inputs = [workload_file, *fabric_flags.inputs, *simulation_flags.inputs]
     check_outputs([output, flows_file, matrix_file, html_file, trace_file], inputs)
     workload, settings = (
         simflow.read_workload(workload_file),
@@ -59,7 +61,9 @@ def main(
         fabric = fabric_flags.fabric()
     record = bool(flows_file or matrix_file)
     with progress() as report:
-        result = simflow.run(workload, fabric, settings, record_traffic=record, on_progress=report)
+        result = simflow.run(
+            workload, fabric, settings, seeds=seeds, record_traffic=record, on_progress=report
+        )
     write_files(
         {
             output: csv_of(result.to_frame),
@@ -69,4 +73,5 @@ def main(
             trace_file: trace_of(result),
         }
     )
-    show(result, result.warnings, None if as_json else run_text(result))
+    lines = None if as_json else run_text(result) + network_lines(result, settings)
+    show(result, result.warnings, lines)

@@ -2,8 +2,9 @@
 
 from simflow.cli.fabric_flags import FabricFlags
 from simflow.cli.job_flags import JobFlags
-from simflow.cli.options import HtmlFile, Json, LibraryFlags, SimulationFlags, TraceFile
-from simflow.cli.output import html_of, progress, show, trace_of, write_files
+from simflow.cli.options import HtmlFile, Json, LibraryFlags, SeedCount, SimulationFlags, TraceFile
+from simflow.cli.output import html_of, network_lines, progress, show, trace_of, write_files
+from simflow.files import check_outputs
 
 EXAMPLE = (
     "simflow train --model llama3-70b --gpus 256 --tp 8 --pp 4 --sequence-parallel --zero 1 "
@@ -16,6 +17,7 @@ def main(
     fabric_flags: FabricFlags,
     simulation_flags: SimulationFlags,
     library_flags: LibraryFlags,
+    seeds: SeedCount = None,
     html_file: HtmlFile = None,
     trace_file: TraceFile = None,
     as_json: Json = False,
@@ -28,7 +30,9 @@ def main(
     from simflow.report.training_text import training_text
 
     settings, outputs = simulation_flags.settings(library_flags), [html_file, trace_file]
+    check_outputs(outputs, simulation_flags.inputs)
     with progress() as report:
-        result = predicted(job_flags.setting(fabric_flags, settings, outputs, report))
+        result = predicted(job_flags.setting(fabric_flags, settings, outputs, report), seeds)
     write_files({html_file: html_of(result), trace_file: trace_of(result)})
-    show(result, result.warnings, None if as_json else training_text(result))
+    lines = None if as_json else training_text(result) + network_lines(result, settings)
+    show(result, result.warnings, lines)

@@ -29,6 +29,7 @@ def main(
     """
     from simflow.engine.train import workload_for
 
+    check_outputs([output], simulation_flags.inputs)
     with progress() as report:
         setting = job_flags.setting(fabric_flags, simulation_flags.settings(), [output], report)
     workload = workload_for(setting)

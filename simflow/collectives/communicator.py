@@ -26,7 +26,7 @@ class Communicator:
         """The groups are this many equal runs, such as pipeline stages, which start apart."""
         self.by_rank = members
         self.groups, self.ranks = members.shape
-        order = np.argsort(router.domain[members], axis=1, kind="stable")
+        order = np.argsort(_domain_order(router.domain[members], kind), axis=1, kind="stable")
         self.members: Ints = np.take_along_axis(members, order, axis=1).ravel()
         starts = np.diff(router.domain[self.members], prepend=-1) != 0
         starts[:: self.ranks] = True
@@ -88,6 +88,15 @@ class Communicator:
         segment[self.members] = self.segment_of_member
         same_index = gpu - gpu % fabric.gpus_per_server + np.arange(fabric.gpus_per_server)
         return np.where(segment[same_index] == segment[gpu], same_index, gpu).astype(np.int32)
+
+
+def _domain_order(domain: Ints, kind: Group | None) -> Ints:
+    """Per member: a key that orders its group's domains by their first ranks, as NCCL does."""
+    if kind is Group.PP or (domain[:, 1:] >= domain[:, :-1]).all():
+        return domain
+    own = domain + np.arange(len(domain))[:, None] * (int(domain.max()) + 1)
+    _, first, index = np.unique(own.ravel(), return_index=True, return_inverse=True)
+    return first[index].reshape(domain.shape).astype(np.int32)
 
 
 class SegmentNics:

@@ -20,6 +20,8 @@ class Brief(NamedTuple):
     fabric: Fabric | None
     fabric_options: FabricOptions
     settings: Settings
+    fabric_gpus: int | None = None
+    """Of a fabric to be built that is larger than the job."""
 
     @property
     def gpus(self) -> int | None:
@@ -33,14 +35,16 @@ class Brief(NamedTuple):
         notes = list(self.request.warnings)
         if listed := ", ".join(self.request.not_modelled):
             notes.append(f"These may change timing or memory and are not modelled: {listed}.")
-        if self.fabric is None:
-            return self._design(gpus, notes), notes
-        if gpus > self.fabric.gpus:
-            cause = f"the job has {gpus} GPUs, but the fabric has {self.fabric.gpus}"
-            raise InputError(cause, "Use a larger fabric or a smaller job", self.fabric.path)
-        if gpus < self.fabric.gpus:
-            notes.append(f"The job ran on {counted(gpus, 'GPU')} of {self.fabric.gpus:,}.")
-        return self.fabric, notes
+        whole = self.fabric.gpus if self.fabric else self.fabric_gpus or gpus
+        if gpus > whole:
+            cause, path = (
+                f"the job has {gpus} GPUs, but the fabric has {whole}",
+                self.fabric and self.fabric.path,
+            )
+            raise InputError(cause, "Use a larger fabric or a smaller job", path)
+        if gpus < whole:
+            notes.append(f"The job ran on {counted(gpus, 'GPU')} of {whole:,}.")
+        return self.fabric or self._design(whole, notes), notes
 
     def _design(self, gpus: int, notes: list[str]) -> Design:
         design = design_of(gpus, self.fabric_options, fill_servers=True)
@@ -62,12 +66,15 @@ def brief_of(fabric: Fabric | None, settings: Settings | None, options: Mapping[
     if fabric and hardware:
         raise InputError("both a fabric and options to build one were given", "Give only one")
     gpu_type = fabric.gpu_type.name if fabric else hardware.get("gpu_type")
-    request, settings = request_of(given, gpu_type=gpu_type, **sources), settings or Settings()
+    settings, fabric_gpus = settings or Settings(), None
+    if settings.job_gpus:
+        fabric_gpus, sources["gpus"] = sources.get("gpus"), settings.job_gpus
+    request = request_of(given, gpu_type=gpu_type, **sources)
     if request.nccl:
         settings = settings.replace(nccl=request.nccl | dict(settings.nccl))
     if request.gpus_per_server:
         hardware.setdefault("gpus_per_server", request.gpus_per_server)
-    return Brief(request, fabric, cast(FabricOptions, hardware), settings)
+    return Brief(request, fabric, cast(FabricOptions, hardware), settings, fabric_gpus)
 
 
 def _used_domain(design: Design) -> int | None:

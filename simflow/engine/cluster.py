@@ -1,7 +1,9 @@
 """A fabric ready to run collectives: its router, its library and what has been solved on it."""
 
 from collections.abc import Callable, Hashable, Sequence
+from copy import copy
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -20,14 +22,17 @@ from simflow.engine.settings import (
     tuning_of,
 )
 from simflow.engine.sharing import Sharing
+from simflow.engine.stragglers import gpu_speeds, with_slow_copies
 from simflow.engine.transfer import PipelinedTransfer, Transfer
 from simflow.hardware.profiles import DEFAULT_PROFILE, Profile, changes_from_built_in, load_profile
 from simflow.names import Collective, Group, NicKind
 from simflow.routing.router import Router
+from simflow.topology.blame import Blame
 from simflow.topology.fabric import Fabric
-from simflow.topology.faults import with_faults
+from simflow.topology.faults import healthy, with_faults
 from simflow.workload.graph import OpGraph, parts_of
 from simflow.workload.groups import ParallelLayout
+from simflow.workload.placement import Allocator, Placed
 from simflow_native.jit import Ints
 
 _MOST_LIBRARIES = 32
@@ -63,6 +68,10 @@ class Cluster:
         if self.tuning.sharp and fabric.nic_kind is not NicKind.IB:
             self.tuning = replace(self.tuning, sharp=False)
             self.warnings.append(f"SHARP needs InfiniBand, so it is off on {fabric.nic_kind}.")
+        if self.simai and gpu_speeds(fabric) is not None:
+            self.warnings.append(
+                "The simai profile has no kernels, so slow GPUs slow only compute."
+            )
         self.router = Router(
             fabric,
             settings.routing,
@@ -74,6 +83,34 @@ class Cluster:
         self.sharing = Sharing(self.router.links.bytes_per_us)
         self._libraries: dict[Hashable, Library] = {}
         self._solved: WeakKeyDictionary[Library, _Solved] = WeakKeyDictionary()
+        self._placed: dict[int, Placed] = {}
+
+    def with_seed(self, seed: int) -> "Cluster":
+        settings = self.settings.replace(seed=seed)
+        return Cluster(healthy(self.fabric), settings, profile=self.profile)
+
+    @property
+    def job_gpus(self) -> int:
+        """For a job with no size of its own: all of the fabric or of the host file."""
+        settings = self.settings
+        return settings.job_gpus or Allocator(self.fabric, 0).offered_gpus(settings.placement)
+
+    def placed(self, gpus: int) -> Placed:
+        """Where a job of that many GPUs runs."""
+        if gpus not in self._placed:
+            allocator = Allocator(self.fabric, self.settings.seed)
+            self._placed[gpus] = allocator.take(self.settings.placement, gpus)
+        return self._placed[gpus]
+
+    def for_job(self, placed: Placed) -> "Cluster":
+        """The same fabric and router, for a job that has been given its place."""
+        own = copy(self)
+        own._placed, own._libraries = {len(placed.gpus): placed}, {}
+        return own
+
+    @cached_property
+    def blame(self) -> Blame:
+        return Blame(self.fabric, self.router.links)
 
     def library(self, members: Ints, kind: Group | None = None, parts: int = 1) -> Library:
         """For groups of the GPUs in each row of `members`."""
@@ -84,7 +121,10 @@ class Cluster:
 
     def library_for(self, layout: ParallelLayout, group: Group, parts: int) -> Library:
         key = (layout.identity(group), parts)
-        return self.kept_library(key, lambda: self.library(layout.members(group), group, parts))
+        gpus = self.placed(layout.gpus).gpus
+        return self.kept_library(
+            key, lambda: self.library(gpus[layout.members(group)], group, parts)
+        )
 
     def kept_library(self, key: Hashable, make: Callable[[], Library]) -> Library:
         """Kept, with all that has been solved for it, for later work on the same groups."""
@@ -105,7 +145,7 @@ class Cluster:
         layouts, parts = self._solved_for(library).layouts, library.communicator.parts
         if schedule.layout_key not in layouts:
             layouts[schedule.layout_key] = LoadedLayout(
-                schedule.lay_out(), self.router.links, parts
+                with_slow_copies(schedule.lay_out(), library.communicator), self.router.links, parts
             )
         return layouts[schedule.layout_key]
 

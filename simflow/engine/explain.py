@@ -5,21 +5,23 @@ from typing import NamedTuple
 
 import numpy as np
 
+from simflow.collectives.communicator import Communicator
 from simflow.collectives.library import Library
 from simflow.engine.bounds import bound_us_per_byte, send_bounds_us_per_byte
 from simflow.engine.cluster import Cluster
 from simflow.engine.confidence import expected_error
 from simflow.engine.loads import LoadedLayout
+from simflow.engine.stragglers import slow_gpus_text
 from simflow.engine.transfer import Transfer
 from simflow.names import Engine, Group, Intra, Phase
 from simflow.results.collectives import OpResult, TierLoad
-from simflow.topology.blame import Blame
 from simflow.topology.links import Tier
-from simflow.topology.summary import switch_tiers
+from simflow.topology.regions import switch_tiers
 from simflow.units import bandwidth_gbs, counted
 from simflow.workload.trace import Communication
-from simflow_native.jit import Flags, Longs
+from simflow_native.jit import Flags, Ints, Longs
 
+_ROUNDING = 1 + 1e-9
 _NOTABLE = 1.1  # A limit is named in place of another when it costs this much more.
 
 
@@ -35,10 +37,14 @@ class Occasion(NamedTuple):
     time_us: float
 
 
+def _members(communicator: Communicator, part: int) -> Ints:
+    members: Ints = communicator.members.reshape(communicator.parts, -1)[part]
+    return members
+
+
 class Explainer:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._blame = Blame(cluster.fabric, cluster.router.links)
         self._tier_loads = cache(self._tier_loads_per_byte)
         self._bound_us_per_byte = cache(bound_us_per_byte)
         self._send_bounds = cache(send_bounds_us_per_byte)
@@ -92,7 +98,9 @@ class Explainer:
             algorithm=str(transfer.schedule.algorithm) if transfer else "none",
             protocol=str(transfer.schedule.protocol) if transfer else "none",
             channels=transfer.schedule.channels if transfer else 0,
-            bottleneck=self.bottleneck(transfer, occasion.part, time_us) if transfer else idle,
+            bottleneck=self.bottleneck(communicator, transfer, occasion.part, time_us)
+            if transfer
+            else idle,
             network_bytes=sum(tier.bytes for tier in tiers if tier.tier == "NIC"),
             bound_us=size_bytes * least_us_per_byte if transfer else 0.0,
             expected_error=expected_error(library, collective, size_bytes)
@@ -101,8 +109,10 @@ class Explainer:
             tiers=tiers,
         )
 
-    def bottleneck(self, transfer: Transfer, part: int, time_us: float) -> str:
-        link, lead_us = self._busiest_link(transfer, part), transfer.lead_us[part]
+    def bottleneck(
+        self, communicator: Communicator, transfer: Transfer, part: int, time_us: float
+    ) -> str:
+        link, lead_us = self._busiest_link(communicator, transfer, part), transfer.lead_us[part]
         alone_us = lead_us + transfer.alone_us[part]
         link_us, channel_us = transfer.link_bound_us[part], transfer.channel_bound_us[part]
         if time_us > _NOTABLE * alone_us and self._cluster.settings.engine is Engine.STREAMS:
@@ -111,15 +121,22 @@ class Explainer:
             limit = "the host's launches"
         elif max(link_us, channel_us) < alone_us / 2:
             limit = "latency"
+        elif channel_us > _ROUNDING * link_us and (
+            slow := slow_gpus_text(self._cluster.fabric, _members(communicator, part))
+        ):
+            limit = f"the copies of {slow}"
         elif channel_us > _NOTABLE * link_us:
             limit = f"the speed of {counted(transfer.schedule.channels, 'channel')}"
         else:
             return link
         return f"{limit}; the busiest link is {link}"
 
-    def _describe_busiest_link(self, transfer: Transfer, part: int) -> str:
+    def _describe_busiest_link(
+        self, communicator: Communicator, transfer: Transfer, part: int
+    ) -> str:
         link = transfer.loaded.busiest_link(transfer.schedule.costs, part)
-        return self._blame.link(link)
+        senders = _members(communicator, part) if communicator.spans_domains else None
+        return self._cluster.blame.link(link, senders)
 
     def _tiers(self, transfer: Transfer, part: int | None, time_us: float) -> list[TierLoad]:
         sent = transfer.hop_bytes

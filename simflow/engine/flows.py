@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 
 from simflow.engine.settings import OnProgress, Settings, ignore_progress
 from simflow.engine.solving import independent_messages
+from simflow.errors import InputError
 from simflow.files import StrPath
 from simflow.results.flows import FlowsResult
 from simflow.routing.router import Router, connect
@@ -38,6 +39,9 @@ def run_flows(
         given = checked_flows(flows, fabric.gpus)
     else:
         given = checked_flows(read_flows(flows), fabric.gpus, str(flows))
+    for gpu in settings.fail_gpu:
+        if gpu in given.source or gpu in given.destination:
+            raise InputError(f"a flow uses GPU {gpu}, which --fail-gpu has failed", "Remove one")
     router = Router(
         fabric, settings.routing, settings.seed, False, 1, lambda done: on_progress("Routing", done)
     )
@@ -59,6 +63,10 @@ def run_flows(
         )
     if settings.profile != Settings().profile:
         warnings.append("Bare flows run at wire speed, so the profile has no effect.")
+    if settings.slow_gpu:
+        warnings.append("Bare flows use no kernels, so --slow-gpu has no effect.")
+    if settings.job_gpus or settings.placement != Settings().placement:
+        warnings.append("Flows name their GPUs, so --placement and --job-gpus have no effect.")
     whole_bytes = not (given.size_bytes % 1).any()
     table = {
         "src": given.source,

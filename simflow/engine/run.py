@@ -9,8 +9,11 @@ import numpy as np
 from simflow.engine.activity import passes_of, spans_of
 from simflow.engine.breakdown import breakdown_of
 from simflow.engine.cluster import Cluster
+from simflow.engine.hot_links import hot_links, loads_of
+from simflow.engine.seeds import over_seeds
 from simflow.engine.settings import OnProgress, Settings, ignore_progress
 from simflow.engine.simulate import Simulation
+from simflow.engine.stragglers import slowed, slowest_pace
 from simflow.engine.streams import Timeline
 from simflow.errors import InputError, located, quoted
 from simflow.names import Group, Phase
@@ -24,7 +27,7 @@ from simflow.workload.graph import NONE, Lane
 from simflow.workload.groups import ParallelLayout
 from simflow.workload.step import step_of
 from simflow.workload.trace import ROW_GROUPS, Workload
-from simflow_native.jit import Longs
+from simflow_native.jit import Floats, Longs
 
 
 def run(
@@ -32,15 +35,17 @@ def run(
     fabric: Fabric | None = None,
     settings: Settings | None = None,
     *,
+    seeds: int | None = None,
     record_traffic: bool = False,
     on_progress: OnProgress = ignore_progress,
 ) -> RunResult:
     """Simulate one step of a workload, on `fabric` or else on the default for its GPU count.
 
-    `record_traffic` keeps what the result's `flows` and `traffic_matrix` need.
+    `record_traffic` keeps what the result's `flows` and `traffic_matrix` need. `seeds` repeats
+    the step over that many seeds.
     """
     cluster = Cluster(fabric or fabric_for_workload(workload), settings or Settings(), on_progress)
-    return WorkloadRun(workload, cluster, record_traffic).result()
+    return over_seeds(cluster, seeds, lambda on: WorkloadRun(workload, on, record_traffic).result())
 
 
 class WorkloadRun:
@@ -48,14 +53,29 @@ class WorkloadRun:
 
     def __init__(self, workload: Workload, cluster: Cluster, record_traffic: bool = False) -> None:
         self.workload, self._records, fabric = workload, record_traffic, cluster.fabric
-        gpus = workload.gpus or fabric.gpus
-        self._warnings = [*fabric.warnings, *workload.warnings, *_check_fit(workload, fabric, gpus)]
+        gpus = workload.gpus or cluster.job_gpus
+        self._warnings = [
+            *fabric.warnings,
+            *workload.warnings,
+            *_check_fit(workload, cluster, gpus),
+        ]
         with located(workload.path):
             self.layout = ParallelLayout(gpus, workload.tp, workload.ep, workload.pp)
             self.step = step_of(workload, newest_first=cluster.simai is not None)
-        self.graph = graph = self.step.program.graph
+        graph = self.step.program.graph
         libraries = cluster.libraries(self.layout, graph)
-        self.simulation = Simulation(cluster, graph, libraries, record_traffic)
+
+        def simulated(speed: Floats | None) -> Simulation:
+            return Simulation(cluster, slowed(graph, speed), libraries, record_traffic)
+
+        in_lockstep = bool((graph.spans_copies & (graph.ops.lane == Lane.FOREGROUND)).any())
+        placed = cluster.placed(gpus).gpus
+        pace = slowest_pace(
+            fabric, self.layout, placed, in_lockstep, lambda speed: simulated(speed).total_us
+        )
+        self._warnings += pace.notes
+        self.simulation = simulated(pace.speed)
+        self.graph = self.simulation.graph
 
     def result(self, timeline: Timeline | None = None) -> RunResult:
         """With `timeline`, the totals are its own, and the ops are still as simulated."""
@@ -66,6 +86,7 @@ class WorkloadRun:
             sending = self._communicating.tolist()
             traffic = [t for op in sending for t in simulation.traffic(op, *self._name_of(op))]
         spent = breakdown_of(self.graph, timeline)
+        uses = np.full(len(self.graph.stage), 1 / (simulation.total_us or 1))
         return RunResult(
             gpus=self.layout.gpus,
             total_us=float(timeline.end_us.max()),
@@ -74,6 +95,7 @@ class WorkloadRun:
             bubble_us=spent.bubble_us,
             stages=self.workload.pp,
             ops=ops,
+            hot_links=hot_links(simulation.cluster, loads_of(simulation, uses)),
             traffic=traffic,
             activity=self._activity(timeline),
             warnings=[
@@ -134,14 +156,19 @@ def fabric_for_workload(workload: Workload, **options: Unpack[FabricOptions]) ->
     return default_fabric(workload.gpus, options)
 
 
-def _check_fit(workload: Workload, fabric: Fabric, gpus: int) -> Iterable[str]:
-    if gpus > fabric.gpus:
+def _check_fit(workload: Workload, cluster: Cluster, gpus: int) -> Iterable[str]:
+    fabric, asked = cluster.fabric, cluster.settings.job_gpus
+    if asked not in (None, gpus):
+        cause = f"all_gpus is {gpus}, but --job-gpus is {asked}"
+        raise InputError(cause, "Drop that option", workload.path)
+    if workload.gpus and gpus > fabric.gpus:
         raise InputError(
             f"all_gpus is {gpus}, but {fabric.path or 'the fabric'} has {fabric.gpus} GPUs",
             "Use a larger fabric or a smaller workload",
             workload.path,
         )
-    if gpus < fabric.gpus:
+    yield from (notes := cluster.placed(gpus).notes)
+    if gpus < fabric.gpus and not notes:
         yield (
             f"The workload has {counted(gpus, 'GPU')} and the fabric {fabric.gpus:,}: GPUs "
             f"0-{gpus - 1} were used, and the rest were idle."

@@ -10,7 +10,9 @@ from simflow.collectives.tuning import Tuning, tuning_from
 from simflow.hardware.profiles import DEFAULT_PROFILE, is_simai
 from simflow.hardware.simai_profile import SimaiProfile, simai_profile
 from simflow.names import Algorithm, Engine, Routing
+from simflow.topology.fabric import MAX_GPUS
 from simflow.topology.fault_options import Faults
+from simflow.workload.placement import Placement, Policy
 
 OnProgress = Callable[[str, float], None]
 """Called during long work with what is being done, and the fraction of it that is done."""
@@ -22,6 +24,10 @@ class Settings(Faults):
     routing: Routing = Routing.ECMP
     seed: int = Field(default=0, ge=0, lt=1 << 63)
     """Of the ECMP hash, random failures and random placement."""
+    placement: Placement = Policy.PACKED
+    """`packed`, `spread`, `random` or a host file."""
+    job_gpus: int | None = Field(default=None, ge=1, le=MAX_GPUS)
+    """How many of the fabric's GPUs the job takes."""
     profile: str | Path = DEFAULT_PROFILE
     engine: Engine = Engine.STREAMS
     algo: str | None = None

@@ -85,7 +85,9 @@ def curve_of(
         if len(members) == 1:
             groups = split_ranks(members.size, settings.nccl, cluster.tuning.gpus_per_thread)
             members = members[0][groups]
-        library = cluster.library(members)
+        placed = cluster.placed(int(members.max()) + 1)
+        cluster.warnings += placed.notes
+        library = cluster.library(placed.gpus[members])
     earlier[key] = Curve(
         cluster,
         library,

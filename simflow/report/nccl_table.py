@@ -57,9 +57,10 @@ def nccl_table(result: BenchResult, factor: float, list_ranks: bool) -> Iterator
 
 
 def _rank_lines(result: BenchResult) -> Iterator[str]:
+    gpus = result.gpu_of_rank or range(result.gpus)
     yield "# Using devices"
     for rank, group in enumerate(result.group_of_rank):
-        server, device = divmod(rank, result.gpus_per_server)
+        server, device = divmod(gpus[rank], result.gpus_per_server)
         process = rank // result.gpus_per_thread + 1
         yield (
             f"#  Rank {rank:2} Group {group:2} Pid {process:6} on {f'server{server}':>10} "

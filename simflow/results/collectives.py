@@ -7,6 +7,7 @@ from pydantic import Field
 from simflow.names import Collective, Group, Phase
 from simflow.results.activity import Activity
 from simflow.results.base import Result, frame_of
+from simflow.results.network import HotLink, Seeds
 from simflow.results.traffic import ResultWithTraffic
 
 if TYPE_CHECKING:
@@ -73,6 +74,8 @@ class RunResult(ResultWithTraffic):
     stages: int = 1
     ops: list[OpResult]
     """The collectives, in the order of the workload's rows, and then the pipeline's sends."""
+    hot_links: list[HotLink] = Field(default_factory=list)
+    seeds: Seeds | None = None
     warnings: list[str]
     activity: Activity | None = Field(None, exclude=True, repr=False)
     """Not public."""
@@ -93,9 +96,13 @@ class BenchResult(ResultWithTraffic):
     group_size: int
     """Below `gpus` under a split mask."""
     group_of_rank: list[int] = Field(exclude=True, repr=False)
+    gpu_of_rank: list[int] = Field(default_factory=list, exclude=True, repr=False)
     nccl: dict[str, str] = Field(default_factory=dict)
     """The `NCCL_*` variables that were simulated."""
     rows: list[BenchRow]
+    hot_links: list[HotLink] = Field(default_factory=list)
+    """At the largest size."""
+    seeds: Seeds | None = None
     warnings: list[str]
 
     def to_frame(self) -> "pd.DataFrame":

@@ -46,6 +46,7 @@ FILE_KEYS = (
     "profile",
     "model",
     "gpu_type",
+    "placement",
 )
 
 _KEYS = (

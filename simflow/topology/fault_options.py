@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, PlainSerializer
 
 from simflow.errors import InputError, quoted
 from simflow.hardware.validation import Record
@@ -64,14 +64,17 @@ def _reader(ids: int, slows: bool, like: str) -> BeforeValidator:
     return BeforeValidator(lambda given: parse(given))
 
 
-Failed = Annotated[tuple[int, ...], _reader(1, False, "40, a node's id")]
-Slowed = Annotated[tuple[tuple[int, float], ...], _reader(1, True, "40=0.5, an id and a factor")]
+_AS_TEXT = PlainSerializer(lambda faults: " ".join(_items(faults)))
+Failed = Annotated[tuple[int, ...], _reader(1, False, "40, a node's id"), _AS_TEXT]
+Slowed = Annotated[tuple[tuple[int, float], ...], _reader(1, True, "40=0.5"), _AS_TEXT]
+FailedLinks = Annotated[tuple[tuple[int, int], ...], _reader(2, False, "3-40"), _AS_TEXT]
+SlowedLinks = Annotated[tuple[tuple[int, int, float], ...], _reader(2, True, "3-40=0.5"), _AS_TEXT]
 
 
 class Faults(Record):
     """Each may be text, such as `3-40 4-41` or `3=0.5`. A factor is the speed that is left."""
 
-    fail_link: Annotated[tuple[tuple[int, int], ...], _reader(2, False, "3-40, two node ids")] = ()
+    fail_link: FailedLinks = ()
     fail_switch: Failed = ()
     fail_nic: Failed = ()
     """By the id of a GPU that uses it."""
@@ -79,7 +82,7 @@ class Faults(Record):
     """No job is placed on its server."""
     fail_fraction: float = Field(default=0.0, ge=0, le=1)
     """Of the links between switches, chosen by the seed."""
-    degrade_link: Annotated[tuple[tuple[int, int, float], ...], _reader(2, True, "3-40=0.5")] = ()
+    degrade_link: SlowedLinks = ()
     slow_switch: Slowed = ()
     slow_nic: Slowed = ()
     slow_gpu: Slowed = ()

@@ -38,6 +38,10 @@ class DamagedFabric(Fabric):
     failed_gpus: tuple[int, ...]
 
 
+def healthy(fabric: Fabric) -> Fabric:
+    return fabric.healthy if isinstance(fabric, DamagedFabric) else fabric
+
+
 def with_faults(fabric: Fabric, given: Faults, seed: int) -> Fabric:
     """The fabric itself, if there are none."""
     if not given.has_faults:

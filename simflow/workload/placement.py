@@ -1,0 +1,157 @@
+"""Which GPU each rank of a job runs on."""
+
+import os
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import PlainSerializer, PlainValidator, SerializationInfo
+
+from simflow.errors import InputError, quoted
+from simflow.names import Name, folded
+from simflow.topology.connectivity import name_ids
+from simflow.topology.fabric import Fabric, NodeKind
+from simflow.topology.faults import DamagedFabric, healthy
+from simflow.units import counted
+from simflow.workload.host_file import Hosts, read_hosts
+from simflow_native.jit import Ints, Longs
+
+
+class Policy(Name):
+    PACKED = "packed"
+    SPREAD = "spread"
+    RANDOM = "random"
+
+
+def _parsed(given: Any) -> Policy | Hosts:
+    """A file is read at once, so that settings hold all that a result depends on."""
+    if isinstance(given, Hosts):
+        return given
+    if isinstance(given, str) and folded(given) in list(Policy):
+        return Policy(folded(given))
+    if not isinstance(given, str | os.PathLike) or not os.path.exists(given):  # noqa: PTH110
+        raise InputError(
+            f"{quoted(given)} is neither a placement nor a file",
+            "Give packed, spread, random or a host file",
+        )
+    try:
+        return read_hosts(given)
+    except InputError as error:  # A field's error keeps only the cause and the fix.
+        place = f"{error.path}, line {error.line}" if error.line else error.path
+        raise InputError(f"{place}: {error.cause}", error.fix) from None
+
+
+def _dumped(placement: Policy | Hosts, info: SerializationInfo) -> str:
+    """JSON serves as a key of caches, so there a file stands for its content."""
+    if isinstance(placement, Policy):
+        return placement.value
+    return repr(placement) if info.mode_is_json() else placement.path
+
+
+Placement = Annotated[Policy | Hosts, PlainValidator(_parsed), PlainSerializer(_dumped)]
+
+
+class Placed(NamedTuple):
+    gpus: Ints
+    """By rank."""
+    servers: str
+    """Such as `servers 0-3, 8`."""
+    notes: list[str]
+
+
+class Allocator:
+    """Hands out whole servers, as a scheduler does. Ranks fill them in order."""
+
+    def __init__(self, fabric: Fabric, seed: int) -> None:
+        self._fabric = healthy(fabric)
+        self._failed_gpus = fabric.failed_gpus if isinstance(fabric, DamagedFabric) else ()
+        self._seed, self._size = seed, fabric.gpus_per_server
+        self._slots = (fabric.gpus - np.arange(fabric.servers) * self._size).clip(0, self._size)
+        self._is_failed = np.zeros(fabric.servers, np.bool_)
+        self._is_failed[[gpu // self._size for gpu in self._failed_gpus]] = True
+        self._is_taken = np.zeros(fabric.servers, np.bool_)
+        self._notes: list[str] = []
+
+    def offered_gpus(self, placement: Policy | Hosts) -> int:
+        """The size of a job that takes everything, if nothing had failed."""
+        slots = self._listed(placement)[1] if isinstance(placement, Hosts) else self._slots
+        return int(slots.sum())
+
+    def take(self, placement: Policy | Hosts, gpus: int) -> Placed:
+        self._notes = []
+        servers, slots = self._offer(placement)
+        is_free = ~(self._is_failed | self._is_taken)[servers]
+        if (free := int(slots[is_free].sum())) < gpus:
+            raise self._too_few(placement, servers, gpus, free)
+        servers, slots = servers[is_free], slots[is_free]
+        within = np.arange(self._size)
+        taken = (servers[:, None] * self._size + within)[within < slots[:, None]][:gpus]
+        used = np.unique(taken // self._size)
+        self._is_taken[used], named = True, name_ids(used, "server", "servers")
+        if placement is not Policy.PACKED or self._failed_gpus:
+            how = f"by {placement.path}" if isinstance(placement, Hosts) else placement.value
+            self._notes.append(f"The job is placed on {named} ({how}).")
+        return Placed(taken.astype(np.int32), named, self._notes)
+
+    def _too_few(
+        self, placement: Policy | Hosts, servers: Longs, gpus: int, free: int
+    ) -> InputError:
+        path = placement.path if isinstance(placement, Hosts) else None
+        cause = f"the job needs {counted(gpus, 'GPU')}, but the {'file' if path else 'fabric'} has"
+        reasons = ["other jobs have the rest"] * bool(self._is_taken[servers].any())
+        if len(failed := np.sort(servers[self._is_failed[servers]])):
+            reasons.append(f"--fail-gpu takes out {name_ids(failed, 'server', 'servers')}")
+        cause += f" {free:,} free: {', and '.join(reasons)}" if reasons else f" {free:,}"
+        more = "List more hosts" if path else "Use a larger fabric"
+        smaller = "" if self._is_taken.any() or not free else f" (--job-gpus {free})"
+        return InputError(cause, f"{more}, or a smaller job{smaller}", path)
+
+    def _offer(self, placement: Policy | Hosts) -> tuple[Longs, Longs]:
+        """Servers in the order of use, and how many GPUs of each."""
+        if isinstance(placement, Hosts):
+            return self._listed(placement)
+        servers = np.arange(len(self._slots))
+        if placement is not Policy.PACKED:
+            # Servers that share NVLink stay together, since a job's inner groups rely on it.
+            each = max((self._fabric.nvlink_domain or 1) // self._size, 1)
+            if placement is Policy.RANDOM:
+                turn = np.random.default_rng([self._seed, 1]).random(len(servers[::each]))
+            else:
+                turn = self._turns_over_leaves(self._first_leaves()[::each])
+            servers = np.argsort(turn[servers // each], kind="stable")
+        return servers, self._slots[servers]
+
+    def _first_leaves(self) -> Longs:
+        fabric = self._fabric
+        low, high = fabric.cables.ends.min(axis=1), fabric.cables.ends.max(axis=1)
+        is_nic = (low < fabric.gpus) & (fabric.node_kind[high] == NodeKind.SWITCH)
+        leaf = np.full(len(self._slots), len(fabric.node_kind))
+        np.minimum.at(leaf, low[is_nic] // self._size, high[is_nic])
+        return leaf
+
+    def _turns_over_leaves(self, leaf: Longs) -> NDArray[np.float64]:
+        """One from each leaf in turn. Bit-reversed order makes even the first few cross pods."""
+        group = np.unique(leaf, return_inverse=True)[1]
+        if not group.any():
+            self._notes.append("All servers are under the same leaves, so spread is as packed.")
+        order = np.argsort(group, kind="stable")
+        turn = np.empty(len(leaf))
+        turn[order] = np.arange(len(leaf)) - np.searchsorted(group[order], group[order])
+        for bit in range(int(group.max()).bit_length()):
+            turn += (group >> bit & 1) / (2 << bit)
+        return turn
+
+    def _listed(self, given: Hosts) -> tuple[Longs, Longs]:
+        count, servers = len(self._slots), np.array([host.server for host in given.hosts])
+        if servers.min() > 0 and servers.max() == count:
+            self._notes.append(f"{given.path} has a host {count}, so its hosts count from 1.")
+            servers -= 1
+        for host, server in zip(given.hosts, servers.tolist(), strict=True):
+            if server >= count:
+                cause, fix = f"there is no server {server}", f"The fabric has 0-{count - 1}"
+                raise InputError(cause, fix, given.path, host.line)
+            if (host.slots or 0) > self._slots[server]:
+                cause = f"server {server} is given {host.slots} slots"
+                raise InputError(cause, f"It has {self._slots[server]} GPUs", given.path, host.line)
+        slots = np.array([host.slots or 0 for host in given.hosts])
+        return servers, np.where(slots, slots, self._slots[servers])
