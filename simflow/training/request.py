@@ -8,6 +8,10 @@ from typing import Any
 class Request:
     options: dict[str, Any] = field(default_factory=dict)
     """By the names in `JOB_OPTIONS`. Only those that the source sets, itself or by its defaults."""
+    given: dict[str, Any] = field(default_factory=dict)
+    """Those of them that the user gave as options, and not through a file or Megatron's flags."""
+    assumed: set[str] = field(default_factory=set)
+    """Those of them that are only the defaults of the program that is launched."""
     model: str | None = None
     """A catalogue name or a config.json, for the dimensions that `options` leave out."""
     gpus: int | None = None

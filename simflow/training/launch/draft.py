@@ -23,11 +23,15 @@ class Draft:
 
     def state(self, **options: object) -> None:
         """None leaves an option as it is."""
-        self.request.options |= {name: each for name, each in options.items() if each is not None}
+        stated = {name: each for name, each in options.items() if each is not None}
+        self.request.options |= stated
+        self.request.assumed -= stated.keys()
 
     def assume(self, **options: object) -> None:
         """The program's defaults, for options that nothing has stated."""
-        self.state(**{name: options[name] for name in options if name not in self.request.options})
+        unstated = {name: options[name] for name in options if name not in self.request.options}
+        self.state(**unstated)
+        self.request.assumed |= unstated.keys()
 
     def count(self, option: str, *names: str) -> None:
         least = JOB_OPTIONS[option].metadata["least"]
