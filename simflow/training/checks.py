@@ -1,24 +1,37 @@
 """Refuses layouts that cannot run, with both numbers and the nearest values that work."""
 
 from simflow.errors import InputError
-from simflow.training.names import ContextAlgorithm, Dispatcher, Schedule
+from simflow.training.misfit import MisfitError, as_divisor, as_multiple, check_divides
+from simflow.training.names import Dispatcher, Schedule
 from simflow.training.options import Batch, Model, Parallel, Pipeline
-from simflow.workload.groups import nearest_divisors
 
 MAX_PASSES = 2_000_000
+# These are built one by one in Python, so they have lower limits than the engine's.
+_MOST_ZERO_BUBBLE_PASSES = 300_000
+_MOST_SLICED_LAYERS = _MOST_SLICED_RING_STEPS = 1 << 15
 
 
-def nearest_multiples(step: int, wanted: int) -> str:
-    below = wanted - wanted % step
-    return " or ".join(str(each) for each in (below, below + step) if each)
+def check_ranks(gpus: int, tp: int, cp: int, pp: int, dp: int | None) -> None:
+    sizes = {"tp": tp, "cp": cp, "pp": pp} | ({"dp": dp} if dp else {})
+    ranks = tp * cp * pp * (dp or 1)
+    if gpus % ranks == 0 and (dp is None or ranks == gpus):
+        return
+    names = " x ".join(name.upper() for name in sizes if name != "cp" or cp > 1)
+    tries = {name: as_divisor(size, gpus) for name, size in sizes.items() if size > 1}
+    if dp:
+        cause = f"{names} = {ranks}, but there are {gpus} GPUs"
+        raise MisfitError(cause, gpus=(gpus, [ranks]), **tries | {"dp": as_divisor(dp, gpus)})
+    cause = f"{names} = {ranks} does not divide {gpus} GPUs"
+    raise MisfitError(cause, gpus=as_multiple(gpus, ranks), **tries)
 
 
-def check_divides(name: str, part: int, of: str, whole: int, change_whole: bool = False) -> None:
-    if whole % part:
-        fix = f"Make {name} {nearest_divisors(whole, part)}"
-        raise InputError(
-            f"{name} = {part} does not divide {of} = {whole}",
-            f"{fix}, or {of} {nearest_multiples(part, whole)}" if change_whole else fix,
+def check_expert_ranks(gpus: int, pp: int, ep: int, expert_tp: int) -> None:
+    if gpus % (ranks := expert_tp * ep * pp):
+        raise MisfitError(
+            f"expert TP x EP x PP = {expert_tp} x {ep} x {pp} does not divide {gpus} GPUs",
+            ep=as_divisor(ep, gpus // pp),
+            expert_tp=as_divisor(expert_tp, gpus // pp),
+            gpus=as_multiple(gpus, ranks),
         )
 
 
@@ -26,32 +39,45 @@ def check_job(model: Model, batch: Batch, parallel: Parallel, pipeline: Pipeline
     _check_widths(model, parallel)
     if model.experts:
         _check_experts(model, parallel)
-    pieces = {
-        "2": 2 if parallel.cp > parallel.ulysses and model.causal else 1,
-        "CP": parallel.cp,
-        "TP": parallel.tp if parallel.sequence_parallel else 1,
-    }
-    if parallel.cp_algo is not ContextAlgorithm.RING or pieces["TP"] % 2 == 0:
-        del pieces["2"]
-    name = " x ".join(name for name, count in pieces.items() if count > 1)
-    count = pieces.get("2", 1) * pieces["CP"] * pieces["TP"]
-    check_divides(name, count, "--seq", batch.seq, change_whole=True)
+    _check_sequence(model, batch, parallel)
     _check_chunks(model, parallel.pp, pipeline)
     _check_schedule(batch, parallel, pipeline)
+    _check_size(model, batch, parallel, pipeline)
 
 
 def _check_widths(model: Model, parallel: Parallel) -> None:
-    check_divides("--kv-heads", model.kv_heads, "--heads", model.heads)
-    check_divides("--tp", parallel.tp, "--heads", model.heads)
-    check_divides("--tp", parallel.tp, "--kv-heads", model.kv_heads)
-    check_divides("TP x Ulysses ranks", parallel.tp * parallel.ulysses, "--heads", model.heads)
+    tp, ulysses = parallel.tp, parallel.ulysses
+    check_divides("kv_heads", model.kv_heads, "heads", model.heads)
+    check_divides("tp", tp, "heads", model.heads)
+    check_divides("tp", tp, "kv_heads", model.kv_heads)
+    if model.heads % (tp * ulysses):
+        raise MisfitError(
+            f"TP x Ulysses ranks = {tp} x {ulysses} does not divide --heads = {model.heads}",
+            tp=as_divisor(tp, model.heads),
+            **{"ulysses" if ulysses < parallel.cp else "cp": as_divisor(ulysses, model.heads)},
+        )
     if not model.experts or model.dense_layers:
-        check_divides("--tp", parallel.tp, "--ffn", model.dense_ffn)
+        check_divides("tp", tp, "dense_ffn" if model.experts else "ffn", model.dense_ffn)
+
+
+def _check_sequence(model: Model, batch: Batch, parallel: Parallel) -> None:
+    """Under a causal mask, each rank of a ring holds an early and a late piece."""
+    tp = parallel.tp if parallel.sequence_parallel else 1
+    is_halved = parallel.cp > parallel.ulysses and model.causal and tp % 2
+    factors = {"2": 2 if is_halved else 1, "CP": parallel.cp, "TP": tp}
+    if batch.seq % (pieces := factors["2"] * parallel.cp * tp):
+        names = " x ".join(name for name, count in factors.items() if count > 1)
+        sizes = {"cp": parallel.cp, "tp": tp}
+        raise MisfitError(
+            f"{names} = {pieces} does not divide --seq = {batch.seq}",
+            seq=as_multiple(batch.seq, pieces),
+            **{name: as_divisor(size, batch.seq) for name, size in sizes.items() if size > 1},
+        )
 
 
 def _check_experts(model: Model, parallel: Parallel) -> None:
-    check_divides("--ep", parallel.ep, "--experts", model.experts)
-    check_divides("--expert-tp", parallel.expert_tp, "--ffn", model.ffn)
+    check_divides("ep", parallel.ep, "experts", model.experts)
+    check_divides("expert_tp", parallel.expert_tp, "ffn", model.ffn)
     if model.topk > model.experts:
         cause = f"--topk = {model.topk} is more than --experts = {model.experts}"
         raise InputError(cause, f"Use {model.experts} or fewer")
@@ -74,11 +100,9 @@ def _check_chunks(model: Model, pp: int, pipeline: Pipeline) -> None:
             f"--chunk-layers has {len(listed)} chunks with {sum(listed)} layers",
             f"List PP x VPP = {chunks} counts that add up to {model.layers}",
         )
-    if 0 in listed[1:-1]:  # The embedding and the head may each have a chunk to themselves.
-        raise InputError(
-            f"PP x VPP = {chunks} leaves chunks with none of the {model.layers} layers",
-            f"Make it {nearest_divisors(model.layers, chunks)}",
-        )
+    if 0 in listed[1:-1]:
+        cause = f"--chunk-layers leaves chunk {listed.index(0, 1)} with no layers"
+        raise InputError(cause, "Only the first and the last may have none")
     if (beyond := max(pipeline.noop_layers, default=0)) >= model.layers:
         raise InputError(f"--noop-layers has {beyond}", f"Use 0 to {model.layers - 1}")
 
@@ -92,16 +116,27 @@ def _check_schedule(batch: Batch, parallel: Parallel, pipeline: Pipeline) -> Non
     if splits > 1 and schedule is not Schedule.SEQ1F1B:
         raise InputError(f"--sp-splits = {splits} cannot go with {schedule}", "Use seq1f1b")
     if vpp > 1:
-        check_divides("--sp-splits", splits, "--pp", pp)
+        check_divides("sp_splits", splits, "pp", pp)
         if batch.micro_batches * splits % pp:
             step = parallel.dp * batch.micro_batch * pp // splits
-            raise InputError(
+            raise MisfitError(
                 f"interleaving needs micro-batches in multiples of {pp // splits}, but there are "
                 f"{batch.micro_batches}",
-                f"Use a global batch of {nearest_multiples(step, batch.global_batch)}",
+                global_batch=as_multiple(batch.global_batch, step),
             )
-    if (passes := 2 * pp * vpp * batch.micro_batches * splits) > MAX_PASSES:
-        raise InputError(
-            f"over all stages this is {passes:,} passes, over the limit of {MAX_PASSES:,}",
-            "Use fewer micro-batches, chunks or slices",
-        )
+
+
+def _check_size(model: Model, batch: Batch, parallel: Parallel, pipeline: Pipeline) -> None:
+    splits, chunks = pipeline.sp_splits, parallel.pp * pipeline.vpp
+    passes, most_passes = 2 * chunks * splits * batch.micro_batches, MAX_PASSES
+    if pipeline.schedule.is_zero_bubble:
+        passes, most_passes = passes * 3 // 2, _MOST_ZERO_BUBBLE_PASSES
+    ring_steps = parallel.cp // parallel.ulysses * splits
+    for count, most, noun, fewer in (
+        (passes, most_passes, "passes over all stages", "micro-batches, chunks or slices"),
+        (model.layers * splits, _MOST_SLICED_LAYERS, "slices of layers", "layers or slices"),
+        (ring_steps, _MOST_SLICED_RING_STEPS, "ring steps in a layer", "CP ranks or slices"),
+    ):
+        if count > most:
+            cause = f"this is {count:,} {noun}, over the limit of {most:,}"
+            raise InputError(cause, f"Use fewer {fewer}")

@@ -1,10 +1,12 @@
 """Fills in the options of a job that follow from the others."""
 
 from dataclasses import MISSING
+from math import lcm
 from typing import Any
 
 from simflow.errors import InputError
-from simflow.training.checks import check_divides, nearest_multiples
+from simflow.training.checks import check_expert_ranks, check_ranks
+from simflow.training.misfit import MisfitError, as_divisor, as_multiple, check_divides
 from simflow.training.names import (
     Attention,
     ContextAlgorithm,
@@ -12,6 +14,7 @@ from simflow.training.names import (
     Norm,
     Positions,
     Precision,
+    Recompute,
     Schedule,
     Sharding,
     Stack,
@@ -60,7 +63,7 @@ def _fill(values: Values, **defaults: object) -> None:
 def _model(values: Values) -> None:
     hidden, gated = values["hidden"], values["gated_mlp"]
     if "head_dim" not in values:
-        check_divides("--heads", values["heads"], "--hidden", hidden)
+        check_divides("heads", values["heads"], "hidden", hidden)
     _fill(
         values,
         kv_heads=values["heads"],
@@ -80,23 +83,27 @@ def _layout(values: Values, gpus: int | None, notes: list[str]) -> ParallelLayou
         raise InputError(
             f"--ep is {ep}, but the model has no experts", "Drop it, or give --experts"
         )
-    asked = tp * cp * pp * values.get("dp", 1)
-    if gpus is None:
-        gpus = asked if "dp" in values or ep <= cp else tp * ep * pp
-    if "dp" in values and asked != gpus:
-        raise InputError(
-            f"TP x CP x PP x DP = {asked}, but there are {gpus} GPUs",
-            f"Leave out --dp, or use {asked} GPUs",
-        )
-    if "expert_tp" not in values:
+    if gpus is None and "dp" in values:
+        gpus = tp * cp * pp * values["dp"]
+    elif gpus is None:
+        expert_tp = values.get("expert_tp", tp) if values["experts"] else tp
+        gpus = pp * lcm(tp * cp, expert_tp * ep)
+    check_ranks(gpus, tp, cp, pp, values.get("dp"))
+    if not values["experts"]:
+        values["expert_tp"] = tp
+    elif "expert_tp" not in values:
         splits = gpus % (tp * ep * pp) == 0 and values["ffn"] >= tp * _LEAST_SPLIT_EXPERT
         whole = ep > 1 and not splits and values.get("dispatcher") is not Dispatcher.ALLTOALL_SEQ
         values["expert_tp"] = 1 if whole else tp
         if whole and tp > 1:
             notes.append(f"Experts are not split over TP. Give --expert-tp {tp} if they are.")
+    check_expert_ranks(gpus, pp, ep, values["expert_tp"])
+    # At worst one rank gets all the tokens, or each of its experts gets them all.
+    most_imbalance = min(ep, max(values["experts"] / values["topk"], 1))
+    values["imbalance"] = float(min(values["imbalance"], most_imbalance))
     values["sequence_parallel"] &= tp > 1
     values["ulysses"] = _ulysses(values)
-    check_divides("--ulysses", values["ulysses"], "--cp", cp)
+    check_divides("ulysses", values["ulysses"], "cp", cp)
     layout = ParallelLayout(
         gpus, tp, ep, pp, cp, values["ulysses"], values["expert_tp"], values["pp_before_dp"]
     )
@@ -120,18 +127,26 @@ def _batch(values: Values, notes: list[str]) -> None:
             notes.append(f"No --global-batch was given, so it is {at_once * values['pp']}.")
         values["global_batch"] = at_once * values.get("micro_batches", values["pp"])
     if (batch := values["global_batch"]) % at_once:
-        raise InputError(
+        raise MisfitError(
             f"a global batch of {batch} is not a multiple of DP x micro-batch = {values['dp']} x "
             f"{values['micro_batch']}",
-            f"Use {nearest_multiples(at_once, batch)}",
+            global_batch=as_multiple(batch, at_once),
         )
     values["micro_batches"] = batch // at_once
 
 
 def _pipeline(values: Values, notes: list[str]) -> None:
     pp, layers, asked = values["pp"], values["layers"], values.get("schedule")
-    if "vpp" not in values and (each := values["layers_per_chunk"]):
-        check_divides("PP x layers per chunk", pp * each, "--layers", layers, change_whole=True)
+    if "vpp" in values:
+        values["layers_per_chunk"] = 0
+    elif each := values["layers_per_chunk"]:
+        if layers % (pp * each):
+            raise MisfitError(
+                f"PP x layers per chunk = {pp} x {each} does not divide --layers = {layers}",
+                layers_per_chunk=as_divisor(each, layers),
+                pp=as_divisor(pp, layers),
+                layers=as_multiple(layers, pp * each),
+            )
         values["vpp"] = layers // (pp * each)
     by_list = len(values["chunk_layers"]) // pp
     _fill(values, vpp=by_list or (2 if asked is Schedule.INTERLEAVED else 1))
@@ -140,13 +155,26 @@ def _pipeline(values: Values, notes: list[str]) -> None:
         plain = Schedule.INTERLEAVED if values["vpp"] > 1 else Schedule.ONE_F_ONE_B
         values["schedule"] = Schedule.SEQ1F1B if values["sp_splits"] > 1 else plain
     _fill(values, p2p_overlap=values["vpp"] > 1 or values["schedule"].is_zero_bubble)
+    redoes = values["recompute"] is Recompute.FULL or values["recompute_activation"] > 0
+    values["recompute_early"] &= redoes and pp > 1
+    values["recompute_in_bubble"] &= values["schedule"] is Schedule.INTERLEAVED
     if not values["chunk_layers"]:
+        _check_chunk_count(pp, values["vpp"], layers)
         values["chunk_layers"] = counts = _spread(layers, pp * values["vpp"])
         if min(counts) < max(counts):
             notes.append(
                 f"{layers} layers do not divide over {len(counts)} chunks, so those at the ends "
                 f"hold {min(counts)} and the others {max(counts)} (--chunk-layers)."
             )
+
+
+def _check_chunk_count(pp: int, vpp: int, layers: int) -> None:
+    if pp * vpp > layers + 2:  # The embedding and the head may each have a chunk to themselves.
+        raise MisfitError(
+            f"PP x VPP = {pp * vpp} leaves chunks with none of the {layers} layers",
+            pp=(pp, range(1, max(layers // vpp, 1) + 1)),
+            vpp=(vpp, range(1, max(layers // pp, 1) + 1)),
+        )
 
 
 def _spread(layers: int, chunks: int) -> tuple[int, ...]:

@@ -45,7 +45,7 @@ def _load(make: Operators, tokens: float) -> tuple[float, str]:
     capacity = math.ceil(mean * parallel.capacity_factor) / mean
     if parallel.pad_to_capacity or 0 < capacity < parallel.imbalance:
         return capacity, "capacity"
-    return min(parallel.imbalance, parallel.ep), "imbalance"
+    return parallel.imbalance, "imbalance"
 
 
 def _routed(make: Operators, tokens: float, gpus_per_domain: int) -> Operator:

@@ -7,10 +7,12 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, create_model
 
+from simflow.errors import InputError
 from simflow.hardware.validation import Record
 from simflow.names import Name
 from simflow.training.checks import check_job
 from simflow.training.defaults import completed
+from simflow.training.misfit import MisfitError
 from simflow.training.options import (
     JOB_OPTIONS,
     MAX_LAYERS,
@@ -22,7 +24,7 @@ from simflow.training.options import (
     Parallel,
     Pipeline,
 )
-from simflow.training.slices import slice_tokens
+from simflow.training.slices import check_slices, slice_tokens
 from simflow.workload.groups import ParallelLayout
 
 
@@ -67,12 +69,31 @@ class Job:
 
 def job_of(options: Mapping[str, Any], gpus: int | None) -> tuple[Job, list[str]]:
     """With notes on what was assumed. With no `gpus`, they follow from the layout."""
-    values, layout, notes = completed(checked_options(options), gpus)
+    given = checked_options(options)
+
+    def works(name: str, value: int) -> bool:
+        try:
+            _job_of(given, value) if name == "gpus" else _job_of(given | {name: value}, gpus)
+        except InputError:
+            return False
+        return True
+
+    try:
+        return _job_of(given, gpus)
+    except MisfitError as error:
+        error.works = works
+        raise
+
+
+def _job_of(given: dict[str, Any], gpus: int | None) -> tuple[Job, list[str]]:
+    values, layout, notes = completed(given, gpus)
     topics: list[Any] = [
         topic(**{each.name: values[each.name] for each in fields(topic)}) for topic in TOPICS
     ]
     check_job(*topics[:4])
-    return Job(layout, *topics), notes
+    job = Job(layout, *topics)
+    check_slices(job.slices, job.batch.seq)
+    return job, notes
 
 
 def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import math
 
-from simflow.errors import InputError
+from simflow.training.misfit import MisfitError
 from simflow.training.names import SplitStrategy
 from simflow.training.options import Model, Pipeline
 
@@ -14,12 +14,16 @@ def slice_tokens(model: Model, seq: int, pipeline: Pipeline, multiple: int) -> l
         later = [seq // count // multiple * multiple] * (count - 1)
     else:
         later = _of_equal_work(model, seq, count, multiple)
-    if 0 in later:
-        raise InputError(
-            f"--sp-splits = {count} leaves slices of --seq = {seq} with no tokens",
-            "Use fewer slices",
-        )
     return [seq - sum(later), *later]
+
+
+def check_slices(slices: list[int], seq: int) -> None:
+    if 0 in slices:
+        count = len(slices)
+        raise MisfitError(
+            f"--sp-splits = {count} leaves slices of --seq = {seq} with no tokens",
+            sp_splits=(count, [1 << power for power in range(count.bit_length())]),
+        )
 
 
 def _of_equal_work(model: Model, seq: int, count: int, multiple: int) -> list[int]:

@@ -79,7 +79,7 @@ def joined_ops(tables: Sequence[Ops]) -> Ops:
 def check_op_count(count: int) -> None:
     if count > MAX_OPS:
         raise InputError(
-            f"over all stages this is {count:,} ops, over the limit of {MAX_OPS:,}",
+            f"over all stages this is at least {count:,} ops, over the limit of {MAX_OPS:,}",
             "Use fewer micro-batches, layers or stages",
         )
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from math import isqrt
 
 import numpy as np
 from numpy.typing import NDArray
@@ -104,7 +105,13 @@ class ParallelLayout:
         }[group]
 
 
+def divisors(number: int) -> list[int]:
+    """In rising order."""
+    small = [each for each in range(1, isqrt(number) + 1) if number % each == 0]
+    return sorted({*small, *(number // each for each in small)})
+
+
 def nearest_divisors(number: int, wanted: int) -> str:
-    divisors = np.flatnonzero(number % np.arange(1, number + 1) == 0) + 1
-    nearest = [*divisors[divisors < wanted][-1:], *divisors[divisors > wanted][:1]]
-    return " or ".join(str(divisor) for divisor in nearest)
+    below = [each for each in divisors(number) if each < wanted]
+    above = [each for each in divisors(number) if each > wanted]
+    return " or ".join(map(str, below[-1:] + above[:1]))
