@@ -73,7 +73,9 @@ def search_paths(communicator: Communicator, tuning: Tuning) -> Paths:
     rings = int(ring_counts(communicator)[group])
     link_gbs, budget_gbs = _NVLINK_GBS.get(architecture, (20, 20))
     wired_gbs = _inner_gbs(communicator, segment)
-    nvlinks = max(1, round(wired_gbs / link_gbs))
+    # Another maker's mesh has links of its own size, which its library is taken to fill.
+    is_other_mesh = architecture is Architecture.OTHER and router.fabric.intra is Intra.MESH
+    nvlinks = max(1, (math.ceil if is_other_mesh else round)(wired_gbs / link_gbs))
     has_nvlink = router.fabric.intra is not Intra.PCIE
     inner_gbs = nvlinks * budget_gbs if has_nvlink else wired_gbs
 
