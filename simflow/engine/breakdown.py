@@ -6,7 +6,7 @@ import numpy as np
 
 from simflow.engine.streams import Timeline, replayed
 from simflow.names import Group
-from simflow.workload.graph import ACROSS_REPLICAS, Lane, OpGraph
+from simflow.workload.graph import Lane, OpGraph
 from simflow_native.jit import Floats
 
 _ROUNDING = 1e-9
@@ -20,9 +20,7 @@ class Breakdown(NamedTuple):
     bubble_us: float
 
 
-def breakdown_of(
-    graph: OpGraph, timeline: Timeline, stage: int | None = None, ends_together: bool = False
-) -> Breakdown:
+def breakdown_of(graph: OpGraph, timeline: Timeline, stage: int | None = None) -> Breakdown:
     """By default on the stage that ends last. Sends are charged what the whole would gain if they
     took no time, and the rest of the waiting for other stages is the bubble."""
     if stage is None:
@@ -35,14 +33,6 @@ def breakdown_of(
         exposed_us[each.group] += time_us
     idle_us = total_us - float(by_communication.sum())
     idle_us *= idle_us > _ROUNDING * total_us
-    replicas = [group for group in exposed_us if group in ACROSS_REPLICAS]
-    if ends_together and replicas and idle_us:
-        # A stage that waits at the end for another's gradients waits for DP, not in a bubble.
-        timeline = replayed(graph, np.where(graph.spans_copies, 0.0, timeline.time_us))
-        gain_us = total_us - float(timeline.end_us.max())
-        more_us = min(max(gain_us - sum(exposed_us[group] for group in replicas), 0.0), idle_us)
-        exposed_us[replicas[0]] += more_us
-        total_us, idle_us = total_us - gain_us, idle_us - more_us
     if (is_send := table.lane >= Lane.SEND_FORWARD).any():
         unsent = replayed(graph, np.where(is_send, 0.0, timeline.time_us))
         exposed_us[Group.PP] = min(max(total_us - float(unsent.end_us.max()), 0.0), idle_us)

@@ -6,19 +6,26 @@ import numpy as np
 
 from simflow.engine.activity import passes_of, spans_of
 from simflow.engine.explain import Explainer
+from simflow.engine.hot_links import hot_links, loads_of
+from simflow.engine.training_breakdown import breakdown_us, busiest_stage
 from simflow.engine.training_step import TrainingStep
-from simflow.results.activity import Activity, Span
+from simflow.results.activity import Activity, Pass, Span
+from simflow.results.network import HotLink
 from simflow.results.training import StageMemory, TrainMessage, TrainResult
 from simflow.training.arithmetic import model_flops, parameters
 from simflow.training.constants import Constants
 from simflow.training.memory import GIB, held_bytes
+from simflow.training.request import Request
 from simflow.training.schedules import PassKind
 from simflow.training.steps import Message
 from simflow.workload.graph import NONE
 
+_MOST_MEASURED_GPUS = 3072
+_MEASURED_GPU_TYPES = ("A100", "A100-40", "H100", "H200", "B200", "GB200", "910B")
+
 
 def result_of(
-    step: TrainingStep, constants: Constants, not_modelled: Sequence[str], warnings: Sequence[str]
+    step: TrainingStep, constants: Constants, request: Request, warnings: Sequence[str]
 ) -> TrainResult:
     job, gpu, time_s = step.job, step.cluster.fabric.gpu_type, step.time_us / 1e6
     assert gpu.bf16_tflops is not None
@@ -27,7 +34,11 @@ def result_of(
     per_stage_gb, needed_gb = (held.total / GIB).tolist(), held.needed(constants.memory).max() / GIB
     tflops = model_flops(job) / time_s / job.layout.gpus / 1e12
     notes = [*warnings, *step.probed.warnings([]), *step.simulation.warnings([])]
+    notes += [*step.cluster.placed(job.layout.gpus).notes, *step.pace.notes]
+    notes += _beyond_measured(job.layout.gpus, gpu.name)
+    stage = busiest_stage(step)
     return TrainResult(
+        model=request.model,
         gpus=job.layout.gpus,
         gpu_type=gpu.name,
         parameters=parameters(job),
@@ -35,8 +46,8 @@ def result_of(
         tokens_per_s=job.batch.global_batch * job.batch.seq / time_s,
         tflops_per_gpu=tflops,
         mfu=tflops / gpu.bf16_tflops,
-        breakdown_s={name: time_us / 1e6 for name, time_us in step.breakdown_us().items()},
-        busiest_stage=step.busiest_stage,
+        breakdown_s={name: time_us / 1e6 for name, time_us in breakdown_us(step, stage).items()},
+        busiest_stage=stage,
         peak_memory_gb=max(per_stage_gb),
         memory_per_stage_gb=per_stage_gb,
         memory_parts=[
@@ -47,11 +58,28 @@ def result_of(
         gpu_memory_gb=gpu.memory_gib,
         oom=needed_gb > gpu.memory_gib,
         messages=list(_messages(step)),
+        hot_links=_hot_links(step),
         job=job.options,
-        not_modelled=list(not_modelled),
+        not_modelled=list(request.not_modelled),
         warnings=list(dict.fromkeys(notes)),
         activity=_activity(step),
     )
+
+
+def _beyond_measured(gpus: int, gpu_type: str) -> list[str]:
+    gaps = [f"at most {_MOST_MEASURED_GPUS:,} GPUs"] * (gpus > 2 * _MOST_MEASURED_GPUS)
+    gaps += [f"none on the {gpu_type}"] * (gpu_type not in _MEASURED_GPU_TYPES)
+    note = (
+        f"This goes beyond the published training runs ({'; '.join(gaps)}). "
+        "`simflow calibrate` fits to one measured step."
+    )
+    return [note] if gaps else []
+
+
+def _hot_links(step: TrainingStep) -> list[HotLink]:
+    spelled = loads_of(step.simulation, np.full(len(step.graph.stage), 1 / step.time_us))
+    folded = loads_of(step.probed, step.uses_of_probe / step.time_us)
+    return hot_links(step.cluster, [*spelled, *folded])
 
 
 def _messages(step: TrainingStep) -> Iterator[TrainMessage]:
@@ -82,7 +110,7 @@ def _messages(step: TrainingStep) -> Iterator[TrainMessage]:
                 count_per_stage=own,
                 time_us=time_us,
                 algorithm=str(transfer.schedule.algorithm),
-                bottleneck=explainer.bottleneck(transfer, slowest, time_us),
+                bottleneck=explainer.bottleneck(communicator, transfer, slowest, time_us),
             )
 
 
@@ -94,9 +122,15 @@ def _activity(step: TrainingStep) -> Activity:
         each.name if isinstance(each, Message) else each for each in step.programs.tape.labels
     ]
 
-    def listed() -> Iterator[tuple[int, str, int]]:
+    def passes() -> Iterator[Pass]:
         kinds = (PassKind(kind).title for kind in order.kind.tolist())
-        return zip(pass_of.tolist(), kinds, order.micro_batch.tolist(), strict=True)
+        listed = zip(pass_of.tolist(), kinds, order.micro_batch.tolist(), strict=True)
+        places = zip(order.chunk.tolist(), order.slice.tolist(), strict=True)
+        has_chunks, has_slices = step.job.pipeline.vpp > 1, step.job.pipeline.sp_splits > 1
+        for each, (chunk, piece) in zip(passes_of(program, timeline, listed), places, strict=True):
+            yield each._replace(
+                chunk=chunk if has_chunks else None, slice=piece if has_slices else None
+            )
 
     def spans() -> Iterator[Span]:
         spelled = np.flatnonzero(graph.ops.label != NONE)
@@ -111,4 +145,4 @@ def _activity(step: TrainingStep) -> Activity:
                 yield from (each._replace(start_us=each.start_us + shift_us) for each in once)
 
     count = np.count_nonzero(timeline.time_us) + step.uses_of_probe[probed.time_us > 0].sum()
-    return Activity(lambda: passes_of(program, timeline, listed()), spans, int(count))
+    return Activity(passes, spans, int(count))

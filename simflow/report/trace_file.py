@@ -35,7 +35,7 @@ def _events(activity: Activity) -> Iterator[dict[str, Any]]:
         return {"ph": "X", "pid": stage + 1, "tid": thread, **times}
 
     for each in activity.passes():
-        name = {"name": f"{each.kind} {each.micro_batch}", "cat": each.kind}
+        name = {"name": f"{each.kind} {each.micro_batch}{each.place}", "cat": each.kind}
         yield name | event(each.stage, _PASSES, each.start_us, each.time_us)
     for span in activity.spans():
         name = {"name": f"{span.title}: {span.detail or span.kind}", "cat": span.kind}

@@ -37,8 +37,9 @@ def job_lines(result: TrainResult) -> list[str]:
         "unfused attention": job["attention"] != "flash",
         f"{job['precision']}, {job['stack']} stack": True,
     }
+    name = f"{result.model}, " if result.model else ""
     return [
-        f"{parameters_text(result.parameters)} parameters ({shape}) on {result.gpus:,} x "
+        f"{name}{parameters_text(result.parameters)} parameters ({shape}) on {result.gpus:,} x "
         f"{result.gpu_type}: {layout}",
         f"{counted(job['global_batch'], 'sequence')} of {counted(job['seq'], 'token')}, in "
         f"{counted(job['micro_batches'], 'micro-batch', 'micro-batches')} of {job['micro_batch']}; "

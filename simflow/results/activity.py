@@ -13,6 +13,16 @@ class Pass(NamedTuple):
     micro_batch: int
     start_us: float
     time_us: float
+    chunk: int | None = None
+    """In the model's order, where a stage has several."""
+    slice: int | None = None
+    """Of the sequence, where that is cut."""
+
+    @property
+    def place(self) -> str:
+        """What follows the micro-batch's number in a label."""
+        numbers = {"chunk": self.chunk, "slice": self.slice}
+        return "".join(f", {name} {each}" for name, each in numbers.items() if each is not None)
 
 
 class Span(NamedTuple):

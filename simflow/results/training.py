@@ -7,6 +7,7 @@ from pydantic import Field
 from simflow.names import Collective, Group
 from simflow.results.activity import Activity
 from simflow.results.base import Result, frame_of
+from simflow.results.network import HotLink, Seeds
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -42,13 +43,15 @@ class TrainMessage(Result):
 
 
 class TrainResult(Result):
+    model: str | None = None
+    """The name or config.json that gave its shape, which options may have changed."""
     gpus: int
     gpu_type: str
     parameters: int
     step_time_s: float
     tokens_per_s: float
     tflops_per_gpu: float
-    """The model's FLOPs: with no recompute, and half of attention under a causal mask."""
+    """The model's FLOPs: no recompute or dropped tokens, and half of causal attention."""
     mfu: float
     """That over the GPU's dense bf16 peak, under fp8 too."""
     breakdown_s: dict[str, float]
@@ -66,6 +69,8 @@ class TrainResult(Result):
     job: dict[str, Any]
     """Every job option, as given or assumed."""
     not_modelled: list[str]
+    hot_links: list[HotLink] = Field(default_factory=list)
+    seeds: Seeds | None = None
     warnings: list[str]
     activity: Activity | None = Field(None, exclude=True, repr=False)
     """Not public."""

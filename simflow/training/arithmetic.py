@@ -12,7 +12,7 @@ def parameters(job: Job) -> int:
     layers = (_layer_weights(job, layer, model.experts) + 2 * norm for layer in _layers(job))
     rows = model.vocab * (1 + model.untied_embeddings)
     rows += job.batch.seq * (model.positions is Positions.LEARNED)
-    return sum(layers) + rows * model.hidden + norm
+    return round(sum(layers)) + rows * model.hidden + norm
 
 
 def model_flops(job: Job) -> float:
@@ -20,7 +20,9 @@ def model_flops(job: Job) -> float:
     model, seq = job.model, job.batch.seq
     widths = model.head_dim + (model.rope_dim + model.v_dim if model.kv_rank else model.head_dim)
     attention = 2 * seq * model.heads * widths * (0.5 if model.causal else 1)
-    layers = sum(2 * _layer_weights(job, layer, model.topk) + attention for layer in _layers(job))
+    # A capacity under the mean load drops tokens.
+    experts = model.topk * min(job.parallel.capacity_factor or 1, 1)
+    layers = sum(2 * _layer_weights(job, layer, experts) + attention for layer in _layers(job))
     return 3 * job.batch.global_batch * seq * (layers + 2 * model.hidden * model.vocab)
 
 
@@ -28,9 +30,9 @@ def _layers(job: Job) -> list[int]:
     return [layer for chunk in job.chunks for layer in chunk]
 
 
-def _layer_weights(job: Job, layer: int, experts: int) -> int:
+def _layer_weights(job: Job, layer: int, experts: float) -> float:
     model = job.model
-    width, router = model.dense_ffn, 0
+    width, router = float(model.dense_ffn), 0
     if job.is_moe(layer):
         width, router = experts * model.ffn + model.shared_ffn, model.hidden * model.experts
     return _attention_weights(model) + (2 + model.gated_mlp) * model.hidden * width + router

@@ -118,9 +118,12 @@ def _ring(
     make: Operators, block: Operator, passed: Message, merge: Compute, ranks: int
 ) -> tuple[list[Step], list[Step]]:
     """Each step passes its keys on while it works on them. Their gradients follow a step behind."""
-    turns = 1 if make.job.parallel.cp_duplex else 2
-    keys = [Start(passed)] * turns
-    gradients = [Start(passed._replace(name="gradients of keys and values"))] * turns
+
+    def exchange(name: str) -> list[Step]:
+        received = [] if make.job.parallel.cp_duplex else [f"{name}, received in turn"]
+        return [Start(passed._replace(name=each)) for each in (name, *received)]
+
+    keys, gradients = exchange(passed.name), exchange(f"gradients of {passed.name}")
     forward: list[Step] = []
     backward: list[Step] = []
     for step in range(ranks):

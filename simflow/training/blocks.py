@@ -37,7 +37,7 @@ class Blocks:
         else:
             needs, makes = kind is not PassKind.WEIGHT_GRADIENT, kind is not PassKind.INPUT_GRADIENT
             slots, around = slots[::-1], self.data.backward(key.chunk, key.is_outer, needs, makes)
-        if self._job.parallel.pp > 1:
+        if self._job.parallel.pp > 1 and kind is not PassKind.RECOMPUTE:
             yield self.data_rows([Compute(self._chunks.roofline.common.pass_us)], "host")
         for slot, (before, after) in zip(slots, around, strict=True):
             if (slot, kind, key.slice) not in self._layer_rows:
@@ -50,7 +50,7 @@ class Blocks:
             if after:
                 yield self.data_rows(after)
 
-    def data_rows(self, steps: Sequence[Step], title: str = "beside DP traffic") -> Rows:
+    def data_rows(self, steps: Sequence[Step], title: str = "copies for DP") -> Rows:
         # Steps are tuples, so those of two types can be equal.
         key = tuple(part for step in steps for part in (step, type(step)))
         if key not in self._data_rows:

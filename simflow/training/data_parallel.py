@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
+from simflow.errors import InputError
 from simflow.names import Collective, Group
 from simflow.training.chunks import Chunks
 from simflow.training.layers import Layer
@@ -16,6 +17,7 @@ COPY_GROUPS = (Group.DP, Group.DP_EP)
 # For each weight: scaling, the norm, Adam and the copy back. PyTorch's Adam is many kernels.
 _UPDATE_BYTES = {False: 50, True: 110}
 _UPDATE_LAUNCHES = 200
+_MOST_BUCKETS = 100_000
 
 
 class Bucket(NamedTuple):
@@ -46,13 +48,11 @@ class DataParallelSteps:
 
     def forward(self, chunk: int, is_first: bool) -> list[Around]:
         layers = self._chunks.layers(chunk)
-        if self.gathers_layers:
+        if layers and self.gathers_layers:
             return self._prefetching(layers, gathers=True, reduces=False)
         if not is_first:
             return [Around()] * len(layers)
-        later = self._chunks.on_stage(chunk % self._job.parallel.pp)[
-            chunk // self._job.parallel.pp :
-        ]
+        later = range(chunk, len(self._job.chunks), self._job.parallel.pp)
         pending = sum(len(each) for other in later for each in self._buckets(other))
         around = []
         for buckets in self._buckets(chunk):
@@ -63,13 +63,23 @@ class DataParallelSteps:
     def backward(self, chunk: int, is_last: bool, gathers: bool, reduces: bool) -> list[Around]:
         """From the last layer to the first."""
         layers = self._chunks.layers(chunk)[::-1]
+        if not layers:  # All of them only hold a place.
+            return []
         if self.gathers_layers:
             return self._prefetching(layers, gathers and self._data.zero == 3, reduces)
         if not (reduces and (is_last or self.reduces_every_pass)):
             return [Around()] * len(layers)
         sent = [[self._issued(self._reduction(b)) for b in each] for each in self._buckets(chunk)]
-        sent[0] += [Join()] * self.reduces_every_pass
+        if self.reduces_every_pass:
+            sent[0].append(Join())
+        else:
+            sent[0] = [Start(each, slows_next=False) for each in self.trailing(chunk)]
         return [Around(after=steps) for steps in reversed(sent)]
+
+    def trailing(self, chunk: int) -> list[Message]:
+        """The reductions that begin as a chunk's last pass ends. They slow the pass after it, and
+        do not hold up its send."""
+        return [self._reduction(bucket) for first in self._buckets(chunk)[:1] for bucket in first]
 
     def start(self, stage: int) -> list[Step]:
         chunks = self._chunks.on_stage(stage) if self.overlaps_first_pass else ()
@@ -80,6 +90,7 @@ class DataParallelSteps:
         if not self.overlaps_last_pass and not self.reduces_every_pass:
             for group, weights in self._whole(stage):
                 most = self._data.bucket if self._is_deepspeed else weights
+                _check_bucket_count(weights, most)
                 sizes = [most] * (weights // most) + [weights % most]
                 yield from (self._reduction(Bucket(group, size)) for size in sizes)
         yield Join()
@@ -124,7 +135,8 @@ class DataParallelSteps:
                     if filled >= self._data.bucket and not is_one:
                         buckets[index].append(Bucket(group, filled))
                         filled = 0
-            buckets[0] += [Bucket(group, filled)] * (filled > 0)
+            if filled:
+                buckets[0].append(Bucket(group, filled))
         return buckets
 
     def _prefetching(self, layers: list[Layer], gathers: bool, reduces: bool) -> list[Around]:
@@ -175,3 +187,11 @@ class DataParallelSteps:
     def _gather(self, bucket: Bucket) -> Message:
         size = (bucket.weights, "weights"), (ELEMENT_BYTES, "B")
         return message("weights", Collective.ALLGATHER, bucket.group, *size)
+
+
+def _check_bucket_count(weights: int, bucket: int) -> None:
+    if weights > bucket * _MOST_BUCKETS:
+        raise InputError(
+            f"--bucket = {bucket:,} cuts {weights:,} gradients into over {_MOST_BUCKETS:,} pieces",
+            f"Use {-(-weights // _MOST_BUCKETS):,} or more",
+        )

@@ -92,7 +92,9 @@ def _state_bytes(chunks: Chunks, stage: int) -> tuple[float, float, float]:
     if data.sharding is Sharding.FSDP and data.zero > 1:  # Its shards of both are in fp32.
         gathered = whole * ELEMENT_BYTES * (data.zero == 2)
         return own * _FLOAT_BYTES + gathered, own * _FLOAT_BYTES, own * (_ADAM_BYTES - _FLOAT_BYTES)
-    fp32_gradient = _FLOAT_BYTES * (data.gradient_bytes < _FLOAT_BYTES)
+    # DeepSpeed makes its fp32 gradients only for the update, once the activations are gone.
+    keeps_fp32 = data.sharding is not Sharding.DEEPSPEED and data.gradient_bytes < _FLOAT_BYTES
+    fp32_gradient = _FLOAT_BYTES * keeps_fp32
     return (
         (own if data.zero == 3 else whole) * ELEMENT_BYTES,
         (own if data.zero > 1 else whole) * data.gradient_bytes,

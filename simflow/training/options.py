@@ -104,7 +104,7 @@ class Pipeline:
     sp_splits: int = _option("Slices of a sequence in Seq1F1B (4).", most=1024)
     split_strategy: SplitStrategy = _option("How Seq1F1B cuts a sequence.", SplitStrategy.AVERAGE)
     p2p_overlap: bool = _option("A stage computes while it sends (off in gpipe and plain 1F1B).")
-    nanopipe: bool = _option("Defer the last weight gradients to the end of the drain.", False)
+    nanopipe: bool = _option("Defer some weight gradients to the end of the drain.", False)
     recompute_early: bool = _option("Recompute before the gradient arrives.", False)
     recompute_in_bubble: bool = _option("Recompute in idle time, to store fewer passes.", False)
 

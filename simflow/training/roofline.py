@@ -31,8 +31,11 @@ class Roofline:
         self._multiprocessors = gpu.multiprocessors
         own, stack = constants.architecture[gpu.architecture], constants.stack[kernels.stack]
         best_flops_per_us = 1e6 * gpu.bf16_tflops * gpu.best_gemm_share
-        self._gemm_flops_per_us = best_flops_per_us * own.gemm_efficiency * stack.gemm_factor
-        self._fp8_gain = (gpu.fp8_tflops or 0) / gpu.bf16_tflops * self.common.fp8_efficiency
+        # The fitted factors can exceed 1, but no GEMM exceeds the data sheet's peak.
+        gemm_share = min(gpu.best_gemm_share * own.gemm_efficiency * stack.gemm_factor, 1.0)
+        fp8_efficiency = min(self.common.fp8_efficiency, 1 / gemm_share)
+        self._gemm_flops_per_us = 1e6 * gpu.bf16_tflops * gemm_share
+        self._fp8_gain = (gpu.fp8_tflops or 0) / gpu.bf16_tflops * fp8_efficiency
         is_tuned = kernels.stack is Stack.TUNED
         attention = own.tuned_attention_efficiency if is_tuned else own.attention_efficiency
         self._attention_flops_per_us = best_flops_per_us * attention * stack.attention_factor

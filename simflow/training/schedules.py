@@ -54,8 +54,8 @@ def fixed_order(pipeline: Pipeline, stages: int, micro_batches: int) -> Order:
     piece = np.where(is_backward, slices - 1 - piece, piece)
     order = Order(stage, is_backward, own_chunk * stages + stage, micro_batch, piece)
     if pipeline.nanopipe:
-        deferred = np.minimum(warm_up, stages - 1)[stage]
-        order = _with_deferred(order, (is_backward == 1) & (unit >= units - deferred))
+        # The first gradients then reach stage 0 sooner, and later stages catch up as it drains.
+        order = _with_deferred(order, (is_backward == 1) & (unit < stage))
     return order
 
 

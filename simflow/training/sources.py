@@ -40,6 +40,8 @@ def request_of(
     return replace(
         launch,
         options=shape.options | imported | given,
+        given=given,
+        model=name,
         gpus=launch.gpus if gpus is None else gpus,
         not_modelled=[*launch.not_modelled, *shape.not_modelled],
         warnings=[*launch.warnings, *shape.warnings],

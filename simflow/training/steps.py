@@ -49,6 +49,8 @@ class Start(NamedTuple):
     """Begins a message that runs beside the steps after it."""
 
     message: Message
+    slows_next: bool = True
+    """Whether the steps after it pay for the compute that it takes."""
 
 
 class Join(NamedTuple):

@@ -17,6 +17,8 @@ Rows = Floats
 _COLUMNS = len(Ops._fields)
 _LAUNCHES_PER_MESSAGE = 2
 
+SLOWED_BY_DP = "lost to DP traffic"
+
 
 class Tape:
     def __init__(
@@ -49,8 +51,11 @@ class Tape:
             launches += _LAUNCHES_PER_MESSAGE
             if isinstance(step, Start):
                 rows.append(self._row(sent, lane, skew_us))
-                unwritten_us = self._roofline.overlap_cost * self._alone_us(sent.communication)
                 has_started = True
+                if lane is Lane.OVERLAPPED:
+                    unwritten_us = self._lost_us(sent)
+                elif step.slows_next:
+                    rows.append(self._slowed_row([sent]))
             else:
                 rows.append(self._row(sent, Lane.FOREGROUND, skew_us))
                 busy_us += skew_us and skew_us + self._alone_us(sent.communication)
@@ -64,12 +69,23 @@ class Tape:
     def send(self, sent: Message, lane: Lane) -> Rows:
         return np.array([self._row(sent, lane, 0.0)], np.float64)
 
+    def slowed(self, beside: Iterable[Message]) -> Rows:
+        """The compute that is lost to these DP collectives."""
+        return np.array([self._slowed_row(beside)], np.float64)
+
     def label(self, meaning: str | Message) -> int:
         return self.labels.setdefault(meaning, len(self.labels))
 
     def _sends(self, sent: Message) -> bool:
         each = sent.communication
         return each.size_bytes > 0 and self._layout.size(each.group) > 1
+
+    def _lost_us(self, sent: Message) -> float:
+        return self._roofline.overlap_cost * self._alone_us(sent.communication)
+
+    def _slowed_row(self, beside: Iterable[Message]) -> tuple[float, ...]:
+        lost_us = sum(map(self._lost_us, beside))
+        return Lane.FOREGROUND, lost_us, NONE, 0, self.label(SLOWED_BY_DP), 0, 0
 
     def _row(self, sent: Message, lane: Lane, tail_us: float) -> tuple[float, ...]:
         index = self.communications.setdefault(sent.communication, len(self.communications))

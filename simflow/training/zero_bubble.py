@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Sequence
+from enum import Enum, auto
 from typing import NamedTuple
 
 import numpy as np
@@ -22,22 +23,32 @@ class Costs(NamedTuple):
 
 
 def zero_bubble_order(costs: Costs, micro_batches: int, most_stored: int) -> Order:
-    """The better of two greedy schedules, in which no stage stores over `most_stored` passes."""
-    tried = (_Greedy(costs, micro_batches, most_stored, alternates) for alternates in (True, False))
+    """The best of three schedules, in which no stage stores over `most_stored` passes."""
+    tried = (_Run(costs, micro_batches, most_stored, rule) for rule in _Rule)
     kind = np.array(min(tried, key=lambda each: each.longest_us).passes)
     micro_batch = sum((np.cumsum(kind == each, axis=1) - 1) * (kind == each) for each in range(3))
     stage = np.arange(len(kind)).repeat(kind.shape[1])
     return Order(stage, _KINDS[kind.ravel()], stage, np.ravel(micro_batch), np.zeros_like(stage))
 
 
-class _Greedy:
-    """A free stage takes an input gradient that has arrived, else a forward pass for which it has
-    room, else a weight gradient. With `alternates`, a forward pass goes first after a gradient."""
+class _Rule(Enum):
+    """What a free stage takes next."""
 
-    def __init__(
-        self, costs: Costs, micro_batches: int, most_stored: int, alternates: bool
-    ) -> None:
-        self._costs, self._most_stored, self._alternates = costs, most_stored, alternates
+    ALTERNATING = auto()
+    """As GRADIENT_FIRST, but a forward pass goes first after a gradient."""
+    GRADIENT_FIRST = auto()
+    """An input gradient that has arrived, else a forward pass that fits, else a weight gradient."""
+    HAND_MADE = auto()
+    """The paper's ZB-H1: 1F1B, in which stage r keeps r weight gradients back."""
+
+
+class _Run:
+    """Plays one rule through."""
+
+    def __init__(self, costs: Costs, micro_batches: int, most_stored: int, rule: _Rule) -> None:
+        self._costs, self._micro_batches, self._most_stored = costs, micro_batches, most_stored
+        self._rule = rule
+        choice = self._hand_made if rule is _Rule.HAND_MADE else self._greedy
         stages = len(costs.pass_us)
         self.passes: list[list[int]] = [[] for _ in range(stages)]
         self._done = [[0, 0, 0] for _ in range(stages)]
@@ -48,7 +59,7 @@ class _Greedy:
         free_us, wakes = [0.0] * stages, [(0.0, 0)]
         while wakes:
             now_us, stage = heapq.heappop(wakes)
-            if now_us < free_us[stage] or (kind := self._choice(stage, now_us)) is None:
+            if now_us < free_us[stage] or (kind := choice(stage, now_us)) is None:
                 continue
             first_us.setdefault(stage, now_us)
             self.passes[stage].append(kind)
@@ -65,14 +76,24 @@ class _Greedy:
                 heapq.heappush(wakes, (end_us + costs.send_us, receiver))
         self.longest_us = max(free_us[stage] - first_us[stage] for stage in range(stages))
 
-    def _choice(self, stage: int, now_us: float) -> int | None:
-        done, arrival_us = self._done[stage], self._arrival_us[stage]
+    def _has_arrived(self, stage: int, kind: int, now_us: float) -> bool:
+        coming_us, done = self._arrival_us[stage][kind], self._done[stage][kind]
+        return done < len(coming_us) and coming_us[done] <= now_us * (1 + _ROUNDING)
+
+    def _hand_made(self, stage: int, now_us: float) -> int | None:
+        done, total = self._done[stage], self._micro_batches
+        if done[_B] - done[_W] > (stage if done[_B] < total else 0):
+            return _W
+        kind = _F if done[_F] < min(total, done[_B] + len(self._done) - stage) else _B
+        return kind if self._has_arrived(stage, kind, now_us) else None
+
+    def _greedy(self, stage: int, now_us: float) -> int | None:
+        done = self._done[stage]
         stored = done[_F] - done[_B] + (done[_B] - done[_W]) * self._costs.deferred_share
         has_room = stored + 1 <= self._most_stored + _ROUNDING
-        forward_first = self._alternates and self._latest[stage] == _B
+        forward_first = self._rule is _Rule.ALTERNATING and self._latest[stage] == _B
         for kind in (_F, _B) if forward_first else (_B, _F):
-            coming = arrival_us[kind]
-            if done[kind] < len(coming) and coming[done[kind]] <= now_us * (1 + _ROUNDING):
+            if self._has_arrived(stage, kind, now_us):
                 if kind == _B or has_room:
                     return kind
                 if done[_W] < done[_B]:

@@ -57,7 +57,7 @@ def pipeline_timeline(activity: Activity, total_us: float) -> Json:
             "base": [each.start_us / unit_us for each in alike],
             "x": [plotted(each.time_us / unit_us) for each in alike],
             "hovertext": [
-                f"<b>{kind}, micro-batch {each.micro_batch}</b><br>starts at "
+                f"<b>{kind}, micro-batch {each.micro_batch}{each.place}</b><br>starts at "
                 f"{time_text(each.start_us)}<br>takes {time_text(each.time_us)}"
                 for each in alike
             ],

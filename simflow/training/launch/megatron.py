@@ -11,6 +11,7 @@ from simflow.training.names import (
     Norm,
     Precision,
     Recompute,
+    Sharding,
     Stack,
 )
 from simflow.training.options import MAX_LAYERS
@@ -50,6 +51,9 @@ def assume_megatron(draft: Draft) -> None:
         is None,
         fused_loss=False,
     )
+    is_megatrons = draft.value("sharding", Sharding.MEGATRON) == Sharding.MEGATRON
+    if draft.value("precision") == Precision.FP8 and draft.flags.on("bf16") and is_megatrons:
+        draft.assume(gradient_bytes=4)  # fp8 changes only the GEMMs of a bf16 job.
     if draft.value("experts"):
         draft.assume(
             dispatcher=Dispatcher.ALLGATHER,
