@@ -2,6 +2,7 @@
 
     python benchmarks/speed.py [--repeats N] [--simai-example workload_analytical.txt]
 
+It also times `simflow.train` in this process, once that is warm.
 Cases and the floor take turns, so that a busy machine slows them alike. Exits 1 on a missed target.
 """
 
@@ -16,10 +17,12 @@ from statistics import median
 from typing import NamedTuple
 
 from processes import Cost, floor_command, measure
+from warm_training import warm_times_ms
 
 SIMFLOW = [sys.executable, "-m", "simflow"]
 WORKLOADS = Path(__file__).resolve().parents[1] / "workloads"
 SIMAI_SIZES = (4096, 1024)
+MOST_WARM_MS = 50
 
 
 class Case(NamedTuple):
@@ -63,6 +66,24 @@ CASES = [
         )
         for size in SIMAI_SIZES
     ),
+    Case(
+        "`train`, Llama 3 405B, 16,384 GPUs, TP 8, PP 16",
+        shlex.split(
+            "train --model llama3-405b --gpus 16384 --tp 8 --pp 16 --vpp 8 --sequence-parallel "
+            "--zero 1 --dp-overlap --seq 8192 --global-batch 2048"
+        ),
+        5,
+        2000,
+    ),
+    Case(
+        "`train`, DeepSeek-V3, 2,048 GPUs, EP 64, PP 16",
+        shlex.split(
+            "train --model deepseek-v3 --gpus 2048 --gpu-type H800 --ep 64 --pp 16 --zero 1 "
+            "--dp-overlap --stack tuned --precision fp8 --seq 4096 --global-batch 15360"
+        ),
+        5,
+        2000,
+    ),
 ]
 
 
@@ -93,6 +114,18 @@ def median_costs(cases: list[Case], repeats: int) -> list[Cost]:
     return [Cost(*map(median, zip(*costs, strict=True))) for costs in warm]
 
 
+def print_warm_training() -> bool:
+    """Returns whether the spread of jobs meets its target."""
+    print("\n| `train`, warm | Jobs | Median ms | Slowest ms |\n|---|---|---|---|")
+    medians_ms = []
+    for name, times_ms in warm_times_ms().items():
+        medians_ms.append(median(times_ms))
+        print(f"| {name} | {len(times_ms)} | {medians_ms[-1]:.0f} | {max(times_ms):.0f} |")
+    met = medians_ms[0] <= MOST_WARM_MS
+    print(f"\nThe first median's target is {MOST_WARM_MS} ms: {'met' if met else 'MISSED'}.")
+    return met
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=7)
@@ -115,6 +148,7 @@ def main() -> int:
             f"| {case.name} | {cost.wall_s:.2f} | {cost.cpu_s:.2f} | {floors:.2f} | "
             f"{cost.peak_mb:.0f} | {target}: {'met' if met else 'MISSED'} |"
         )
+    all_met &= print_warm_training()
     return 0 if all_met else 1
 
 
