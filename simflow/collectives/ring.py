@@ -12,6 +12,7 @@ import numpy as np
 
 from simflow.collectives.communicator import Communicator
 from simflow.collectives.layout import Layout, Pairs, rings_upstream
+from simflow.collectives.tuning import MAX_CHANNELS
 from simflow.routing.router import connect
 from simflow_native.connections import ANY_NIC, Connections
 from simflow_native.jit import Ints, Longs
@@ -30,7 +31,10 @@ def ring_counts(communicator: Communicator) -> Longs:
         [communicator.in_full_mesh[first], communicator.in_partial_mesh[first]], [mesh_rings, 2], 1
     )
     if communicator.spans_domains:
-        fewest_nics = np.minimum.reduceat(communicator.nics.count, first).clip(1, MAX_RINGS)
+        nics = communicator.nics
+        # NCCL counts a NIC that is split over planes as one, so its ports may take every channel.
+        most = MAX_CHANNELS if (nics.count > 2 * nics.owners).any() else MAX_RINGS
+        fewest_nics = np.minimum.reduceat(nics.count, first).clip(1, most)
         counts = np.where(communicator.segments_in_group > 1, fewest_nics, counts)
     return counts
 

@@ -8,18 +8,23 @@ from simflow.hardware.accuracy import BAND_NAMES, band_of
 from simflow.report.table import printable, table
 from simflow.results.collectives import BenchRow, OpResult, RunResult
 from simflow.results.comparison import ComparedSize
-from simflow.topology.summary import FabricSummary
 from simflow.units import counted, format_size, format_speed, format_time
 
 if TYPE_CHECKING:
     from simflow.results.flows import FlowsResult
+    from simflow.topology.summary import FabricSummary
 
 _MOST_OP_ROWS = 40
 _MOST_FLOW_ROWS = 50
 _MOST_SPEEDS = 4
 
 
-def fabric_text(summary: FabricSummary) -> list[str]:
+def fabric_text(summary: "FabricSummary") -> list[str]:
+    rows = fabric_rows(summary).items()
+    return [printable(summary.path or ""), *(f"  {name:<18}{value}" for name, value in rows)]
+
+
+def fabric_rows(summary: "FabricSummary") -> dict[str, str]:
     speeds = [format_speed(gbps) for gbps in summary.nic_gbps]
     shown = " or ".join(speeds) if len(speeds) <= _MOST_SPEEDS else f"{speeds[0]} to {speeds[-1]}"
     inside = {"switch": "NVSwitch", "mesh": "direct links", "pcie": "PCIe"}.get(
@@ -31,18 +36,39 @@ def fabric_text(summary: FabricSummary) -> list[str]:
     servers = f"{counted(summary.servers, 'server')} of {summary.gpus_per_server}"
     switches = f"{summary.switches:,} in {counted(summary.tiers, 'tier')}"
     switches += f" ({per_tier})" if summary.tiers > 1 else ""
+    switches += f", as {summary.networks} separate networks" if summary.networks > 1 else ""
+    switches += f", in {counted(summary.pods, 'pod')}" if summary.pods else ""
     rows = {
         "GPUs": f"{summary.gpus:,} x {summary.gpu_type}, in {servers}",
         "In a server": inside,
         "NICs": f"{summary.nics:,} x {shown} {summary.nic_kind}" if summary.nics else "none",
         "Switches": switches if summary.switches else "none",
         "Links": f"{summary.links:,}",
+        "Cables": f"{summary.cables:,} outside servers: {summary.copper_cables:,} copper and "
+        f"{summary.optical_cables:,} optical, with {summary.optics:,} optics",
         "Oversubscription": f"{summary.oversubscription:.3g}:1",
     }
-    return [
-        printable(summary.path or ""),
-        *(f"  {name:<18}{value}" for name, value in rows.items()),
-    ]
+    if summary.tiers == 3:
+        rows["Oversubscription"] += " (leaves {:.3g}:1, spines {:.3g}:1)".format(
+            *summary.oversubscription_per_tier
+        )
+    if summary.site_latency_us is not None:
+        rows["Sites"] = (
+            f"{summary.sites:,}, joined by {counted(summary.site_links, 'link')} with a latency "
+            f"of {format_time(summary.site_latency_us)}"
+        )
+    if summary.bisection_gbps is not None:
+        rows["Bisection"] = (
+            f"{total_speed(summary.bisection_gbps)} each way, "
+            f"{100 * (summary.bisection_fraction or 0):.3g}% of half the NICs' bandwidth"
+        )
+    return rows
+
+
+def total_speed(gbps: float) -> str:
+    """`409.6Tbps`."""
+    value, unit = (gbps / 1000, "Tbps") if gbps >= 1000 else (gbps, "Gbps")
+    return f"{value:,.0f}{unit}" if value >= 1e4 else f"{value:,.5g}{unit}"
 
 
 def run_text(result: RunResult) -> list[str]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from simflow.topology.fabric import Fabric, NodeKind
 from simflow.topology.links import Tier, links_of
-from simflow.topology.summary import switch_tiers
+from simflow.topology.regions import switch_tiers
 
 if TYPE_CHECKING:
     import networkx as nx

@@ -8,25 +8,27 @@ from numpy.typing import NDArray
 from simflow.topology.connectivity import components, name_gpus, name_ids
 from simflow.topology.fabric import Fabric
 from simflow.topology.links import Links, Tier
+from simflow.topology.regions import Regions
 from simflow.units import counted
 
 _MOST_LINKS_NAMED = 5
 _MOST_DOMAINS_TRIED = 16
 _LONG_LINK_RATIO = 100
+_LEAST_BUNDLED_FRACTION = 0.25
 _LINK_NOUNS = {Tier.INTRA: "in-server link", Tier.NIC: "NIC link", Tier.UPLINK: "switch link"}
 
 
 def irregularities(
-    fabric: Fabric, links: Links, domain: NDArray[np.int32], tiers: NDArray[np.int64]
+    fabric: Fabric, links: Links, domain: NDArray[np.int32], regions: Regions
 ) -> Iterator[str]:
-    """For a connected fabric, given each GPU's NVLink domain and each node's tier."""
+    """For a connected fabric, given each GPU's NVLink domain."""
     yield from _missing_routes(fabric, links, domain)
     yield from _missing_nics(links, domain)
     yield from _domains_unlike_servers(fabric, links, domain)
-    yield from _uneven_links(fabric, links)
+    yield from _uneven_links(fabric, links, regions.is_site_link)
     if fabric.path is not None:  # A generated GPU with several NICs has parallel links by design.
-        yield from _parallel_links(fabric)
-    if len(unused := np.flatnonzero(tiers < 0)):
+        yield from _parallel_links(fabric, regions)
+    if len(unused := np.flatnonzero(regions.tier < 0)):
         yield f"No server reaches {name_ids(unused, 'switch', 'switches')}."
 
 
@@ -80,10 +82,10 @@ def _domains_unlike_servers(
         )
 
 
-def _uneven_links(fabric: Fabric, links: Links) -> Iterator[str]:
-    for tier, noun in _LINK_NOUNS.items():
-        cables = np.flatnonzero(links.tier[::2] == tier)
-        if not len(cables):
+def _uneven_links(fabric: Fabric, links: Links, is_site_link: NDArray[np.bool_]) -> Iterator[str]:
+    kinds = {noun: (links.tier[::2] == tier) & ~is_site_link for tier, noun in _LINK_NOUNS.items()}
+    for noun, is_of_kind in (kinds | {"site link": is_site_link}).items():
+        if not len(cables := np.flatnonzero(is_of_kind)):
             continue
         gbps, latency_us = links.gbps[2 * cables], links.latency_us[2 * cables]
         usual_gbps = np.sort(gbps)[len(cables) // 2]
@@ -96,10 +98,16 @@ def _uneven_links(fabric: Fabric, links: Links) -> Iterator[str]:
             yield f"{counted(is_long.sum(), noun)} far above the usual {usual_us:g}us: {named}."
 
 
-def _parallel_links(fabric: Fabric) -> Iterator[str]:
+def _parallel_links(fabric: Fabric, regions: Regions) -> Iterator[str]:
     low, high = np.sort(fabric.cables.ends, axis=1).astype(np.int64).T
     is_repeat = np.ones(len(low), np.bool_)
     is_repeat[np.unique(low * len(fabric.node_kind) + high, return_index=True)[1]] = False
+    # Parallel links are by design between sites, and where they fill the top tier's ports.
+    is_repeat &= ~regions.is_site_link
+    tier = regions.tier
+    to_top = (tier[low] + tier[high] == 2 * tier.max() - 1) & (tier.max() > 1)
+    if np.count_nonzero(is_repeat & to_top) >= max(2, _LEAST_BUNDLED_FRACTION * to_top.sum()):
+        is_repeat &= ~to_top
     if len(repeats := np.flatnonzero(is_repeat)):
         named = name_links(fabric, repeats, fabric.cables.gbps[repeats], "Gbps")
         yield (

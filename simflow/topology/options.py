@@ -23,7 +23,7 @@ from simflow.units import counted
 USUAL_SWITCH_PORTS = 128
 USUAL_SITE_KM = 10
 FIBRE_US_PER_KM = 5
-MAX_PLANES = 64
+MAX_PLANES = 8
 MAX_SITES = 64
 MAX_SITE_KM = 40_000
 

@@ -128,23 +128,31 @@ def _one_tier(design: Design, servers: Servers, long_ports: int) -> Planned | No
 def _two_tiers(design: Design, servers: Servers, long_ports: int) -> Planned | None:
     network, warnings = _with_spines(design, _leaves(design, servers), servers.nic_cable)
     leaves = network.leaves_per_set * design.shape.sets_per_plane
-    fits = leaves + long_ports / network.spines_per_pod <= design.switch_ports
-    return (network, warnings) if fits else None
+    uplinks = network.spines_per_pod
+    if not (spines := _fewest_tops(design, leaves, uplinks, long_ports)):
+        return None
+    if design.family is Family.RAIL_ONLY:  # Saving switches is its point.
+        network = replace(network, spines_per_pod=spines, extra_uplinks=uplinks - spines)
+    return network, warnings
 
 
 def _three_tiers(design: Design, servers: Servers, long_ports: int) -> Planned | None:
-    ports = design.switch_ports
     leaf_of_nic, leaves_per_pod = _leaves_in_pods(design, servers)
     network, warnings = _with_spines(design, leaf_of_nic, servers.nic_cable)
     leaves = leaves_per_pod * design.shape.sets_per_plane
     uplinks, rounded = _uplinks("spine", leaves, "leaves", design.spine_oversubscription)
-    if leaves + uplinks > ports:
+    pods = -(-network.leaves_per_set // leaves_per_pod)
+    cores = _fewest_tops(design, pods, uplinks, long_ports / network.spines_per_pod)
+    if not cores or leaves + uplinks > design.switch_ports:
         return None
-    for cores in range(1, uplinks + 1):
-        network = replace(network, pods=Pods(leaves_per_pod, uplinks, cores))
-        downlinks = network.pod_count * -(-uplinks // cores)
-        if downlinks + long_ports / (cores * network.spines_per_pod) <= ports:
-            return network, warnings + rounded
+    return replace(network, pods=Pods(leaves_per_pod, uplinks, cores)), warnings + rounded
+
+
+def _fewest_tops(design: Design, below: int, uplinks: int, long_ports: float) -> int | None:
+    """How many switches take `uplinks` from each of those below, and the long links."""
+    for tops in range(1, uplinks + 1):
+        if below * -(-uplinks // tops) + long_ports / tops <= design.switch_ports:
+            return tops
     return None
 
 

@@ -1,7 +1,8 @@
 """The nodes and cables of servers under tiers of switches, numbered as SimAI numbers them.
 
 Each leaf has one cable to each spine of its pod, because SimAI uses only one of several cables
-between the same two switches. Cores do take several: with one each, four pods would need 4,096.
+between the same two switches. Cores take several, since with one each four pods would need 4,096,
+and so do the spines of a rail on its own.
 """
 
 from collections.abc import Iterator
@@ -74,6 +75,8 @@ class Network:
     spines_per_pod: int
     """Two tiers are one pod."""
     uplink_cable: CableType
+    extra_uplinks: int = 0
+    """Of a leaf, beyond one for each spine."""
     pods: Pods | None = None
     long_links: LongLinks = LongLinks()  # noqa: RUF009
 
@@ -85,6 +88,10 @@ class Network:
     def leaves(self) -> int:
         """Of all planes."""
         return self.leaves_per_set * self.shape.leaf_sets
+
+    @property
+    def uplinks_per_leaf(self) -> int:
+        return self.spines_per_pod + self.extra_uplinks
 
     @property
     def pod_count(self) -> int:
@@ -135,7 +142,7 @@ def _counts(network: Network) -> tuple[list[int], float]:
     leaves = network.leaves_per_set * network.shape.sets_per_plane
     spines = network.pod_count * network.spines_per_pod
     pods = network.pods or Pods(0, 0, 0)
-    uplinks = leaves * network.spines_per_pod + spines * pods.uplinks_per_spine
+    uplinks = leaves * network.uplinks_per_leaf + spines * pods.uplinks_per_spine
     cores = network.spines_per_pod * pods.cores_per_group
     return [leaves, spines, cores], uplinks + network.long_links.ports / 2
 
@@ -147,7 +154,8 @@ def _switch_cables(
     copies, pods, uplink = len(leaves), network.pods, network.uplink_cable
     spines = spines.reshape(copies, network.pod_count, network.spines_per_pod)
     pod = np.arange(leaves.shape[2]) // (pods.leaves_each if pods else leaves.shape[2])
-    yield _cables(leaves[..., None], spines[:, None, pod], uplink)
+    spine = np.resize(np.arange(network.spines_per_pod), network.uplinks_per_leaf)
+    yield _cables(leaves[..., None], spines[..., spine][:, None, pod], uplink)
     tops = spines if spines.size else leaves
     if pods:
         groups = cores.reshape(copies, 1, network.spines_per_pod, pods.cores_per_group)

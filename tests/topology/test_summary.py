@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import simflow
 from simflow.topology.links import links_of
-from simflow.topology.summary import switch_tiers
+from simflow.topology.regions import switch_tiers
 from tests.damage import QUICK
 from tests.fabrics import wired
 from tests.topology.test_generate import VARIED_OPTIONS
