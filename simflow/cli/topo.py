@@ -25,6 +25,10 @@ def main(
     graphml: Annotated[
         Path | None, Option(metavar="FILE", help="Also write GraphML, for networkx or Gephi.")
     ] = None,
+    html_file: Annotated[
+        Path | None,
+        Option("--html", metavar="FILE", help="Also draw it on a page that works offline."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Write a fabric as a SimAI topology file, or check one given with --topo."""
@@ -37,13 +41,20 @@ def main(
     if output is None and fabric_flags.topo is None:
         design = design_of(fabric_flags.required_gpus(), fabric_flags.options)
         output = Path(usual_file_name(design))
-    check_outputs([output, output and sidecar_path(output), graphml], fabric_flags.inputs)
+    check_outputs(
+        [output, output and sidecar_path(output), graphml, html_file], fabric_flags.inputs
+    )
     fabric = fabric_flags.fabric()
     path = str(output or fabric_flags.topo)
     summary = simflow.summarize(fabric).model_copy(update={"path": path})
     with ExitStack() as stack:
         if graphml:
             write_graphml(fabric, stack.enter_context(atomic_write(graphml)))
+        if html_file:
+            from simflow.report.html.page import write_html
+
+            write_html(summary, page := stack.enter_context(atomic_write(html_file)))
+            page.flush()  # A full disk must show before the topology takes its place.
         if output:
             simflow.write_topology(fabric, output)
     if output and (sidecar := Path(sidecar_path(output))).exists():
