@@ -10,7 +10,6 @@ import argparse
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from statistics import mean
@@ -25,7 +24,8 @@ from simflow.measure.step_fit import fitted_efficiency, with_efficiency
 
 ROUNDS = 3
 CALIBRATIONS = 5
-"""So many runs of each source and GPU, evenly spaced, are each tried as the one to calibrate on."""
+"""So many runs of each source and GPU, evenly spaced, are each tried as the one to calibrate on.
+So is the *typical* run, whose uncalibrated error is their median."""
 
 
 class Outcome(NamedTuple):
@@ -34,6 +34,7 @@ class Outcome(NamedTuple):
     memory_gb: float
     oom: bool
     calibrated_s: list[float]
+    after_typical_s: float | None
 
     @property
     def error(self) -> float:
@@ -59,19 +60,32 @@ def outcomes_of(runs: Sequence[Run], values: Values) -> list[Outcome]:
     def setting(run: Run) -> Setting:
         return setting_of(None, None, run.options)._replace(constants=constants_of(values))
 
-    timed, efficiencies = [run for run in runs if run.step_time_s], {}
-    for index in {int((turn + 0.5) * len(timed) / CALIBRATIONS) for turn in range(CALIBRATIONS)}:
-        with suppress(simflow.InputError):
-            run = timed[index]
-            efficiencies[run.row["id"]] = fitted_efficiency(setting(run), run.step_time_s)
+    results = [predicted(setting(run)) for run in runs]
+    timed = [index for index, run in enumerate(runs) if run.step_time_s]
+    by_error = sorted(timed, key=lambda index: results[index].step_time_s / runs[index].step_time_s)
+    typical = by_error[len(timed) // 2]
+    spaced = {timed[int((turn + 0.5) * len(timed) / CALIBRATIONS)] for turn in range(CALIBRATIONS)}
+    efficiency = {
+        i: fitted_efficiency(setting(runs[i]), runs[i].step_time_s) for i in {*spaced, typical}
+    }
     outcomes = []
-    for run in runs:
+    for index, (run, result) in enumerate(zip(runs, results, strict=True)):
         own = setting(run)
-        others = [each for name, each in efficiencies.items() if name != run.row["id"]]
-        calibrated = [predicted(with_efficiency(own, each)).step_time_s for each in others]
-        result = predicted(own)
+        after_s = {
+            other: predicted(with_efficiency(own, each)).step_time_s
+            for other, each in efficiency.items()
+            if other != index and run.step_time_s
+        }
+        calibrated_s = [time_s for other, time_s in after_s.items() if other in spaced]
         outcomes.append(
-            Outcome(run, result.step_time_s, result.peak_memory_gb, result.oom, calibrated)
+            Outcome(
+                run,
+                result.step_time_s,
+                result.peak_memory_gb,
+                result.oom,
+                calibrated_s,
+                after_s.get(typical),
+            )
         )
     return outcomes
 
@@ -84,21 +98,26 @@ def grouped(items: Iterable, key: Callable) -> dict:
 
 
 def print_times(title: str, outcomes: Iterable[Outcome]) -> None:
-    print(f"\n| {title} | Runs | Error | Bias | Calibrated |\n|---|---|---|---|---|")
+    print(f"\n| {title} | Runs | Bias | Error | After a typical run | After any run |")
+    print("|---|---|---|---|---|---|")
     totals = []
     for source, own in grouped(outcomes, lambda each: each.run.source).items():
-        after = mean(abs(s / each.run.step_time_s - 1) for each in own for s in each.calibrated_s)
-        totals.append((mean(abs(each.error) for each in own), after))
-        bias = mean(each.error for each in own)
-        print(f"| {source} | {len(own)} | {totals[-1][0]:.1%} | {bias:+.1%} | {after:.1%} |")
-    before, after = map(mean, zip(*totals, strict=True))
-    print(f"| **mean** | | **{before:.1%}** | | **{after:.1%}** |")
+        typical = [(each.after_typical_s, each) for each in own if each.after_typical_s]
+        spaced = [(time_s, each) for each in own for time_s in each.calibrated_s]
+        errors = [
+            mean(abs(time_s / each.run.step_time_s - 1) for time_s, each in pairs)
+            for pairs in ([(each.step_time_s, each) for each in own], typical, spaced)
+        ]
+        totals.append(errors)
+        cells = " | ".join(f"{error:.1%}" for error in errors)
+        print(f"| {source} | {len(own)} | {mean(each.error for each in own):+.1%} | {cells} |")
+    means = " | ".join(f"**{mean(column):.1%}**" for column in zip(*totals, strict=True))
+    print(f"| **mean** | | | {means} |")
 
 
 def print_memory(outcomes: Iterable[Outcome]) -> None:
-    print(
-        "\n| Source | Runs (OOM) | Verdicts right | Memory logged as | Its error |\n|---|---|---|---|---|"
-    )
+    print("\n| Source | Runs (OOM) | Verdicts right | Memory logged as | Its error |")
+    print("|---|---|---|---|---|")
     for source, own in grouped(outcomes, lambda each: each.run.source).items():
         failed = [each.run.row["oom"] == "true" for each in own]
         right = mean(each.oom == oom for each, oom in zip(own, failed, strict=True))

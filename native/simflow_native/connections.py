@@ -111,6 +111,16 @@ def new_router(
     return Router(*walkers, loads, gpus, nics.nic.astype(np.int64), adaptive, np.uint64(seed))
 
 
+def with_own_room(router: Router) -> Router:
+    """For another thread: the same tables, and a copy of all that routing writes to."""
+    nvlink, network = (
+        walker._replace(nodes=walker.nodes.copy(), arcs=walker.arcs.copy(), wet=walker.wet.copy())
+        for walker in (router.nvlink, router.network)
+    )
+    loads = LinkLoads(router.loads.links.copy(), router.loads.loaded.copy())
+    return router._replace(nvlink=nvlink, network=network, loads=loads)
+
+
 @kernel
 def route_connections(
     router: Router, connections: Connections, routes: Routes, first: int, last: int

@@ -26,6 +26,7 @@ _NODE = np.dtype(
 )
 # A node's first `choices` arcs have, as next_hop, the indices of its arcs towards the target.
 _ARC = np.dtype([("link", "i4"), ("neighbour", "i4"), ("next_hop", "i4"), ("weight", "f4")])
+WALK = np.dtype([("key", "u8"), ("node", "i8"), ("latency", "f8")])
 
 
 class LinkLoads(NamedTuple):
@@ -114,13 +115,39 @@ def walk(
     for path in range(paths):
         node, latency = start, 0.0
         while node != target:
-            choices = _list_next_hops(walker, node, target)
-            choice = pick(mix(key, (path << 32) + node), choices) if choices > 1 else 0
-            arc = walker.arcs[walker.arcs[walker.nodes[node]["first_arc"] + choice]["next_hop"]]
+            arc = walker.arcs[_hashed_arc(walker, node, target, key, path)]
             latency += add_load(loads, widened(arc["link"]), share)
             node = widened(arc["neighbour"])
         longest = max(longest, latency)
     return longest
+
+
+@outlined
+def walk_together(
+    walker: Walker, loads: LinkLoads, ends: tuple[int, int], walks: Records, load: float, paths: int
+) -> float:
+    """As `walk` for the key of each of `walks`. They go hop by hop together, so that the processor
+    can fetch for many at once."""
+    start, target = ends
+    longest, share = 0.0, load / paths
+    for path in range(paths):
+        for each in walks:
+            each["node"], each["latency"] = start, 0.0
+        for _ in range(hops_between(walker, start, target)):
+            for each in walks:
+                arc = walker.arcs[_hashed_arc(walker, each["node"], target, each["key"], path)]
+                each["latency"] += add_load(loads, widened(arc["link"]), share)
+                each["node"] = arc["neighbour"]
+        for each in walks:
+            longest = max(longest, each["latency"])
+    return longest
+
+
+@inlined
+def _hashed_arc(walker: Walker, node: int, target: int, key: np.uint64, path: int) -> int:
+    choices = _list_next_hops(walker, node, target)
+    choice = pick(mix(key, (path << 32) + node), choices) if choices > 1 else 0
+    return widened(walker.arcs[walker.nodes[node]["first_arc"] + choice]["next_hop"])
 
 
 @inlined

@@ -6,8 +6,12 @@ Each connection of a stream sends the same number of messages, one after another
 
 from typing import NamedTuple
 
+import numpy as np
+
 from simflow_native.connections import Routes
-from simflow_native.jit import Floats, Ints, Longs, inlined, kernel
+from simflow_native.jit import Floats, Ints, Longs, Records, inlined, kernel
+
+LINK = np.dtype([("load", "f8"), ("cost", "f8"), ("wave", "i4"), ("plane", "i4")])
 
 
 class Hops(NamedTuple):
@@ -18,31 +22,61 @@ class Hops(NamedTuple):
     latency: Floats
 
 
+class Places(NamedTuple):
+    """Per hop. It waits for all hops of its stream that end at the point where it starts."""
+
+    stream: Longs
+    starts_at: Longs
+    ends_at: Longs
+
+
+def upstream_hops(places: Places) -> tuple[Ints, Ints]:
+    """How many each hop waits for, and those, hop by hop."""
+    points = max(places.starts_at.max(), places.ends_at.max()) + 1
+    counts, earlier = np.zeros((2, len(places.stream)), np.int32)
+    _match_points(places, np.full(points, -1, np.int32), earlier, counts, np.empty(0, np.int32))
+    upstream = np.empty(counts.sum(), np.int32)
+    _match_points(places, np.full(points, -1, np.int32), earlier, counts, upstream)
+    return counts, upstream
+
+
+@kernel
+def _match_points(
+    places: Places, latest: Ints, earlier: Ints, counts: Ints, upstream: Ints
+) -> None:
+    """Fills as much of `upstream` as there is. `latest` and `earlier` list hops by their end."""
+    found = 0
+    for hop in range(len(counts)):
+        counts[hop], before = 0, latest[places.starts_at[hop]]
+        while before >= 0:
+            if places.stream[before] == places.stream[hop]:
+                if found < len(upstream):
+                    upstream[found] = before
+                found += 1
+                counts[hop] += 1
+            before = earlier[before]
+        earlier[hop], latest[places.ends_at[hop]] = latest[places.ends_at[hop]], hop
+
+
 @kernel
 def busiest_link_times(
-    routes: Routes,
-    by_wave: Longs,
-    first_of_wave: Longs,
-    link_cost: Floats,
-    load: Floats,
-    result: Floats,
+    routes: Routes, by_wave: Longs, first_of_wave: Longs, links: Records, result: Floats
 ) -> None:
-    """For each route, the greatest cost * load among its links, when its whole wave is sending.
-
-    Wave w is routes by_wave[first_of_wave[w] : first_of_wave[w + 1]]. `load` is room, all zero.
-    """
+    """result[p, r] is the greatest cost * load among route r's links of plane p, when its whole
+    wave is sending. Wave w is routes by_wave[first_of_wave[w] : first_of_wave[w + 1]]."""
     for wave in range(len(first_of_wave) - 1):
         members = by_wave[first_of_wave[wave] : first_of_wave[wave + 1]]
         for route in members:
             for entry in range(routes.first_entry[route], routes.first_entry[route + 1]):
-                load[routes.link[entry]] += routes.load[entry]
+                link = links[routes.link[entry]]
+                link["load"] = link["load"] * (link["wave"] == wave) + routes.load[entry]
+                link["wave"] = wave
         for route in members:
-            result[route] = 0
-            for link in routes.link[routes.first_entry[route] : routes.first_entry[route + 1]]:
-                result[route] = max(result[route], load[link] * link_cost[link])
-        for route in members:
-            for link in routes.link[routes.first_entry[route] : routes.first_entry[route + 1]]:
-                load[link] = 0
+            for entry in range(routes.first_entry[route], routes.first_entry[route + 1]):
+                link = links[routes.link[entry]]
+                result[link["plane"], route] = max(
+                    result[link["plane"], route], link["load"] * link["cost"]
+                )
 
 
 @kernel

@@ -65,6 +65,7 @@ def lay_out_hierarchy(
             lane.add_sharp(collective)
         if collective is not Collective.REDUCESCATTER or inner is not Inner.SWITCH:
             lane.add_inner(False, shard if collective is Collective.REDUCESCATTER else 1.0)
+        graph.end_streams()
     return graph.layout()
 
 

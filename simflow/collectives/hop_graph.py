@@ -9,7 +9,7 @@ from simflow.collectives.layout import Layout, Pairs
 from simflow.routing.router import Router, check_entry_count
 from simflow.routing.routes import joined, ranges, routes_at
 from simflow_native.connections import Connections, Routes
-from simflow_native.distances import offsets
+from simflow_native.pipelines import Places, upstream_hops
 
 
 class Place(NamedTuple):
@@ -27,7 +27,8 @@ class HopGraph:
     def __init__(self, router: Router) -> None:
         self._router, self._entries = router, 0
         self._routes: list[Routes] = []
-        self._pairs: list[Pairs] = []
+        self._pairs: list[list[NDArray[Any]]] = []
+        self._ended: list[list[NDArray[Any]]] = []
         self._columns: list[list[NDArray[Any]]] = []
 
     def connect(self, place: Place, connections: Connections) -> None:
@@ -40,27 +41,43 @@ class HopGraph:
         self._entries += len(routes.link)
         check_entry_count(self._entries)
         self._routes.append(routes)
-        self._pairs.append(pairs)
+        self._pairs.append(list(pairs))
         count = len(routes.latency)
         self._columns.append([np.broadcast_to(column, count) for column in (*place, over_network)])
 
-    def layout(self) -> Layout:
+    def end_streams(self) -> None:
+        """Call once the streams added so far have all their hops. Doing so keeps the work small."""
         columns = [np.concatenate(parts) for parts in zip(*self._columns, strict=True)]
-        order = np.argsort(columns[0], kind="stable")
-        stream, starts_at, ends_at, work, over_network = (column[order] for column in columns)
-        stream = np.cumsum(np.diff(stream, prepend=stream[0]) > 0)
-        points = max(starts_at.max(), ends_at.max()) + 1
-        starts_at, ends_at = stream * points + starts_at, stream * points + ends_at
-        by_end = np.argsort(ends_at, kind="stable").astype(np.int32)
-        first, last = (
-            np.searchsorted(ends_at[by_end], starts_at, side) for side in ("left", "right")
+        self._columns = []
+        stream, starts_at, ends_at, work, over_network = columns
+        places = Places._make(
+            each.astype(np.int64, copy=False) for each in (stream, starts_at, ends_at)
         )
-        return Layout(
-            Pairs._make(map(np.concatenate, zip(*self._pairs, strict=True))),
-            routes_at(joined(self._routes), order),
-            over_network,
-            offsets(stream, stream[-1] + 1),
-            np.r_[0, np.cumsum(last - first)],
-            by_end[ranges(first, last - first)],
-            work=work.astype(np.float64),
+        counts, upstream = upstream_hops(places)
+        upstream += sum(len(each[0]) for each in self._ended)
+        self._ended.append(
+            [stream.astype(np.int32), counts, upstream, work.astype(np.float64), over_network]
         )
+
+    def layout(self) -> Layout:
+        if self._columns:
+            self.end_streams()
+        stream, counts, upstream, work, over_network = _drained(self._ended)
+        pairs, routes = Pairs._make(_drained(self._pairs)), joined(self._routes)
+        self._routes.clear()
+        first_upstream = np.r_[0, np.cumsum(counts)]
+        if (stream[1:] < stream[:-1]).any():
+            order = np.argsort(stream, kind="stable")
+            place = np.empty(len(order), np.int32)
+            place[order] = np.arange(len(order))
+            upstream = place[upstream[ranges(first_upstream[order], counts[order])]]
+            first_upstream = np.r_[0, np.cumsum(counts[order])]
+            routes, work, over_network = routes_at(routes, order), work[order], over_network[order]
+        hops = np.bincount(stream)
+        first_hop = np.r_[0, np.cumsum(hops[hops > 0])]
+        return Layout(pairs, routes, over_network, first_hop, first_upstream, upstream, work=work)
+
+
+def _drained(rows: list[list[NDArray[Any]]]) -> list[NDArray[Any]]:
+    """Joins each column, and frees its parts before the next."""
+    return [np.concatenate([row.pop(0) for row in rows]) for _ in range(len(rows[0]))]

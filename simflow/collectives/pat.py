@@ -24,9 +24,10 @@ def lay_out_pat(communicator: Communicator, channels: int, gathers: bool) -> Lay
             ends = np.where((nic == ANY_NIC) | (nic[peer] == ANY_NIC), ANY_NIC, [nic, nic[peer]])
             place = Place(
                 member // ranks * channels + channel,
-                phase * ranks + rank,
-                (phase + 1) * ranks + peer % ranks,
+                phase * len(member) + member,
+                (phase + 1) * len(member) + peer,
                 shards,
             )
             graph.connect(place, connect(gpu, gpu[peer], ends[0], ends[1], channel, shards))
+        graph.end_streams()
     return graph.layout()

@@ -10,7 +10,7 @@ from simflow.engine.solving import finish_times
 from simflow.topology.links import Links
 from simflow_native import pipelines
 from simflow_native.distances import offsets
-from simflow_native.jit import Floats, Ints, Longs
+from simflow_native.jit import Floats, Ints, Longs, records
 from simflow_native.maxmin import Streams
 from simflow_native.renumbering import renumbered
 
@@ -65,13 +65,13 @@ class LoadedLayout:
 
     def _plane_times(self, wave: Longs) -> Floats:
         """Per hop, on NVLink and on the network, at the links' full capacity."""
-        by_wave, first_of_wave = np.argsort(wave, kind="stable"), offsets(wave, wave.max() + 1)
-        times, room = np.empty((2, len(wave))), np.zeros(len(self.capacity))
-        for row, plane in zip(times, (self._is_nvlink, ~self._is_nvlink), strict=True):
-            cost = plane / self.capacity
-            pipelines.busiest_link_times(
-                self.layout.routes, by_wave, first_of_wave, cost, room, row
-            )
+        # Narrow keys make this a radix sort.
+        by_wave = np.argsort(wave.astype(np.min_scalar_type(wave.max())), kind="stable")
+        links = records(
+            pipelines.LINK, len(self.capacity), cost=1 / self.capacity, plane=~self._is_nvlink
+        )
+        times, first_of_wave = np.zeros((2, len(wave))), offsets(wave, wave.max() + 1)
+        pipelines.busiest_link_times(self.layout.routes, by_wave, first_of_wave, links, times)
         return times
 
     def busiest_link(self, costs: Costs, part: int) -> int:

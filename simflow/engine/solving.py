@@ -5,6 +5,7 @@ import numpy as np
 from simflow_native import events
 from simflow_native.jit import Floats
 from simflow_native.maxmin import Streams
+from simflow_native.redundancy import without_redundant_links
 
 
 def independent_messages(sizes: Floats, latency_us: Floats) -> events.Messages:
@@ -21,4 +22,4 @@ def independent_messages(sizes: Floats, latency_us: Floats) -> events.Messages:
 
 def finish_times(capacity: Floats, streams: Streams, sizes: Floats) -> Floats:
     messages = independent_messages(sizes, np.zeros(len(sizes)))
-    return events.simulate(capacity, streams, messages).arrival
+    return events.simulate(*without_redundant_links(capacity, streams), messages).arrival

@@ -1,6 +1,7 @@
 """Finds the links that connections load."""
 
 from collections.abc import Callable
+from functools import cached_property, partial
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -8,6 +9,7 @@ from numpy.typing import ArrayLike
 from simflow.errors import InputError
 from simflow.names import Routing
 from simflow.routing.planes import network_graph, nics_of_gpus, nvlink_graph
+from simflow.routing.routes import summed_routes
 from simflow.topology.blame import no_route
 from simflow.topology.fabric import Fabric
 from simflow.topology.links import links_of
@@ -16,9 +18,12 @@ from simflow_native.all_pairs import AllPairs, route_all_pairs
 from simflow_native.connections import ANY_NIC, NO_ROUTE, Connections, Routes
 from simflow_native.jit import Ints
 from simflow_native.packets import route_flows
+from simflow_native.paths import WALK
+from simflow_native.threads import in_threads
 
 MAX_ROUTE_ENTRIES = 1 << 27
 MAX_PAIRS = 1 << 32
+_LEAST_SPLIT_PAIRS, _PIECES = 1 << 24, 16
 _CONNECTIONS_PER_CALL = 1 << 20  # Python gets control back this often, for progress and Ctrl-C.
 
 
@@ -60,18 +65,22 @@ class Router:
         self.domain = self.nvlink.component[: fabric.gpus]
         """Each GPU's NVLink domain, named by its lowest GPU."""
         self.nics = nics_of_gpus(fabric, self.links, self.nvlink.component, gpus_relay)
-        self.network = network_graph(fabric, self.links, self.nics)
+        self._routing, self._seed, self._queue_pairs = routing, seed, queue_pairs
         self._on_progress = on_progress
-        self._native = native.new_router(
+
+    @cached_property
+    def _native(self) -> native.Router:
+        """Made on first use, so that a case that is too large is refused before this work."""
+        return native.new_router(
             self.nvlink,
-            self.network,
+            network_graph(self.fabric, self.links, self.nics),
             self.nics,
             self.links.head,
             self.links.latency_us,
             self.links.gbps,
-            routing is Routing.ADAPTIVE,
-            seed,
-        )._replace(queue_pairs=queue_pairs)
+            self._routing is Routing.ADAPTIVE,
+            self._seed,
+        )._replace(queue_pairs=self._queue_pairs)
 
     def route(self, connections: Connections, channels: int = 1) -> Routes:
         """One route a connection. Each has its queue pairs for each of `channels`."""
@@ -108,24 +117,46 @@ class Router:
                 f"this all-to-all has {count:,} pairs, over the limit of {MAX_PAIRS:,}",
                 "Use smaller groups",
             )
-        first_nic = self.nics.first_nic[members]
-        leaf = np.append(self.links.head[self.nics.nic], 0)[first_nic]
+        leaf = np.append(self.links.head[self.nics.nic], 0)[self.nics.first_nic[members]]
+        order = np.lexsort((members % sender.shape[1], leaf), axis=1)
+        destinations = np.take_along_axis(members, order, axis=1)
+        route_to = partial(self._route_pairs_to, members, sender, self._with_channels(channels))
+        if count < _LEAST_SPLIT_PAIRS or members.shape[1] < _PIECES:
+            return route_to(destinations, self._on_progress)
+        # The pieces, and the order in which they are added, do not depend on the threads.
+        pieces = in_threads(
+            route_to, np.array_split(destinations, _PIECES, axis=1), self._on_progress
+        )
+        return summed_routes(pieces)
+
+    def _route_pairs_to(
+        self,
+        members: Ints,
+        sender: Ints,
+        router: native.Router,
+        destinations: Ints,
+        on_progress: Callable[[float], None],
+    ) -> Routes:
         pairs = AllPairs(
             members,
-            np.take_along_axis(members, np.argsort(leaf, axis=1, kind="stable"), axis=1),
+            np.ascontiguousarray(destinations),
+            self.domain[members],
             sender,
             np.zeros(sender.shape),
+            *np.zeros((2, len(sender)), np.int64),
+            np.zeros(destinations.shape[1], WALK),
             np.zeros((len(members), 2)),
             np.full(2, -1, np.int64),
         )
+        router = router if destinations.size == members.size else native.with_own_room(router)
         routes, done = _empty_routes(len(members), 4 * members.size + len(self.links.head)), 0
-        while done < members.size:
-            done = route_all_pairs(self._with_channels(channels), pairs, routes, done)
+        while done < destinations.size:
+            done = route_all_pairs(router, pairs, routes, done)
             if pairs.stuck[0] >= 0:
                 raise self.no_route(*pairs.stuck)
             if routes.first_entry.max() > len(routes.link):
                 routes = _grown(routes)
-            self._on_progress(done / members.size)
+            on_progress(done / destinations.size)
         return _trimmed(routes._replace(latency=pairs.longest.max(axis=1)))
 
     def _with_channels(self, channels: int) -> native.Router:

@@ -29,21 +29,26 @@ def routes_at(routes: Routes, indices: NDArray[np.integer]) -> Routes:
 def joined(parts: Sequence[Table]) -> Table:
     """Routes or streams one after another: any named tuple that starts with `first_entry`."""
     first_entries, *columns = zip(*parts, strict=True)
-    count = np.concatenate([np.diff(first_entry) for first_entry in first_entries])
-    return parts[0]._make([np.r_[0, np.cumsum(count)], *map(np.concatenate, columns)])
+    before = np.cumsum([0, *(each[-1] for each in first_entries)])
+    starts = [each[:-1] + shift for each, shift in zip(first_entries, before, strict=False)]
+    return parts[0]._make([np.concatenate([*starts, before[-1:]]), *map(np.concatenate, columns)])
 
 
-def merged_routes(routes: Routes, owner: Longs, owners: int) -> Routes:
-    """One route for each owner, in which data crosses a link once however many routes use it.
-
-    This is what switches do when they reduce or multicast.
-    """
+def merged_routes(routes: Routes, owner: Longs, owners: int, join: np.ufunc = np.maximum) -> Routes:
+    """One route for each owner. By default data crosses a link once however many routes use it,
+    which is what switches do when they reduce or multicast."""
     links = int(routes.link.max(initial=0)) + 1
     key = np.repeat(owner, np.diff(routes.first_entry)) * links + routes.link
     distinct, index = np.unique(key, return_inverse=True)
     load, latency = np.zeros(len(distinct)), np.zeros(owners)
-    np.maximum.at(load, index, routes.load)
+    join.at(load, index, routes.load)
     np.maximum.at(latency, owner, routes.latency)
     return Routes(
         offsets(distinct // links, owners), (distinct % links).astype(np.int32), load, latency
     )
+
+
+def summed_routes(parts: Sequence[Routes]) -> Routes:
+    """Route r has the loads of route r of every part."""
+    count = len(parts[0].latency)
+    return merged_routes(joined(parts), np.tile(np.arange(count), len(parts)), count, np.add)

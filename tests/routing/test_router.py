@@ -7,6 +7,7 @@ from simflow.collectives.communicator import Communicator
 from simflow.collectives.direct import _list_pairs, _sum_pairs
 from simflow.names import Routing
 from simflow.routing.router import Router, connect
+from simflow.routing.routes import merged_routes
 from tests.fabrics import random_fabric, wired, without
 
 
@@ -86,3 +87,19 @@ def test_gpus_reach_the_network_through_their_servers_own_switch():
     (row,) = simflow.bench("allgather", wired(4, 2, 1, links, 2), ["1G"]).rows
     assert row.busbw_gbs == pytest.approx(12.5, rel=0.05)
     assert "switch link 4-6" in row.bottleneck
+
+
+@pytest.mark.parametrize("routing", Routing)
+def test_all_pairs_in_pieces_equal_the_whole_on_any_number_of_threads(routing, monkeypatch):
+    router = Router(simflow.build_fabric(128, switch_ports=8, tiers=3), routing, 5, True)
+    members = np.arange(128, dtype=np.int32).reshape(2, -1)
+    sender = np.arange(128, dtype=np.int32)[:, None].repeat(8, axis=1)
+    whole = merged_routes(router.route_all_pairs(members, sender, 2), np.arange(2), 2)
+    monkeypatch.setattr("simflow.routing.router._LEAST_SPLIT_PAIRS", 0)
+    in_pieces = []
+    for threads in (1, 3):
+        monkeypatch.setattr("numba.config.NUMBA_NUM_THREADS", threads)
+        in_pieces.append(router.route_all_pairs(members, sender, 2))
+    for expected, one, three in zip(whole, *in_pieces, strict=True):
+        np.testing.assert_array_equal(one, three)
+        np.testing.assert_allclose(one, expected, rtol=1e-12)
