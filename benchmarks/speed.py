@@ -114,6 +114,25 @@ def median_costs(cases: list[Case], repeats: int) -> list[Cost]:
     return [Cost(*map(median, zip(*costs, strict=True))) for costs in warm]
 
 
+def print_costs(cases: list[Case], floor: Cost, costs: list[Cost]) -> bool:
+    """Returns whether all meet their targets."""
+    print("| Case | Wall s | CPU s | x floor | Peak MB | Target |\n|---|---|---|---|---|---|")
+    print(f"| the floor | {floor.wall_s:.2f} | {floor.cpu_s:.2f} | 1 | {floor.peak_mb:.0f} | |")
+    all_met = True
+    for case, cost in zip(cases, costs, strict=True):
+        floors = cost.wall_s / floor.wall_s
+        met = floors <= case.most_floors and cost.peak_mb <= case.most_mb
+        all_met &= met
+        target = f"{case.most_floors}x" + (
+            f", {case.most_mb} MB" if case.most_mb < math.inf else ""
+        )
+        print(
+            f"| {case.name} | {cost.wall_s:.2f} | {cost.cpu_s:.2f} | {floors:.2f} | "
+            f"{cost.peak_mb:.0f} | {target}: {'met' if met else 'MISSED'} |"
+        )
+    return all_met
+
+
 def print_warm_training() -> bool:
     """Returns whether the spread of jobs meets its target."""
     print("\n| `train`, warm | Jobs | Median ms | Slowest ms |\n|---|---|---|---|")
@@ -134,20 +153,7 @@ def main() -> int:
     cases = CASES + (example_cases(given.simai_example.resolve()) if given.simai_example else [])
     os.environ.update(AS_SEND_LAT="2", AS_PXN_ENABLE="1")
     floor, *costs = median_costs(cases, given.repeats)
-    print("| Case | Wall s | CPU s | x floor | Peak MB | Target |\n|---|---|---|---|---|---|")
-    print(f"| the floor | {floor.wall_s:.2f} | {floor.cpu_s:.2f} | 1 | {floor.peak_mb:.0f} | |")
-    all_met = True
-    for case, cost in zip(cases, costs, strict=True):
-        floors = cost.wall_s / floor.wall_s
-        met = floors <= case.most_floors and cost.peak_mb <= case.most_mb
-        all_met &= met
-        target = f"{case.most_floors}x" + (
-            f", {case.most_mb} MB" if case.most_mb < math.inf else ""
-        )
-        print(
-            f"| {case.name} | {cost.wall_s:.2f} | {cost.cpu_s:.2f} | {floors:.2f} | "
-            f"{cost.peak_mb:.0f} | {target}: {'met' if met else 'MISSED'} |"
-        )
+    all_met = print_costs(cases, floor, costs)
     all_met &= print_warm_training()
     return 0 if all_met else 1
 

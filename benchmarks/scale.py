@@ -1,0 +1,52 @@
+"""Whole-process time and memory on the largest fabrics, in multiples of the start-up floor.
+
+    python benchmarks/scale.py [--repeats N]
+
+It needs 6 GB of memory. Exits 1 on a missed target.
+"""
+
+import argparse
+import shlex
+import sys
+
+from speed import Case, median_costs, print_costs
+
+MOST_GROWTH = 12
+
+
+def bench(name: str, arguments: str, most_floors: float, most_mb: float) -> Case:
+    return Case(name, ["bench", *shlex.split(arguments)], most_floors, most_mb)
+
+
+CASES = [
+    bench("allreduce, 16,384 GPUs", "allreduce --gpus 16384 --size 1G", 3, 600),
+    bench("allreduce, 131,072 GPUs", "allreduce --gpus 131072 --size 1G", 8, 2000),
+    bench(
+        "the same, 1% of links failed",
+        "allreduce --gpus 131072 --size 1G --fail-fraction 0.01",
+        15,
+        3000,
+    ),
+    bench("allreduce, 524,288 GPUs", "allreduce --gpus 524288 --size 1G", 30, 6000),
+    bench("the same at 1 MiB, as 16 trees", "allreduce --gpus 524288 --size 1M", 30, 6000),
+    bench("all-to-all, 16,384 GPUs", "alltoall --gpus 16384 --size 1G", 20, 2000),
+    bench("16 rings, 51,200 GPUs", "allreduce --gpus 51200 --size 256G --algo ring", 8, 2000),
+    bench("16 rings, 512,000 GPUs", "allreduce --gpus 512000 --size 256G --algo ring", 30, 6000),
+]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=3)
+    floor, *costs = median_costs(CASES, parser.parse_args().repeats)
+    all_met = print_costs(CASES, floor, costs)
+    small, large = costs[-2:]
+    growth = large.wall_s / small.wall_s, large.peak_mb / small.peak_mb
+    met = max(growth) <= MOST_GROWTH
+    print(f"\nTen times the GPUs cost the rings {growth[0]:.1f} times the time and", end=" ")
+    print(f"{growth[1]:.1f} times the memory. {MOST_GROWTH}x: {'met' if met else 'MISSED'}.")
+    return 0 if all_met and met else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
