@@ -20,9 +20,11 @@ if TYPE_CHECKING:
     from simflow.results.collectives import BenchResult, RunResult
     from simflow.results.comparison import Comparison
     from simflow.results.flows import FlowsResult
+    from simflow.results.sharing import ShareResult
     from simflow.results.study import PlanResult, SweepResult
     from simflow.results.training import TrainResult
     from simflow.study.plan import plan
+    from simflow.study.share import share
     from simflow.study.sweep import sweep
     from simflow.topology.export import to_networkx
     from simflow.topology.fabric import Fabric
@@ -46,6 +48,7 @@ __all__ = [
     "PlanResult",
     "RunResult",
     "Settings",
+    "ShareResult",
     "StepCalibration",
     "SweepResult",
     "TrainResult",
@@ -61,6 +64,7 @@ __all__ = [
     "read_workload",
     "run",
     "run_flows",
+    "share",
     "summarize",
     "sweep",
     "to_networkx",
@@ -86,8 +90,10 @@ _NAMES_IN = {
     "results.comparison": ("Comparison",),
     "results.flows": ("FlowsResult",),
     "results.training": ("TrainResult",),
+    "results.sharing": ("ShareResult",),
     "results.study": ("PlanResult", "SweepResult"),
     "study.plan": ("plan",),
+    "study.share": ("share",),
     "study.sweep": ("sweep",),
     "topology.export": ("to_networkx",),
     "topology.fabric": ("Fabric",),

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, is_dataclass
+from dataclasses import asdict, dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -80,6 +80,12 @@ class FaultFlags:
     slow_switch: Annotated[Texts, _fault("ID=FACTOR", "Slows all its links.")] = None
     slow_nic: Annotated[Texts, _fault("GPU=FACTOR", "Slows the NIC that this GPU uses.")] = None
     slow_gpu: Annotated[Texts, _fault("ID=FACTOR", "Slows its compute and its copies.")] = None
+
+    @property
+    def faults(self) -> dict[str, Any]:
+        """Those given, as keywords of `Settings`."""
+        given = {each.name: getattr(self, each.name) for each in fields(FaultFlags)}
+        return {name: value for name, value in given.items() if value is not None}
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from pydantic import BaseModel
     from rich.progress import Progress
 
-    from simflow import BenchResult, Comparison, RunResult, Settings, TrainResult
+    from simflow import BenchResult, Comparison, RunResult, Settings, ShareResult, TrainResult
 
 Writer = Callable[[TextIO], None]
 
@@ -79,7 +79,7 @@ def trace_of(result: "RunResult | TrainResult") -> Writer:
     return write
 
 
-def html_of(result: "BenchResult | RunResult | Comparison | TrainResult") -> Writer:
+def html_of(result: "BenchResult | RunResult | Comparison | TrainResult | ShareResult") -> Writer:
     def write(file: TextIO) -> None:
         from simflow.report.html.page import write_html
 

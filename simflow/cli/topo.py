@@ -2,6 +2,7 @@
 
 import shlex
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +10,7 @@ from typer import Option
 
 import simflow
 from simflow.cli.fabric_flags import FabricFlags
-from simflow.cli.options import Json
+from simflow.cli.options import FaultFlags, Json, option
 from simflow.cli.output import say, show
 from simflow.files import atomic_write, check_outputs
 
@@ -18,6 +19,8 @@ EXAMPLE = "simflow topo --gpus 2048 --gpu-type H100"
 
 def main(
     fabric_flags: FabricFlags,
+    fault_flags: FaultFlags,
+    seed: Annotated[int, option("N", "Of --fail-fraction (0).")] = 0,
     output: Annotated[
         Path | None,
         Option("-o", "--output", metavar="FILE", help="Where to write; by default, SimAI's name."),
@@ -31,21 +34,26 @@ def main(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Write a fabric as a SimAI topology file, or check one given with --topo."""
+    """Write a fabric as a SimAI topology file, or check one given with --topo.
+
+    With faults, it describes what is left of the fabric, and writes that only with -o.
+    """
     from simflow.report.text import fabric_text
     from simflow.topology.export import write_graphml
     from simflow.topology.generate import usual_file_name
     from simflow.topology.options import design_of
     from simflow.topology.sidecar import sidecar_path
 
-    if output is None and fabric_flags.topo is None:
+    if output is None and fabric_flags.topo is None and not fault_flags.faults:
         design = design_of(fabric_flags.required_gpus(), fabric_flags.options)
         output = Path(usual_file_name(design))
     check_outputs(
         [output, output and sidecar_path(output), graphml, html_file], fabric_flags.inputs
     )
     fabric = fabric_flags.fabric()
-    path = str(output or fabric_flags.topo)
+    if fault_flags.faults:
+        fabric = _damaged(fabric, simflow.Settings(seed=seed, **fault_flags.faults))
+    path = str(output or fabric_flags.topo or "") or None
     summary = simflow.summarize(fabric).model_copy(update={"path": path})
     with ExitStack() as stack:
         if graphml:
@@ -62,5 +70,16 @@ def main(
             f"What SimAI's format cannot hold is in {sidecar}; keep the two files together."
         )
     show(summary, summary.warnings, None if as_json else fabric_text(summary))
-    say(f"Next: simflow bench allreduce --topo {shlex.quote(path)}")
-    say(f"  or: simflow workload --dp {fabric.gpus} allreduce")
+    if path and (output or not fault_flags.faults):
+        say(f"Next: simflow bench allreduce --topo {shlex.quote(path)}")
+        say(f"  or: simflow workload --dp {fabric.gpus} allreduce")
+
+
+def _damaged(fabric: "simflow.Fabric", settings: "simflow.Settings") -> "simflow.Fabric":
+    from simflow.topology.blame import check_whole
+    from simflow.topology.faults import with_faults
+
+    check_whole(fabric := with_faults(fabric, settings, settings.seed))
+    note = "A topology cannot hold failed or slow GPUs: give those to the command that simulates."
+    notes = [note] * bool(settings.fail_gpu or settings.slow_gpu)
+    return replace(fabric, warnings=(*fabric.warnings, *notes))

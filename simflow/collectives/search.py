@@ -14,6 +14,7 @@ from simflow.collectives.ring import MAX_RINGS, ring_counts
 from simflow.collectives.tuning import Tuning
 from simflow.hardware.gpus import Architecture
 from simflow.names import Intra
+from simflow.topology.faults import rated_gbps
 
 _SPEEDS_GBS = (96, 90, 80, 60, 48, 45, 40, 30, 24, 22, 20, 17.5, 15, 12, 6, 3)
 _AMPERE_SPEEDS_GBS = (48, 40, 30, 24, 20, 18, 15, 12, 6, 3)
@@ -85,7 +86,11 @@ def search_paths(communicator: Communicator, tuning: Tuning) -> Paths:
 
     nics = communicator.nics
     own_nics = nics.nic[nics.first[segment] : nics.first[segment + 1]]
-    nic_gbs = float(np.median(router.links.gbps[own_nics])) / 8 if len(own_nics) else 1.0
+    nic_gbs = (
+        float(np.median(rated_gbps(router.fabric, router.links, own_nics))) / 8
+        if len(own_nics)
+        else 1.0
+    )
     if servers == 1:
         ring_gbs: float = 45 if link_gbs > 20 else 30 if since_hopper and nvlinks > 12 else 20
         count = min(max(1, int(inner_gbs / ring_gbs)), _MOST_PATHS)
@@ -139,4 +144,4 @@ def _inner_gbs(communicator: Communicator, segment: int) -> float:
     own = graph.link[graph.first_link[members[0]] : graph.first_link[members[0] + 1]]
     peers = links.head[own]
     useful = np.isin(peers, members) | graph.forwards[peers]
-    return float(links.gbps[own[useful]].sum()) / 8 or 20.0
+    return float(rated_gbps(communicator.router.fabric, links, own[useful]).sum()) / 8 or 20.0

@@ -39,7 +39,7 @@ class Brief(NamedTuple):
         if gpus > whole:
             cause, path = (
                 f"the job has {gpus} GPUs, but the fabric has {whole}",
-                self.fabric and self.fabric.path,
+                self.fabric.path if self.fabric else None,
             )
             raise InputError(cause, "Use a larger fabric or a smaller job", path)
         if gpus < whole:

@@ -106,6 +106,7 @@ class Cluster:
         """The same fabric and router, for a job that has been given its place."""
         own = copy(self)
         own._placed, own._libraries = {len(placed.gpus): placed}, {}
+        own.settings = self.settings.replace(job_gpus=len(placed.gpus))
         return own
 
     @cached_property

@@ -37,7 +37,7 @@ def loads_of(simulation: Simulation, uses: Floats, who: str | None = None) -> It
             sent[name, transfer.loaded, part] += counts[each] * transfer.hop_bytes
     for (name, loaded, part), hop_bytes in sent.items():
         own = loaded.links_of(part)
-        yield Load(name, loaded.fabric_link[own], loaded.link_load[own] * hop_bytes)
+        yield Load(name, loaded.fabric_link[own], np.multiply(loaded.link_load[own], hop_bytes))
 
 
 def hot_links(cluster: Cluster, loads: Iterable[Load]) -> list[HotLink]:
@@ -69,7 +69,7 @@ def hot_links(cluster: Cluster, loads: Iterable[Load]) -> list[HotLink]:
 
 def _largest(values: Floats, count: int) -> Longs:
     """Of those above 0. Of equal ones, the first; a full sort would be slow on millions."""
-    chosen = []
+    chosen: list[int] = []
     while len(chosen) < count and len(values) and values[index := int(values.argmax())] > 0:
         chosen.append(index)
         values[index] = 0

@@ -29,7 +29,7 @@ def over_seeds(cluster: Cluster, count: int | None, simulate: Callable[[Cluster]
         error.key = "seeds"
         raise error
     first_seed, on_progress = cluster.settings.seed, cluster.on_progress
-    first: R | None = None
+    results: list[R] = []  # Only the first is kept, since each may be large.
     times_us: dict[int, list[float]] = {}
     cuts: dict[int, str] = {}
     for index, seed in enumerate(range(first_seed, first_seed + count)):
@@ -38,15 +38,17 @@ def over_seeds(cluster: Cluster, count: int | None, simulate: Callable[[Cluster]
         except CutFabricError as cut:
             cuts[seed] = cut.cause
         else:
-            first, times_us[seed] = first or result, [time for _, time in _times_us(result)]
+            results = results or [result]
+            times_us[seed] = [time_us for _, time_us in _times_us(result)]
         on_progress("Trying seeds", (index + 1) / count)
-    if first is None:
+    if not results:
         cause = f"with all {count:,} seeds {cuts[first_seed]}" if count > 1 else cuts[first_seed]
         raise InputError(cause, "Remove a fault", cluster.fabric.path)
+    first: R = results[0]
     ran, columns = list(times_us), list(zip(*times_us.values(), strict=True))
     named = zip(_times_us(first), columns, strict=True)
     rows = [_spread(name, column, ran) for (name, _), column in named]
-    notes = [f"With seed {seed}, {cause}." for seed, cause in list(cuts.items())[:1]]
+    notes: list[str] = [f"With seed {seed}, {cause}." for seed, cause in list(cuts.items())[:1]]
     if ran[0] != first_seed:
         notes.append(f"The result above is that of seed {ran[0]}, the first that ran.")
     if ran[1:] and all(row.best_us == row.worst_us for row in rows):

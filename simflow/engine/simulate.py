@@ -42,7 +42,7 @@ class Simulation:
         ]
         if in_steps:
             self._schedules = [each and _listed(each) for each in self._schedules]
-            check_message_count(self._message_count())
+            check_message_count(self.message_count())
         if record_traffic:
             check_flow_count(max((_listed(s).hops for s in self._schedules if s), default=0))
         self.transfers: list[Transfer | None] = []
@@ -53,11 +53,11 @@ class Simulation:
             )
             cluster.on_progress("Timing collectives", len(self.transfers) / len(self._schedules))
         run = run_as_steps if in_steps else run_as_streams
-        self.timeline = run(graph, self._sends(), cluster.sharing, cluster.on_progress)
+        self.timeline = run(graph, self.sends(), cluster.sharing, cluster.on_progress)
         self.total_us = float(self.timeline.end_us.max())
         self._pairs = cache(_pairs_of_part)
 
-    def _message_count(self) -> int:
+    def message_count(self) -> int:
         uses = np.bincount(self.graph.ops.communication + 1, minlength=len(self._schedules) + 1)
         return sum(
             schedule.hops
@@ -70,7 +70,7 @@ class Simulation:
             if schedule
         )
 
-    def _sends(self) -> Sends:
+    def sends(self) -> Sends:
         communication, most_parts = self.graph.ops.communication, 2 * self.graph.stages
         sending = np.array([*(each is not None for each in self.transfers), False])[communication]
         key = communication[sending].astype(np.int64) * most_parts + self.graph.part[sending]

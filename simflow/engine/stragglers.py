@@ -103,7 +103,8 @@ def slowest_pace(
     gpus = gpus_by_replica(layout, placed)
     gpus = gpus.reshape(layout.pp, 1, -1) if in_lockstep else gpus
     paces, replica = np.unique(speed[gpus].min(axis=2).T, axis=0, return_index=True)
-    left, tried = np.lexsort((-(1 / paces).sum(axis=1), paces.min(axis=1))), []
+    left = np.lexsort((-(1 / paces).sum(axis=1), paces.min(axis=1)))
+    tried: list[int] = []
     while len(left) and len(tried) < _MOST_TRIED:
         tried.append(left[0])
         left = left[(paces[left] < paces[left[0]]).any(axis=1)]  # The others cannot end later.

@@ -60,18 +60,23 @@ class TrainingStep:
         self.probe = self.programs.probe()
         self._folds, self._hides_network = folds, hides_network
         self._placed = cluster.placed(job.layout.gpus).gpus
+        self._probe(None)
+        self.order = self._order()  # All replicas keep it, however slow a GPU is.
         in_lockstep = self.programs.blocks.data.gathers_layers
         self.pace = slowest_pace(cluster.fabric, job.layout, self._placed, in_lockstep, self._run)
         self._run(self.pace.speed)
 
-    def _run(self, speed: Floats | None) -> float:
-        """With each stage's compute at its `speed`. Returns the step's time."""
+    def _probe(self, speed: Floats | None) -> None:
         self.probed = self._simulated(slowed(self.probe.graph, speed))
         _, pass_us = pass_times_us(self.probe, self.probed.timeline)
         self._pass_us: dict[PassKey, float] = dict(
             zip(self.programs.probed, pass_us.tolist(), strict=True)
         )
-        self.order = self._order()
+
+    def _run(self, speed: Floats | None) -> float:
+        """With each stage's compute at its `speed`. Returns the step's time."""
+        if speed is not None:
+            self._probe(speed)
         self.step = self.programs.step(self.order, self._folded_us())
         program, pass_of, folded = self.step
         if self._folds:

@@ -4,18 +4,46 @@ from collections.abc import Sequence
 
 from simflow.report.table import printable, table
 from simflow.results.network import HotLink, Seeds
+from simflow.results.sharing import ShareResult
 from simflow.units import counted, format_time
 
 _MOST_NAMED = 4
 
 
+def share_text(result: ShareResult) -> list[str]:
+    rows = (
+        (
+            printable(job.name),
+            job.command,
+            f"{job.gpus:,}",
+            format_time(job.alone_us),
+            format_time(job.shared_us),
+            f"{job.slowdown:.3f}",
+            f"{job.rounds:,}",
+            _few([*map(printable, job.shares_links_with)]) or "none",
+            job.servers,
+        )
+        for job in result.jobs
+    )
+    header = ["job", "command", ">GPUs", ">alone", ">shared", ">slowdown", ">rounds"]
+    return [
+        *table([*header, "shares links with", "placed on"], rows),
+        f"Times are of one step or collective. All jobs started together and repeated for "
+        f"{format_time(result.window_us)}.",
+        *hot_links_text(result.hot_links),
+    ]
+
+
 def hot_links_text(links: Sequence[HotLink]) -> list[str]:
-    rows = [(f"{each.utilization:.1%}", loaded_by_text(each), each.link) for each in links]
+    rows = [(f"{each.utilization:.1%}", _loaded_by(each), each.link) for each in links]
     return ["", *table((">busy", "loaded by", "hottest network links"), rows)] if rows else []
 
 
-def loaded_by_text(link: HotLink) -> str:
-    named = [f"{printable(who)} {part:.1%}" for who, part in link.loaded_by.items()]
+def _loaded_by(link: HotLink) -> str:
+    return _few([f"{printable(who)} {part:.1%}" for who, part in link.loaded_by.items()])
+
+
+def _few(named: list[str]) -> str:
     more = f" and {len(named) - _MOST_NAMED} more" if named[_MOST_NAMED:] else ""
     return ", ".join(named[:_MOST_NAMED]) + more
 

@@ -1,5 +1,7 @@
 """Which faults are behind a busy link or a missing route."""
 
+from functools import cached_property
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -33,14 +35,32 @@ class Blame:
             return f", slowed by {_listed(slowing)}"
         if tier == Tier.UPLINK:
             beside = lost.among_switches & (lost.at(ends[0]) | lost.at(ends[1]))
-            return f", which takes traffic from {lost.named(beside)}" if beside.any() else ""
+            if beside.any():
+                return f", which takes traffic from {lost.named(beside)}"
+            # A path that avoids a failed link also changes at its far end.
+            one, other = map(self._neighbours, ends)
+            across = one[lost.low] & other[lost.high] | other[lost.low] & one[lost.high]
+            return f", which may take traffic from {lost.named(across)}" if across.any() else ""
         server = lost.low // fabric.gpus_per_server == ends.min() // fabric.gpus_per_server
         if (beside := server & (lost.is_nic | lost.is_intra)).any():
             return f", a detour for {lost.named(beside)}"
         # Rings are as many as the NICs of the poorest server, so all servers use fewer.
         if senders is not None and (idle := lost.is_nic & np.isin(lost.low, senders)).any():
-            return f", in a group that lacks {lost.named(idle)}"
+            return f", in a group with fewer NICs because of {lost.named(idle)}"
         return ""
+
+    def _neighbours(self, switch: int) -> _Flags:
+        """Per node: whether it is a switch that is linked to this one."""
+        (tail, head), is_linked = self._uplinks, np.zeros(len(self._fabric.node_kind), np.bool_)
+        is_linked[head[slice(*np.searchsorted(tail, [switch, switch + 1]))]] = True
+        return is_linked
+
+    @cached_property
+    def _uplinks(self) -> tuple[NDArray[np.int64], NDArray[np.int32]]:
+        """Their tails, in order, and their heads."""
+        head, own = self._links.head, np.flatnonzero(self._links.tier == Tier.UPLINK)
+        own = own[np.argsort(head[own ^ 1], kind="stable")]
+        return head[own ^ 1].astype(np.int64), head[own]
 
 
 class _Lost:
@@ -72,6 +92,12 @@ class _Lost:
 def _listed(names: list[str]) -> str:
     more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
     return ", ".join(names[:_MOST_NAMED]) + more
+
+
+def check_whole(fabric: Fabric) -> None:
+    links = links_of(fabric)
+    if (island := _islands(fabric, links, through_gpus=True)[: fabric.gpus]).any():
+        raise no_route(fabric, links, 0, int(np.argmax(island > 0)))
 
 
 def no_route(fabric: Fabric, links: Links, one: int, other: int) -> InputError:

@@ -12,6 +12,7 @@ from simflow.errors import InputError
 from simflow.topology.connectivity import name_ids
 from simflow.topology.fabric import Cables, Fabric, NodeKind
 from simflow.topology.fault_options import Faults
+from simflow.topology.links import Links
 from simflow.units import counted
 
 _Indices = NDArray[np.int64]
@@ -34,12 +35,21 @@ class DamagedFabric(Fabric):
     faults: tuple[Fault, ...]
     kept: _Indices
     """Each cable's index in the healthy fabric."""
+    speed_left: NDArray[np.float64]
+    """Per cable."""
     gpu_speed: NDArray[np.float64]
     failed_gpus: tuple[int, ...]
 
 
 def healthy(fabric: Fabric) -> Fabric:
     return fabric.healthy if isinstance(fabric, DamagedFabric) else fabric
+
+
+def rated_gbps(fabric: Fabric, links: Links, chosen: NDArray[np.integer]) -> NDArray[np.float64]:
+    """What a library takes these links to carry: it does not see that one is slow."""
+    left = fabric.speed_left[chosen // 2] if isinstance(fabric, DamagedFabric) else 1.0
+    gbps: NDArray[np.float64] = links.gbps[chosen] / left
+    return gbps
 
 
 def with_faults(fabric: Fabric, given: Faults, seed: int) -> Fabric:
@@ -63,6 +73,7 @@ def with_faults(fabric: Fabric, given: Faults, seed: int) -> Fabric:
         healthy=fabric,
         faults=faults,
         kept=kept,
+        speed_left=factor[kept],
         gpu_speed=gpu_speed,
         failed_gpus=tuple(finder.gpu("--fail-gpu", gpu) for gpu in given.fail_gpu),
     )
@@ -121,12 +132,12 @@ class _Finder:
             linked = name_ids(known, "node", "nodes") if len(known) else "nothing"
             cause = f"there is no link between nodes {low} and {high}"
             raise self._error(name, cause, f"Node {low} is linked to {linked}")
-        if len(cables := cables[peers == high]) > 1:
-            self.notes.append(f"{name} applies to all {len(cables)} cables between those nodes.")
+        if (count := np.count_nonzero(peers == high)) > 1:
+            self.notes.append(f"{name} applies to all {count} cables between those nodes.")
         if low < self._gpus and self._fabric.node_kind[high] == NodeKind.SWITCH:
             cables, peers = self._nic_cables(low)
-            return cables[peers == high]
-        return cables
+        between: _Indices = cables[peers == high]
+        return between
 
     def _of_switch(self, name: str, node: int) -> _Indices:
         kinds = self._fabric.node_kind
