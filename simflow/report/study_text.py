@@ -1,48 +1,51 @@
 """Sweeps and plans as text for people."""
 
 from simflow.report.table import printable, table
-from simflow.results.study import PlanResult, SweepResult
+from simflow.results.study import Plan, PlanResult, SweepResult
 from simflow.units import counted, format_seconds
+
+_PLAN_HEADER = (
+    *("", ">tp", ">pp", ">vpp", ">cp", ">ep", ">dp", ">micro", "recompute", ">zero", "schedule"),
+    *(">step", ">MFU", ">GiB", "limited by"),
+)
 
 
 def sweep_text(result: SweepResult) -> list[str]:
     counts = {name: getattr(result, name) for name in ("ok", "oom", "invalid", "failed")}
     listed = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
     resumed = f" {result.resumed:,} came from an earlier run." if result.resumed else ""
-    return [printable(result.path), f"  {counted(result.cases, 'case')}: {listed}.{resumed}"]
+    paths = [printable(path) for path in (result.path, result.html) if path]
+    return [*paths, f"  {counted(result.cases, 'case')}: {listed}.{resumed}"]
 
 
 def plan_text(result: PlanResult) -> list[str]:
-    where = f"{result.gpus:,} x {result.gpu_type}"
+    layouts, where = counted(result.considered, "layout"), f"{result.gpus:,} x {result.gpu_type}"
     if not result.plans:
-        more = (
-            f"One would on {result.gpus_needed:,} GPUs."
-            if result.gpus_needed
-            else ("More GPUs would not help: fix fewer options, or shorten the sequence.")
-        )
-        return [f"None of {counted(result.considered, 'layout')} fits in memory on {where}. {more}"]
-    header = ["", ">tp", ">pp", ">vpp", ">cp", ">ep", ">dp", ">batch", "recompute", ">zero"]
-    header += ["schedule", ">step", ">MFU", ">GiB", "limited by"]
-    rows = (
-        (
-            *map(
-                str, (rank, p.tp, p.pp, p.vpp, p.cp, p.ep, p.dp, p.micro_batch, p.recompute, p.zero)
-            ),
-            *(p.schedule if p.pp > 1 else "", format_seconds(p.step_time_s), f"{p.mfu:.1%}"),
-            *(f"{p.peak_memory_gb:.1f}", p.limit),
-        )
-        for rank, p in enumerate(result.plans, 1)
-    )
-    return [
-        f"The fastest of {counted(result.considered, 'layout')} on {where}. "
-        f"{result.simulated:,} were simulated, and the rest ruled out by bounds or memory.",
+        advice = "No larger count that was tried does either: fix fewer options, or shorten --seq."
+        if result.gpus_needed:
+            advice = f"One would on {result.gpus_needed:,} GPUs."
+        return [f"None of {layouts} fits in memory on {where}. {advice}"]
+    ranked = list(enumerate(result.plans, 1))
+    lines = [
+        f"The fastest of {layouts} on {where}. Bounds and memory left {result.simulated:,} to "
+        "simulate.",
         "",
-        *table(header, rows),
+        *table(_PLAN_HEADER, (_plan_cells(rank, plan) for rank, plan in ranked)),
         "",
         "Megatron's arguments:",
-        *(
-            line
-            for rank, p in enumerate(result.plans, 1)
-            for line in ("", f"{rank}: {p.megatron_args}")
-        ),
+    ]
+    for rank, plan in ranked:
+        lines += ["", f"{rank}: {plan.megatron_args}"]
+    return lines
+
+
+def _plan_cells(rank: int, plan: Plan) -> list[str]:
+    sizes = rank, plan.tp, plan.pp, plan.vpp, plan.cp, plan.ep, plan.dp, plan.micro_batch
+    return [
+        *map(str, (*sizes, plan.recompute, plan.zero)),
+        plan.schedule if plan.pp > 1 else "",
+        format_seconds(plan.step_time_s),
+        f"{plan.mfu:.1%}",
+        f"{plan.peak_memory_gb:.1f}",
+        plan.limit,
     ]

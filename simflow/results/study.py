@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 class SweepResult(Result):
     path: str
     """Of results.csv. results.parquet and timings.csv are beside it."""
+    html: str | None
     cases: int
     ok: int
     oom: int

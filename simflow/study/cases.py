@@ -1,100 +1,142 @@
 """Turns a case's keys into a task. Every file is read here, on the client."""
 
 import os
-import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from simflow.engine.brief import brief_of
 from simflow.engine.settings import Settings
-from simflow.errors import InputError, quoted
+from simflow.errors import InputError
 from simflow.hardware.profiles import DEFAULT_PROFILE, is_simai
 from simflow.names import Collective, folded, unknown_name
+from simflow.study.filling import Values, filled
 from simflow.study.identity import digest, own_identity
-from simflow.study.keys import (
-    BENCH_KEYS,
-    FABRIC_KEYS,
-    FILE_KEYS,
-    LABELS,
-    SETTING_KEYS,
-    TRAIN_KEYS,
-)
-from simflow.study.mindspeed import without_mindspeed_keys
+from simflow.study.keys import BENCH_KEYS, FABRIC_KEYS, FILE_KEYS, LABELS, SETTING_KEYS, TRAIN_KEYS
+from simflow.study.matrix import Matrix
+from simflow.study.mindspeed import count_of, without_mindspeed_keys
 from simflow.study.shared import Shared
-from simflow.study.tasks import Benchmark, Task, Training
+from simflow.study.tasks import Benchmark, Outcome, Task, Training, guarded
 from simflow.topology.fabric import Fabric
 from simflow.topology.options import Design, FabricOptions, design_of
-from simflow.training.job import checked_options, job_of
-from simflow.training.launch.reading import launch_request
-from simflow.training.options import JOB_OPTIONS
+from simflow.topology.sidecar import sidecar_path
+from simflow.training.job import job_of
+from simflow.training.unused import unused_notes
 from simflow.units import parse_size
 
-Values = dict[str, Any]
-
 _OWN_KEYS = {"train": TRAIN_KEYS, "bench": BENCH_KEYS, "run": ("workload",)}
+_FOREIGN_KEYS = {
+    command: {key for other, keys in _OWN_KEYS.items() if other != command for key in keys}
+    for command in _OWN_KEYS
+}
 _SERVER_KEYS = ("gpu_type", "gpus_per_server", "nics_per_server", "nic", "nic_kind", "nvlink")
 
 
+class Case(NamedTuple):
+    inputs: dict[str, str]
+    """Its own keys, and the options that filled it in."""
+    key: str
+    """A hash of all that its outcome depends on."""
+    task: Task | Outcome
+    """The outcome of one that cannot run is known at once."""
+
+
 class Cases:
-    """`filling` holds the command's options, which fill in what a case leaves out."""
+    """`options` are the command's, which fill in what a case leaves out."""
 
-    def __init__(self, folder: Path, filling: Mapping[str, Any], shared: Shared) -> None:
-        self._folder, self._filling, self._shared = folder, dict(filling), shared
+    def __init__(self, matrix: Matrix, options: Values, shared: Shared) -> None:
+        self._folder, self._options, self._shared = matrix.path.parent, options, shared
         self._found = lru_cache(1024)(self._beside_matrix)
+        self.used_options: set[str] = set()
+        self.files = {str(matrix.path), *self._named_files(matrix)}
+        """Inputs, which no output may replace. Those that a script names are added when read."""
 
-    def task_of(self, inputs: Mapping[str, str]) -> tuple[str, Task]:
-        """With a hash of all that its outcome depends on."""
+    def case_of(self, own: Mapping[str, str]) -> Case:
+        inputs = dict(own)
+
+        def task() -> Task:
+            command, values, used = self._completed(own)
+            agreeing = (k for k, v in self._options.items() if str(values.get(k)) == str(v))
+            self.used_options.update(used, agreeing)
+            inputs.update({key: _shown(values[key]) for key in used})
+            return self._task_of(command, values)
+
+        made = guarded(task)
+        return Case(inputs, digest(own_identity(), made), made)
+
+    def task_of(self, own: Mapping[str, str]) -> Task:
+        """Unlike `case_of`, it raises the error of a bad case."""
+        return self._task_of(*self._completed(own)[:2])
+
+    def _completed(self, inputs: Mapping[str, str]) -> tuple[str, Values, Values]:
         own: Values = {key: value for key, value in inputs.items() if key not in LABELS}
         own |= {key: self._found(own[key]) for key in FILE_KEYS if key in own}
         command = _command_of(own)
         own.pop("command", None)
-        foreign = {key for name, keys in _OWN_KEYS.items() if name != command for key in keys}
-        if misplaced := sorted(foreign & own.keys()):
-            raise InputError(f"{command} has no option {misplaced[0]}", "Remove it from this row")
-        filling = {key: value for key, value in self._filling.items() if key not in foreign}
-        values = _filled(own, filling)
+        if misplaced := _FOREIGN_KEYS[command] & own.keys():
+            raise InputError(f"{command} has no option {min(misplaced)}", "Remove it from this row")
+        options = {k: v for k, v in self._options.items() if k not in _FOREIGN_KEYS[command]}
+        own = without_mindspeed_keys(own, (options | own).get("gpus_per_server"))
+        if command != "train" and own.keys() & {"gpus", "topo"}:  # Either is the whole fabric.
+            options = {key: options[key] for key in options if key not in ("gpus", "topo")}
+        return command, *filled(own, options)
+
+    def _task_of(self, command: str, values: Values) -> Task:
+        if "gpus" in values:
+            values["gpus"] = count_of("gpus", values["gpus"])
         fabric = self._shared.topology(values.pop("topo")) if "topo" in values else None
-        settings = self._settings(values)
+        settings, notes = self._settings(values), list[str]()
         work: Training | Benchmark | str
         if command == "train":
-            brief = brief_of(fabric, settings, values | _gpus(values))
+            brief = brief_of(fabric, settings, values)
+            self.files.update(brief.request.inputs)
             job, assumed = job_of(brief.request.options, brief.gpus)
             hardware, notes = brief.hardware(job.layout.gpus)
             work, settings = Training(job, brief.request.not_modelled), brief.settings
-            notes += assumed
+            notes += [*assumed, *unused_notes(job, brief.request.given)]
         elif command == "bench":
-            work, hardware, notes = _benchmark(values), _hardware(fabric, values, None), []
+            work, hardware = _benchmark(values), _hardware(fabric, values, None)
+        elif "workload" in values:
+            work, gpus = self._shared.workload_key(values["workload"])
+            hardware = _hardware(fabric, values, gpus)
         else:
-            if "workload" not in values:
-                raise InputError("run needs a workload", "Add the key, with its file")
-            work, workload = self._shared.workload(values["workload"])
-            self._shared.offer(work, lambda: workload)
-            hardware, notes = _hardware(fabric, values, workload.gpus), []
+            raise InputError("run needs a workload", "Add the key, with its file")
         profile = None
         if not is_simai(settings.profile) and settings.profile != DEFAULT_PROFILE:
-            profile, constants = self._shared.profile(settings.profile)
-            self._shared.offer(profile, lambda: constants)
+            profile = self._shared.profile_key(settings.profile)
             settings = settings.replace(profile=f"{profile}.toml")
-        task = Task(work, self._shared.fabric_key(hardware), profile, settings, notes)
-        return digest(own_identity(), task), task
+        return Task(work, self._shared.fabric_key(hardware), profile, settings, notes)
+
+    def _settings(self, values: Values) -> Settings:
+        """Takes their keys out of `values`."""
+        if "placement" in values:
+            values["placement"] = self._shared.placement(values["placement"])
+        settings = Settings(**{key: values.pop(key) for key in SETTING_KEYS if key in values})
+        if "calibration" not in values:
+            return settings
+        logs = self._logs(values.pop("calibration"))
+        server = tuple((key, values[key]) for key in _SERVER_KEYS if key in values)
+        return settings.replace(profile=self._shared.calibrated(logs, settings.profile, server))
 
     def _beside_matrix(self, name: str) -> str:
         """A file is looked for beside the matrix, and then in the working directory."""
-        return str(self._folder / name) if os.path.isfile(self._folder / name) else name  # noqa: PTH113
+        beside = self._folder / os.path.expanduser(name)  # noqa: PTH111  (Path's would raise)
+        return str(beside) if _is_file(beside) or _is_file(beside / "config.json") else name
 
-    def _settings(self, values: Values) -> Settings:
-        given = {key: values.pop(key) for key in SETTING_KEYS if key in values}
-        for key in ("nccl", "simai"):
-            if isinstance(text := given.get(key), str):
-                given[key] = _variables(key, text)
-        settings = Settings(**given)
-        if logs := values.pop("calibration", None):
-            files = [logs] if os.path.isfile(logs) else [*map(self._found, logs.split())]  # noqa: PTH113
-            server = {key: values[key] for key in _SERVER_KEYS if key in values}
-            return settings.replace(profile=self._shared.calibrated(files, settings, server))
-        return settings
+    def _logs(self, names: str) -> tuple[str, ...]:
+        whole = self._found(names)
+        return (whole,) if _is_file(whole) else tuple(map(self._found, names.split()))
+
+    def _named_files(self, matrix: Matrix) -> Iterable[str]:
+        own = {name for row in matrix.rows for key in FILE_KEYS for name in row.get(key, ())}
+        given = [str(self._options[key]) for key in FILE_KEYS if key in self._options]
+        files = [*filter(_is_file, [*given, *(file for name in own for file in self._logs(name))])]
+        return [*files, *(str(sidecar_path(each)) for each in files)]
+
+
+def _is_file(path: str | Path) -> bool:
+    return os.path.isfile(path)  # noqa: PTH113  (Path.is_file raises on a name that is too long)
 
 
 def _command_of(own: Values) -> str:
@@ -102,50 +144,6 @@ def _command_of(own: Values) -> str:
     if (command := folded(own.get("command", usual))) not in _OWN_KEYS:
         raise unknown_name("command", own["command"], _OWN_KEYS)
     return command
-
-
-def _filled(own: Values, filling: Values) -> Values:
-    own, stated = without_mindspeed_keys(
-        own, has_gpus=bool({"gpus", "topo"} & (own | filling).keys())
-    )
-    if "topo" in own:
-        stated |= {"gpus", *FABRIC_KEYS}
-    elif own.keys() & {"gpus", *FABRIC_KEYS}:
-        stated.add("topo")
-    if own.keys() & {"micro_batches", "vpp", "layers_per_chunk"}:
-        stated |= {"global_batch"} if "micro_batches" in own else {"vpp", "layers_per_chunk"}
-    if own.keys() & {"megatron_args", "script"} and filling.keys() & JOB_OPTIONS.keys():
-        stated |= _stated_by_launch(filling | own)
-    values = {key: value for key, value in filling.items() if key not in stated} | own
-    if "megatron_args" in own and "megatron_args" in filling:
-        values["megatron_args"] = f"{filling['megatron_args']} {own['megatron_args']}"
-    return values
-
-
-def _stated_by_launch(values: Values) -> set[str]:
-    """The options that a case's arguments set, as opposed to Megatron's defaults."""
-    given = checked_options({key: values[key] for key in values.keys() & JOB_OPTIONS.keys()})
-    given |= {key: values[key] for key in ("model", "gpu_type") if key in values} | _gpus(values)
-    sources = values.get("script"), values.get("megatron_args"), values.get("deepspeed")
-    said, usual = (
-        launch_request(*sources, given).options,
-        launch_request(None, "", None, given).options,
-    )
-    return {key for key, value in said.items() if usual.get(key) != value}
-
-
-def _gpus(values: Values) -> Values:
-    text = str(values.get("gpus", ""))
-    if text and not (text.isascii() and text.isdigit() and int(text[:12]) > 0):
-        raise InputError(f"gpus is {quoted(text)}", "Give a count")
-    return {"gpus": int(text[:12])} if text else {}
-
-
-def _variables(key: str, text: str) -> dict[str, str]:
-    try:
-        return dict(word.split("=", 1) for word in shlex.split(text))
-    except ValueError:
-        raise InputError(f"{key} is {quoted(text)}", "Write NAME=VALUE for each") from None
 
 
 def _benchmark(values: Values) -> Benchmark:
@@ -156,9 +154,15 @@ def _benchmark(values: Values) -> Benchmark:
 
 def _hardware(fabric: Fabric | None, values: Values, usual_gpus: int | None) -> Fabric | Design:
     options: FabricOptions = {key: values[key] for key in FABRIC_KEYS if key in values}  # type: ignore[assignment]
-    gpus = _gpus(values).get("gpus")
+    gpus = values.get("gpus")
     if fabric and (options or gpus not in (None, fabric.gpus)):
         raise InputError("topo describes the whole fabric", "Drop it, or the other fabric keys")
     if not (fabric or gpus or usual_gpus):
         raise InputError("no fabric was given", "Give gpus or topo")
     return fabric or design_of(gpus or usual_gpus or 0, options, fill_servers=gpus is None)
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return " ".join(f"{name}={each}" for name, each in value.items())
+    return " ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)

@@ -1,26 +1,27 @@
 """The keys that a sweep's matrix may have."""
 
-import re
+from difflib import get_close_matches
 
 from simflow.engine.brief import SOURCES
 from simflow.engine.settings import Settings
 from simflow.errors import InputError, quoted
-from simflow.names import folded, unknown_name
+from simflow.names import folded
 from simflow.topology.options import FabricOptions
 from simflow.training.options import JOB_OPTIONS
 
+SECTIONS = ("spec", "products", "layout", "format_version")
 MINDSPEED_FLAGS = {
-    "tp_size": ("--tensor-model-parallel-size", "tp"),
-    "pp_size": ("--pipeline-model-parallel-size", "pp"),
-    "vp_size": ("--num-layers-per-virtual-pipeline-stage", "vpp"),
-    "cp_size": ("--context-parallel-size", "cp"),
-    "ep_size": ("--expert-model-parallel-size", "ep"),
-    "seq_len": ("--seq-length", "seq"),
-    "mbs": ("--micro-batch-size", "micro_batch"),
-    "gbs": ("--global-batch-size", "global_batch"),
-    "coc_parallel_num": ("--coc-parallel-num", "tp_pieces"),
+    "tp_size": "--tensor-model-parallel-size",
+    "pp_size": "--pipeline-model-parallel-size",
+    "vp_size": "--num-layers-per-virtual-pipeline-stage",
+    "cp_size": "--context-parallel-size",
+    "ep_size": "--expert-model-parallel-size",
+    "seq_len": "--seq-length",
+    "mbs": "--micro-batch-size",
+    "gbs": "--global-batch-size",
+    "coc_parallel_num": "--coc-parallel-num",
 }
-"""The Megatron argument that each key of MindSpeed's becomes, and the option that it sets."""
+"""The Megatron argument that each key of MindSpeed's becomes."""
 MINDSPEED_KEYS = (
     *MINDSPEED_FLAGS,
     "training_dtype",
@@ -44,6 +45,7 @@ FILE_KEYS = (
     "deepspeed",
     "calibration",
     "profile",
+    "placement",
     "model",
     "gpu_type",
     "placement",
@@ -56,12 +58,15 @@ _KEYS = (
 _BY_FOLDED = {folded(key): key for key in _KEYS} | {"from": "script"}
 
 
-def key_named(name: str) -> str:
+def known_key(name: str) -> str | None:
     """Keys may be spelt as flags."""
-    if folded(name) in _BY_FOLDED:
-        return _BY_FOLDED[folded(name)]
-    nearest = re.match(r"Did you mean [^?]*\? |", unknown_name("key", name, _KEYS).fix or "")
-    raise InputError(
-        f"unknown key {quoted(name)}",
-        f"{nearest[0] if nearest else ''}Keys are the options of train, bench or run",
-    )
+    return _BY_FOLDED.get(folded(name))
+
+
+def key_named(name: str) -> str:
+    if key := known_key(name):
+        return key
+    nearest = get_close_matches(folded(name)[:64], _BY_FOLDED, n=1)
+    hint = f"Did you mean {_BY_FOLDED[nearest[0]]}? " if nearest else ""
+    fix = f"{hint}Keys are the options of train, bench or run"
+    raise InputError(f"unknown key {quoted(name)}", fix)

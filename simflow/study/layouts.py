@@ -1,109 +1,117 @@
 """The parallel layouts that a plan chooses among."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from itertools import product
-from math import gcd, isqrt
+from math import gcd
 from typing import Any
 
-from simflow.training.job import Job
+from simflow.training.job import job_of
 from simflow.training.names import Recompute, Schedule
+from simflow.workload.groups import divisors
 
 Values = dict[str, Any]
 
-SEARCHED = (
-    *("tp", "cp", "ep", "pp", "dp", "vpp", "micro_batch", "recompute", "zero"),
-    *("sequence_parallel", "schedule", "sp_splits", "layers_per_chunk", "chunk_layers"),
-    *("expert_tp", "ulysses", "micro_batches"),
+_OF_FAMILIES = ("tp", "cp", "ep", "micro_batch", "recompute", "sequence_parallel", "sp_splits")
+OF_MEMBERS = (
+    *("pp", "dp", "vpp", "zero", "schedule", "layers_per_chunk", "chunk_layers"),
+    *("global_batch", "micro_batches"),
 )
 _MOST_MICRO_BATCH = 64
 _MOST_CP = 64
-_LEAST_CP_TOKENS = 1024
 _MOST_VPP = 16
 _SLICES = 4
-_LEAST_SLICE_TOKENS = 1024
+_LEAST_TOKENS = 1024
+"""Of a sequence, on a CP rank or in a slice."""
+_SPARE_PLACES = 2
+"""The embedding and the head may each take a layer's place in a chunk."""
 
 
 class Space:
-    """`base` is the job with no parallelism. Whatever `fixed` has is the only choice."""
+    """The layouts of a *family* have the same layers. Whatever `fixed` has is the only choice."""
 
-    def __init__(self, base: Job, fixed: Mapping[str, Any], gpus: int) -> None:
-        self._base, self._fixed, self._gpus = base, fixed, gpus
+    def __init__(self, fixed: Mapping[str, Any], gpus: int) -> None:
+        self.fixed, self.gpus, self.global_batch = fixed, gpus, fixed["global_batch"]
+        of_layout = (*_OF_FAMILIES, *OF_MEMBERS, "expert_tp")
+        serial, _ = job_of({key: fixed[key] for key in fixed if key not in of_layout}, 1)
+        self.model, self._seq = serial.model, serial.batch.seq
+        self._pipelines = cache(self._pipelines_of)
 
     def families(self) -> Iterator[Values]:
-        """The choices that shape a layer."""
-        model, batch, gpus = self._base.model, self._base.batch, self._gpus
-        cps = [
-            c
-            for c in _divisors(gpus)
-            if c <= min(_MOST_CP, batch.seq // _LEAST_CP_TOKENS) or c == 1
-        ]
-        sizes = [
-            b for b in _divisors(batch.global_batch) if b <= _MOST_MICRO_BATCH and b & b - 1 == 0
-        ]
+        model, gpus, most_cp = self.model, self.gpus, min(_MOST_CP, self._seq // _LEAST_TOKENS)
+        sizes = (1 << power for power in range(_MOST_MICRO_BATCH.bit_length()))
         choices: dict[str, Sequence[Any]] = {
-            "tp": _divisors(gcd(gpus, model.kv_heads)),
-            "cp": cps,
-            "ep": _divisors(gcd(gpus, model.experts)) if model.experts else [1],
-            "micro_batch": sizes,
+            "tp": divisors(gcd(gpus, model.kv_heads)),
+            "cp": [each for each in divisors(gpus) if each <= max(most_cp, 1)],
+            "ep": divisors(gcd(gpus, model.experts)) if model.experts else [1],
+            "micro_batch": [each for each in sizes if self.global_batch % each == 0],
             "recompute": list(Recompute),
+            "sequence_parallel": [True],
         }
         for values in product(*(self._either(name, each) for name, each in choices.items())):
             family = dict(zip(choices, values, strict=True))
             if gpus % (family["tp"] * family["cp"]) == 0:
-                yield family | {"sequence_parallel": self._fixed.get("sequence_parallel", True)}
+                yield from (family | {"sp_splits": each} for each in self._slices(family["cp"]))
 
     def members(self, family: Values) -> Iterator[Values]:
         """The choices of where layers go and when they run."""
-        layers, batch = self._base.model.layers, self._base.batch
-        ranks = self._gpus // (family["tp"] * family["cp"])
-        for pp in self._either("pp", [each for each in _divisors(ranks) if each <= layers]):
-            dp, spare = divmod(ranks, pp)
-            if (
-                spare
-                or dp != self._fixed.get("dp", dp)
-                or batch.global_batch % (dp * family["micro_batch"])
+        ranks = self.gpus // (family["tp"] * family["cp"])
+        for pp in self._either(
+            "pp", [each for each in divisors(ranks) if each <= self.model.layers]
+        ):
+            if ranks % pp or self.global_batch % (ranks // pp * family["micro_batch"]):
+                continue
+            dp = ranks // pp
+            batches = self.global_batch // (dp * family["micro_batch"])
+            if (dp, batches) != (
+                self.fixed.get("dp", dp),
+                self.fixed.get("micro_batches", batches),
             ):
                 continue
             # Neither Megatron nor DeepSpeed shards gradients under a pipeline.
             zeros = [0] if dp * family["cp"] == 1 else [0, 1] if pp > 1 else [0, 1, 2, 3]
-            for pipeline, zero in product(
-                self._pipelines(pp, batch.seq // family["cp"]), self._either("zero", zeros)
-            ):
-                yield family | {"pp": pp, "zero": zero} | pipeline
+            pipelines = self._pipelines(pp, family["sp_splits"], batches)
+            own = family | {"pp": pp, "micro_batches": batches}
+            for (vpp, schedule), zero in product(pipelines, self._either("zero", zeros)):
+                yield own | {"vpp": vpp, "schedule": schedule, "zero": zero}
 
-    def _pipelines(self, pp: int, tokens: int) -> list[Values]:
-        fixed, layers = self._fixed, self._base.model.layers
-        if fixed.get("layers_per_chunk"):
-            chunks = [max(layers // (pp * fixed["layers_per_chunk"]), 1)]
-        elif fixed.get("chunk_layers"):
-            chunks = [max(len(fixed["chunk_layers"]) // pp, 1)]
-        else:  # Even chunks, in which the embedding and the head may each take a layer's place.
-            chunks = [1] + [
-                v
-                for v in range(2, _MOST_VPP + 1)
-                if pp > 1 and -layers % (pp * v) <= 2 and pp * v <= layers + 2
-            ]
-        schedules = [Schedule.ONE_F_ONE_B]
-        if pp > 1:
-            schedules += [Schedule.INTERLEAVED, Schedule.ZB_1P, Schedule.ZB_2P]
-            schedules += [Schedule.SEQ1F1B] * (tokens >= _SLICES * _LEAST_SLICE_TOKENS)
-        if "sp_splits" in fixed:
-            others: list[Schedule] = [each for each in schedules if each is not Schedule.SEQ1F1B]
-            schedules = [Schedule.SEQ1F1B] if fixed["sp_splits"] > 1 else others
-        return [
-            {"vpp": vpp, "schedule": schedule}
-            for vpp, schedule in product(
-                self._either("vpp", chunks), self._either("schedule", schedules)
-            )
-            if schedule is Schedule.SEQ1F1B
-            or (schedule is Schedule.INTERLEAVED) == (vpp > 1)
-            or {"vpp", "schedule"} <= fixed.keys()
-        ]
+    def _slices(self, cp: int) -> Sequence[int]:
+        if "schedule" in self.fixed:
+            is_sliced = self.fixed["schedule"] is Schedule.SEQ1F1B
+            return self._either("sp_splits", [_SLICES if is_sliced else 1])
+        is_long = self._seq >= cp * _SLICES * _LEAST_TOKENS
+        return self._either("sp_splits", [1, _SLICES] if is_long else [1])
+
+    def _pipelines_of(self, pp: int, slices: int, batches: int) -> list[tuple[int, Schedule]]:
+        fixed, pairs = self.fixed, []
+        for vpp in self._chunk_counts(pp, slices, batches):
+            if slices > 1:
+                schedules = [Schedule.SEQ1F1B] * (pp > 1 or "sp_splits" in fixed)
+            elif vpp > 1:
+                schedules = [Schedule.INTERLEAVED]
+            else:
+                schedules = [Schedule.ONE_F_ONE_B, *[Schedule.ZB_1P, Schedule.ZB_2P] * (pp > 1)]
+            if "schedule" in fixed:
+                # Where the chunks are fixed too, `train` judges whether the two go together.
+                is_given = fixed.keys() & {"vpp", "layers_per_chunk", "chunk_layers"}
+                takes_chunks = fixed["schedule"] in (Schedule.INTERLEAVED, Schedule.SEQ1F1B)
+                needs_chunks = fixed["schedule"] is Schedule.INTERLEAVED
+                suits = takes_chunks if vpp > 1 else not needs_chunks
+                schedules = [fixed["schedule"]] * bool(suits or is_given)
+            pairs += [(vpp, schedule) for schedule in schedules]
+        return pairs
+
+    def _chunk_counts(self, pp: int, slices: int, batches: int) -> Sequence[int]:
+        fixed, layers = self.fixed, self.model.layers
+        if fixed.get("layers_per_chunk") and "vpp" not in fixed:
+            count, spare = divmod(layers, pp * fixed["layers_per_chunk"])
+            return [] if spare else [count]
+        if fixed.get("chunk_layers"):
+            return self._either("vpp", [max(len(fixed["chunk_layers"]) // pp, 1)])
+        interleaves = pp > 1 and pp % slices == 0 and batches * slices % pp == 0
+        counts = range(2, _MOST_VPP + 1) if interleaves else ()
+        even = [v for v in counts if -layers % (pp * v) <= _SPARE_PLACES]
+        return self._either("vpp", [1, *even])
 
     def _either(self, name: str, choices: Sequence[Any]) -> Sequence[Any]:
-        return [self._fixed[name]] if name in self._fixed else choices
-
-
-def _divisors(number: int) -> list[int]:
-    small = [each for each in range(1, isqrt(number) + 1) if number % each == 0]
-    return sorted({*small, *(number // each for each in small)})
+        return [self.fixed[name]] if name in self.fixed else choices

@@ -10,29 +10,24 @@ from itertools import product
 from math import prod
 from pathlib import Path
 
-import yaml
-
 from simflow.errors import InputError, located, quoted
 from simflow.files import StrPath, read_text
 from simflow.names import folded, unknown_name
-from simflow.study.keys import SIZE_RANGE, UNUSED, key_named
+from simflow.study.keys import SECTIONS, SIZE_RANGE, UNUSED, key_named, known_key
+from simflow.study.pasted import matrix_in
+from simflow.study.yaml_tree import Node, tree_of
 from simflow.units import BENCH_SIZE_RANGE, size_ladder
 
 MATRIX_FORMAT_VERSION = 1
 MAX_MATRIX_MIB = 4
 MAX_CASES = 1_000_000
+MAX_ROWS = 50_000
 MAX_VALUE_CHARACTERS = 1 << 16
 LAYOUTS = ("seq1f1b",)
 
 Axes = dict[str, list[str]]
 
-_SECTIONS = ("spec", "products", "layout", "format_version")
-_SECTION = re.compile(
-    r"""^["']?(spec|products|layout|format[_-]version)["']?[ \t]*:""", re.I | re.M
-)
-_NOT_YAML = re.compile(r"^(?![\s#{}\[\]-])(?![\w\"'-]+[ \t]*:(?:\s|$)).+", re.M | re.A)
-_DEEP = re.compile(r"(?:[\[{]\s*+){32}|(?:-[ ]+){32}")
-_NOTHING = ("", "~", "null", "Null", "NULL")
+_SECTION_NAMED = {folded(name): name for name in SECTIONS}
 
 
 @dataclass(frozen=True)
@@ -40,12 +35,9 @@ class Matrix:
     path: Path
     rows: list[Axes]
     """With `spec` filled in. An empty value leaves its key out."""
+    count: int
     layout: str | None
     warnings: list[str]
-
-    @property
-    def count(self) -> int:
-        return sum(prod(map(len, row.values())) for row in self.rows)
 
     def cases(self) -> Iterator[dict[str, str]]:
         """The last key of a row changes fastest."""
@@ -55,17 +47,16 @@ class Matrix:
 
 
 def read_matrix(path: StrPath) -> Matrix:
-    text, warnings = _without_noise(read_text(path, MAX_MATRIX_MIB))
+    text, warnings = matrix_in(read_text(path, MAX_MATRIX_MIB))
     with located(path):
-        sections = _sections(text)
-        version = _text(sections["format_version"]) if "format_version" in sections else "1"
-        if version not in map(str, range(1, MATRIX_FORMAT_VERSION + 1)):
-            cause = (
-                f"format_version is {quoted(version)}, but the newest is {MATRIX_FORMAT_VERSION}"
-            )
-            raise InputError(cause, "Upgrade simflow", line=_line(sections["format_version"]))
-        layout = layout_named(_text(sections["layout"])) if "layout" in sections else None
-        return Matrix(Path(path), _rows(sections), layout, [f"{path}: {each}" for each in warnings])
+        sections = _sections(tree_of(text))
+        layout = None
+        if node := sections.get("layout"):
+            with located(None, node.line):
+                layout = layout_named(node.text)
+        rows = _rows(sections.get("spec"), sections.get("products"))
+    notes = [f"{path}: {each}" for each in warnings]
+    return Matrix(Path(path), rows, sum(map(_count, rows)), layout, notes)
 
 
 def layout_named(name: str) -> str:
@@ -74,132 +65,102 @@ def layout_named(name: str) -> str:
     return folded(name)
 
 
-def _without_noise(text: str) -> tuple[str, list[str]]:
-    """Blanks what a web page or a code fence leaves around the matrix, and keeps line numbers."""
-    start = first.start() if (first := _SECTION.search(text)) else 0
-    if anchors := re.search(r"^[\w-]+:[ \t]*&", text[:start], re.M):
-        start = anchors.start()
-    before, rest = text.count("\n", 0, start), text[start:]
-    last = max((each.start() for each in _SECTION.finditer(rest)), default=0)
-    noise, warnings = _NOT_YAML.search(rest, last) if first else None, []
-    # Text with more of the matrix after it is a mistake, which the parser then locates.
-    if noise and not re.search(r"^\s*(-\s|[\w-]+:\s)", rest[noise.start() :], re.M | re.A):
-        if not noise[0].startswith("```"):
-            line = before + rest.count("\n", 0, noise.start()) + 1
-            warnings.append(f"the text from line {line} on is not part of the matrix.")
-        rest = rest[: noise.start()]
-    return "\n" * before + rest.expandtabs(2), warnings
-
-
-def _sections(text: str) -> dict[str, yaml.Node]:
-    try:
-        if _DEEP.search(text):
-            raise RecursionError
-        root = yaml.compose(text, yaml.BaseLoader)
-    except RecursionError:
-        raise InputError("its values are nested too deeply", "A value is text or a list") from None
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        cause = (
-            f"this is not YAML: {getattr(error, 'problem', None) or 'it has a control character'}"
-        )
-        raise InputError(
-            cause, "Check its indents and brackets", line=mark and mark.line + 1
-        ) from None
-    sections = {}
-    for key, value in root.value if isinstance(root, yaml.MappingNode) else ():
-        name = next((each for each in _SECTIONS if folded(each) == folded(_text(key))), None)
-        if name in sections:
-            raise InputError(f"{name} is here twice", "Join the two", line=_line(key))
-        if name:
-            sections[name] = value
-        elif not re.search(
-            rf"^{re.escape(_text(key))}:\s*&", text, re.M
-        ):  # It only holds an anchor.
-            with located(None, _line(key)):
-                raise unknown_name("section", _text(key), _SECTIONS)
-    if not sections.keys() & {"spec", "products"}:
-        raise InputError(
-            "it has neither spec nor products", "Add a row, like: products: [{tp: [1, 2]}]"
-        )
+def _sections(root: Node | None) -> dict[str, Node]:
+    pairs = list(root.pairs) if root else []
+    for key, value in pairs:  # First, since a newer format may have other sections.
+        if _SECTION_NAMED.get(folded(key.text)) == "format_version":
+            _check_version(value)
+    sections: dict[str, Node] = {}
+    for key, value in pairs:
+        name = _SECTION_NAMED.get(folded(key.text))
+        with located(None, key.line):
+            if name in sections:
+                raise InputError(f"{name} is here twice", "Join the two")
+            if name:
+                sections[name] = value
+            elif value.anchor:  # It only holds values for aliases.
+                continue
+            elif known_key(key.text):
+                raise InputError(f"{quoted(key.text)} is in no section", "Indent it under spec")
+            else:
+                raise unknown_name("section", key.text, SECTIONS)
+    if not any(sections[name].scalar != "" for name in sections.keys() & {"spec", "products"}):
+        raise InputError("it has no spec or products", "Add a row, like products: [{tp: [1, 2]}]")
     return sections
 
 
-def _rows(sections: dict[str, yaml.Node]) -> list[Axes]:
-    spec, products = _axes(sections["spec"]) if "spec" in sections else {}, sections.get("products")
-    if products is not None and not (isinstance(products, yaml.SequenceNode) and products.value):
+def _check_version(node: Node) -> None:
+    if node.text.removesuffix(".0") not in map(str, range(1, MATRIX_FORMAT_VERSION + 1)):
         raise InputError(
-            "products is not a list of rows", "Start each row with -", line=_line(products)
+            f"format_version is {quoted(node.text)}; this simflow reads up to "
+            f"{MATRIX_FORMAT_VERSION}",
+            "Correct it, or upgrade simflow",
+            line=node.line,
         )
-    rows, count = [], 0
-    for node in products.value if products else [None]:
-        own = _axes(node) if node else {}
-        with located(None, node and _line(node)):
-            rows.append(_with_sizes({key: spec[key] for key in spec if key not in own} | own))
-        if (count := count + prod(map(len, rows[-1].values()))) > MAX_CASES:
-            cause = f"it has over {MAX_CASES:,} cases, which is the limit"
-            raise InputError(cause, "Split the sweep", line=node and _line(node))
+
+
+def _rows(spec: Node | None, products: Node | None) -> list[Axes]:
+    if products and not (products.is_list and products.children):
+        cause = "products is not a list of rows"
+        raise InputError(cause, "Start each row with -", line=products.line)
+    nodes = products.children if products else [Node(spec.line if spec else 1, None, "")]
+    if len(nodes) > MAX_ROWS:
+        cause = f"products is over the limit of {MAX_ROWS:,} rows"
+        raise InputError(cause, "Join rows with lists of values", line=nodes[MAX_ROWS].line)
+    common, rows, count = _axes(spec) if spec else {}, [], 0
+    for node in nodes:
+        own = _axes(node)
+        with located(None, node.line):
+            rows.append(_with_sizes({key: common[key] for key in common if key not in own} | own))
+            if (count := count + _count(rows[-1])) > MAX_CASES:
+                raise InputError(f"it is over the limit of {MAX_CASES:,} cases", "Split the sweep")
     return rows
 
 
-def _axes(node: yaml.Node, depth: int = 0) -> Axes:
-    if isinstance(node, yaml.ScalarNode) and node.value in _NOTHING:
-        return {}
-    if not isinstance(node, yaml.MappingNode) or depth > 4:
-        raise InputError(
-            "this is not a set of keys", "Write it like {tp: [1, 2]}", line=_line(node)
-        )
+def _count(row: Axes) -> int:
+    return prod(map(len, row.values()))
+
+
+def _axes(node: Node) -> Axes:
+    if not node.is_mapping and node.scalar != "":
+        raise InputError("this is not a set of keys", "Write it like {tp: [1, 2]}", line=node.line)
     axes: Axes = {}
     merged: Axes = {}
-    for name, value in node.value:
-        with located(None, _line(name)):
-            if _text(name) == "<<":
-                merged = _axes(value, depth + 1)
-            elif (key := key_named(_text(name))) in axes:
+    for name, value in node.pairs:
+        items = value.children if value.is_list else [value]
+        with located(None, name.line):
+            if name.text == "<<":
+                for each in items:
+                    merged = _axes(each) | merged
+            elif (key := key_named(name.text)) in axes:
                 raise InputError(f"{key} is here twice", "List its values together")
+            elif not items:
+                raise InputError(f"{key} has no value", "Give one, or remove the key")
             elif key not in UNUSED:
-                items = value.value if isinstance(value, yaml.SequenceNode) else [value]
-                if not items:
-                    raise InputError(f"{key} has no value", "Give one, or remove the key")
                 axes[key] = [_value(item) for item in items]
     return merged | axes
 
 
-def _value(node: yaml.Node) -> str:
+def _value(node: Node) -> str:
     """An inner list or set of keys is one value, such as the layers of each chunk."""
-    if isinstance(node, yaml.SequenceNode):
-        text = " ".join(map(_text, node.value))
-    elif isinstance(node, yaml.MappingNode):
-        text = " ".join(f"{_text(name)}={_text(value)}" for name, value in node.value)
-    else:
-        text = "" if not node.style and node.value in _NOTHING else _text(node)  # type: ignore[attr-defined]
-    if len(text) > MAX_VALUE_CHARACTERS:
-        raise InputError(f"a value is over {MAX_VALUE_CHARACTERS:,} characters", "Shorten it")
-    return text
+    if node.characters > MAX_VALUE_CHARACTERS:
+        cause = f"a value is over the limit of {MAX_VALUE_CHARACTERS:,} characters"
+        raise InputError(cause, "Shorten it")
+    if node.is_mapping:
+        return " ".join(f"{name.text}={value.text}" for name, value in node.pairs)
+    return " ".join(each.text for each in node.children) if node.is_list else node.text
 
 
 def _with_sizes(row: Axes) -> Axes:
-    if not (given := {key: row[key] for key in SIZE_RANGE if key in row}):
+    """nccl-tests' range of sizes becomes a list of them."""
+    given = {key: row[key] for key in SIZE_RANGE if key in row}
+    if not given:
         return row
     if "size" in row or any(values[1:] for values in given.values()):
         raise InputError("sizes are given in two ways", "Give size, or one minbytes and maxbytes")
-    first, last, factor = (
-        given.get(k, [usual])[0]
-        for k, usual in zip(SIZE_RANGE, map(str, (*BENCH_SIZE_RANGE, 2)), strict=False)
-    )
+    usual = dict(zip(SIZE_RANGE, map(str, (*BENCH_SIZE_RANGE[:2], 2)), strict=True))
+    first, last, factor = (given.get(key, [""])[0] or usual[key] for key in SIZE_RANGE)
     if not re.fullmatch(r"\d{1,9}(\.\d*)?", factor, re.A):
         raise InputError(f"stepfactor is {quoted(factor)}", "Give a number, such as 2")
     sizes = [str(size) for size in size_ladder(first, last, float(factor))]
     return {key: values for key, values in row.items() if key not in given} | {"size": sizes}
-
-
-def _text(node: yaml.Node) -> str:
-    if not isinstance(node, yaml.ScalarNode):
-        raise InputError(
-            "a plain value is needed here", "Remove a level of brackets", line=_line(node)
-        )
-    return str(node.value).strip().encode(errors="replace").decode()
-
-
-def _line(node: yaml.Node) -> int:
-    return int(node.start_mark.line) + 1

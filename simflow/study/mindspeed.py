@@ -1,5 +1,6 @@
 """Turns the keys of a MindSpeed test matrix into Megatron's arguments, as its launcher does."""
 
+import re
 import shlex
 from typing import Any
 
@@ -10,25 +11,29 @@ _DEVICES_PER_NODE = 8
 _OFF = ("0", "false", "none")
 
 
-def without_mindspeed_keys(
-    values: dict[str, Any], has_gpus: bool
-) -> tuple[dict[str, Any], set[str]]:
-    """With the options that those keys set. `extra_args` come last, and so override them."""
+def without_mindspeed_keys(values: dict[str, Any], gpus_per_server: object) -> dict[str, Any]:
     own = {key: str(values[key]) for key in MINDSPEED_KEYS if key in values}
     rest = {key: value for key, value in values.items() if key not in own}
-    nodes = own.pop("nnodes", None)
-    if nodes and not has_gpus:
-        if not (nodes.isascii() and nodes.isdigit() and len(nodes) < 9):
-            raise InputError(f"nnodes is {quoted(nodes)}", "Give a count")
-        rest["gpus"] = int(nodes) * _DEVICES_PER_NODE
-    if not own:
-        return rest, set()
-    given = [
-        key
-        for key in MINDSPEED_FLAGS
-        if own.get(key, "0").lower() not in _OFF or (key in own and key != "vp_size")
-    ]
-    words = [word for key in given for word in (MINDSPEED_FLAGS[key][0], own[key])]
+    if "nnodes" in own:
+        per_node = count_of("gpus_per_server", gpus_per_server or _DEVICES_PER_NODE)
+        rest.setdefault("gpus", count_of("nnodes", own.pop("nnodes")) * per_node)
+    if own:
+        rest["megatron_args"] = f"{rest.get('megatron_args', '')} {_arguments(own)}".strip()
+    return rest
+
+
+def count_of(key: str, value: object) -> int:
+    if not re.fullmatch(r"0{0,9}[1-9]\d{0,8}", str(value), re.A):
+        raise InputError(f"{key} is {quoted(value)}", "Give a count")
+    return int(str(value))
+
+
+def _arguments(own: dict[str, str]) -> str:
+    """`extra_args` come last, and so override the other keys."""
+    words = []
+    for key, flag in MINDSPEED_FLAGS.items():
+        if key in own and not (key == "vp_size" and own[key].lower() in _OFF):
+            words += [flag, own[key]]
     if dtype := own.get("training_dtype", "").lower():
         if dtype not in ("bf16", "fp16"):
             raise InputError(f"training_dtype is {quoted(dtype)}", "Use bf16 or fp16")
@@ -38,7 +43,4 @@ def without_mindspeed_keys(
     extra = own.get("extra_args", "")
     if len(extra) > 1 and extra[0] == extra[-1] and extra[0] in "\"'":  # The launcher's own quotes.
         extra = extra[1:-1]
-    rest["megatron_args"] = " ".join(
-        [rest.get("megatron_args", ""), shlex.join(words), extra]
-    ).strip()
-    return rest, {MINDSPEED_FLAGS[key][1] for key in given} | ({"precision"} if dtype else set())
+    return f"{shlex.join(words)} {extra}"

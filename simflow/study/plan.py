@@ -4,27 +4,29 @@ from collections.abc import Iterator
 from typing import Any
 
 from simflow.engine.brief import brief_of
-from simflow.engine.cluster import Cluster
 from simflow.engine.kept import cluster_of
 from simflow.engine.settings import OnProgress, Settings, ignore_progress
 from simflow.engine.training_result import result_of
 from simflow.errors import InputError
 from simflow.results.study import Plan, PlanResult
 from simflow.results.training import TrainResult
-from simflow.study.layouts import Values
+from simflow.study.arguments import arguments_of
+from simflow.study.layouts import Space, Values
+from simflow.study.more_gpus import gpus_needed
 from simflow.study.search import Search
 from simflow.topology.fabric import Fabric
-from simflow.training.constants import Constants, built_in_constants
-from simflow.training.launch.spelling import megatron_arguments
+from simflow.training.constants import built_in_constants
+from simflow.training.job import checked_options, job_of
 from simflow.training.names import Recompute, Schedule
 
 MAX_TOP = 1000
-_MOST_GPUS_TRIED = 1 << 17
 _FORKS = {
     Schedule.SEQ1F1B: "github.com/thunlp/Seq1F1B",
     Schedule.ZB_1P: "github.com/sail-sg/zero-bubble-pipeline-parallelism",
     Schedule.ZB_2P: "github.com/sail-sg/zero-bubble-pipeline-parallelism",
 }
+_RECOMPUTED_SHARE = 1 / 4  # A second forward pass, beside a backward one that takes two.
+_LEAST_LIMITING_SHARE = 0.01
 
 
 def plan(
@@ -37,68 +39,72 @@ def plan(
 ) -> PlanResult:
     """The `top` fastest layouts that fit in memory. Any option of `train` stays as given."""
     if not 1 <= top <= MAX_TOP:
-        raise InputError(f"top is {top}", f"Give 1 to {MAX_TOP}")
+        raise InputError(f"--top is {top}", f"Give 1 to {MAX_TOP:,}")
     brief, constants = brief_of(fabric, settings, options), built_in_constants()
-    fixed, gpus = brief.request.options, brief.request.gpus or (fabric.gpus if fabric else None)
+    fixed = checked_options(brief.request.options)
+    gpus = brief.request.gpus or (fabric.gpus if fabric else None)
     if gpus is None or "global_batch" not in fixed:
         raise InputError("a plan needs the GPUs and the batch", "Give --gpus and --global-batch")
+    if "expert_tp" in brief.request.assumed and "tp" not in fixed:
+        del fixed["expert_tp"]  # Megatron's default follows TP, which is still open.
     hardware, notes = brief.hardware(gpus)
-    cluster = cluster_of(hardware, brief.settings)
-    cluster.on_progress = on_progress
-    search = Search(cluster, fixed, gpus, constants)
-    steps = [result_of(each, constants, brief.request, []) for each in search.best(top)]
-    if search.errors and not search.any_possible:
-        raise search.errors[0]
-    if not search.any_possible:
-        raise InputError(
-            f"these options allow no layout of {gpus} GPUs for a batch of {fixed['global_batch']}",
-            "Fix fewer options, or change the batch or the GPUs",
-        )
-    needed = None if steps else _gpus_needed(cluster, fixed, gpus, constants)
-    notes += [*cluster.fabric.warnings, *(note for step in steps for note in step.warnings)]
+    space, cluster = Space(fixed, gpus), cluster_of(hardware, brief.settings)
+    cluster.on_progress = ignore_progress  # One simulation is too small a part to report.
+    search = Search(cluster, space, constants)
+    steps = search.best(top, on_progress)
+    if not steps and not search.too_large:
+        raise _no_layout(search, fixed, gpus)
+    plans, notes = [], [*notes, *cluster.fabric.warnings]
+    for step in steps:
+        result = result_of(step, constants, brief.request, [])
+        arguments, lost = arguments_of(step.job, result.gpu_type, fixed)
+        plans.append(_plan_of(result, arguments, fixed))
+        notes += [*result.warnings, *_notes(result, lost, fixed)]
     return PlanResult(
         gpus=gpus,
         gpu_type=cluster.fabric.gpu_type.name,
         considered=search.considered,
         simulated=search.simulated,
-        plans=[_plan_of(step) for step in steps],
-        gpus_needed=needed,
-        warnings=[*dict.fromkeys([*notes, *_fork_notes(steps, fixed)])],
+        plans=plans,
+        gpus_needed=None if plans else gpus_needed(cluster, fixed, gpus, constants),
+        warnings=[*dict.fromkeys(notes)],
     )
 
 
-def _plan_of(step: TrainResult) -> Plan:
-    names = Plan.model_fields.keys()
-    values = {name: value for name, value in (step.job | dict(step)).items() if name in names}
-    return Plan(**values, limit=_limit(step), megatron_args=megatron_arguments(step.job))
+def _no_layout(search: Search, fixed: Values, gpus: int) -> InputError:
+    if search.refusal:
+        return search.refusal
+    if {"tp", "pp"} <= fixed.keys():  # Then `train` can say more.
+        job_of(fixed, gpus)
+    return InputError(
+        f"these options allow no layout of {gpus:,} GPUs for a batch of {fixed['global_batch']:,}",
+        "Fix fewer options, or change the batch or the GPUs",
+    )
+
+
+def _plan_of(step: TrainResult, arguments: str, fixed: Values) -> Plan:
+    values = step.job | dict(step)
+    # With a TP of 1 it changes nothing, and the job has it off.
+    values["sequence_parallel"] = fixed.get("sequence_parallel", values["sequence_parallel"])
+    own = {name: values[name] for name in Plan.model_fields.keys() & values.keys()}
+    return Plan(**own, limit=_limit(step), megatron_args=arguments)
 
 
 def _limit(step: TrainResult) -> str:
     shares = {name: time_s / step.step_time_s for name, time_s in step.breakdown_s.items()}
-    compute, name = shares.pop("compute"), max(shares, key=shares.__getitem__)
-    if step.job["recompute"] is Recompute.FULL and compute / 4 > shares[name]:
+    compute = shares.pop("compute")
+    name = max(shares, key=shares.__getitem__)
+    if step.job["recompute"] is Recompute.FULL and compute * _RECOMPUTED_SHARE > shares[name]:
         return "recompute"
     what = "the bubble" if name == "bubble" else f"exposed {name.upper()}"
-    return f"{what} ({shares[name]:.0%})" if shares[name] >= 0.01 else "compute"
+    return f"{what} ({shares[name]:.0%})" if shares[name] >= _LEAST_LIMITING_SHARE else "compute"
 
 
-def _gpus_needed(cluster: Cluster, fixed: Values, gpus: int, constants: Constants) -> int | None:
-    """The first that fits among 2, 3, 4, 6, 8, 12... servers. Memory does not depend on links."""
-    server = cluster.fabric.gpus_per_server
-    counts = {server * factor << power for power in range(18) for factor in (1, 3)}
-    for count in sorted(counts | {gpus << power for power in range(18)}):
-        if (
-            gpus < count <= _MOST_GPUS_TRIED
-            and Search(cluster, fixed, count, constants).anything_fits()
-        ):
-            return count
-    return None
-
-
-def _fork_notes(steps: list[TrainResult], fixed: Values) -> Iterator[str]:
-    for schedule in dict.fromkeys(step.job["schedule"] for step in steps):
-        if schedule in _FORKS and "schedule" not in fixed:
-            yield (
-                f"{schedule} needs a fork of Megatron ({_FORKS[schedule]}). --schedule 1f1b or "
-                "--schedule interleaved keeps to Megatron's own."
-            )
+def _notes(step: TrainResult, lost: list[str], fixed: Values) -> Iterator[str]:
+    if (schedule := step.job["schedule"]) in _FORKS and "schedule" not in fixed:
+        yield (
+            f"{schedule} needs a fork of Megatron ({_FORKS[schedule]}). --schedule 1f1b or "
+            "--schedule interleaved keeps to Megatron's own."
+        )
+    if flags := ", ".join(f"--{name.replace('_', '-')}" for name in lost):
+        yield f"Megatron's arguments cannot express {flags}, which the times include."

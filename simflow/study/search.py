@@ -1,155 +1,130 @@
 """Finds the fastest layouts that fit in memory, by branch and bound.
 
-Whatever has the lowest bound is looked at next: a family is opened into its layouts, and a layout
-is checked for memory and then simulated. The search ends when no bound is below the plans in hand.
+A family is opened into its layouts. A layout is checked for memory, bounded more and more closely,
+and then simulated. Whatever has the lowest bound takes its next step, until no bound is below the
+plans in hand.
 """
 
 import heapq
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from functools import partial
 from itertools import count
 from math import inf
 
 from simflow.engine.cluster import Cluster
-from simflow.engine.training_step import TrainingStep, chunks_on
+from simflow.engine.settings import OnProgress, ignore_progress
+from simflow.engine.training_step import TrainingStep
 from simflow.errors import InputError
-from simflow.study.bounds import Bounds, LayerBounds
-from simflow.study.layouts import SEARCHED, Space, Values
-from simflow.training.chunks import Chunks
+from simflow.study.bounds import LayerTimes, PipelineBound, Staging, step_bound_us
+from simflow.study.candidates import Candidates
+from simflow.study.layouts import Space, Values
+from simflow.study.message_times import MessageTimes
+from simflow.training.chunks import Chunks, Slot
 from simflow.training.constants import Constants
-from simflow.training.job import Job, job_of
-from simflow.training.memory import GIB, held_bytes
-from simflow.training.schedules import Order, fixed_order
 
 _ROUNDING = 1 - 1e-9
-_EXPERT_SLACK = 0.7
+# Layouts that differ only in recompute and ZeRO stage are kin, and only the fastest is listed.
+_KIN = ("tp", "cp", "ep", "pp", "vpp", "schedule", "micro_batch")
+_STAGED_BY = ("pp", "vpp", "schedule", "sp_splits", "recompute")
 
 
 class Search:
-    def __init__(self, cluster: Cluster, options: Values, gpus: int, constants: Constants) -> None:
-        self._cluster, self._options, self._gpus, self._constants = (
-            cluster,
-            options,
-            gpus,
-            constants,
-        )
-        self._plain = {name: value for name, value in options.items() if name not in SEARCHED}
-        self._base, _ = job_of(self._plain | {"cp_algo": "ring"}, 1)
-        self._space = Space(self._base, options, gpus)
-        self._bounds = Bounds(cluster)
-        self._layers: dict[Hashable, LayerBounds] = {}
-        self.considered, self.simulated = 0, 0
-        self.errors: list[InputError] = []
-        """Why some layouts are impossible."""
-        self.any_possible = False
+    def __init__(self, cluster: Cluster, space: Space, constants: Constants) -> None:
+        self._cluster, self._space, self._constants = cluster, space, constants
+        self._candidates, self._times = Candidates(cluster, space, constants), MessageTimes(cluster)
+        self._stagings: dict[Hashable, Staging] = {}
+        self._waiting: list[tuple[float, int, Callable[[], None]]] = []
+        self._turn = count()
+        self._found: dict[Hashable, TrainingStep] = {}
+        self._refusal: InputError | None = None
+        self.considered = self.simulated = self.too_large = 0
 
-    def best(self, top: int, prunes: bool = True) -> list[TrainingStep]:
-        """Of layouts that differ only in recompute and ZeRO stage, only the fastest is listed."""
-        turn = count()
-        families = list(self._space.families())
-        self.considered = sum(len([*self._space.members(family)]) for family in families)
-        waiting: list[tuple[float, int, Values | Chunks]] = [
-            (self._family_bound_us(family), next(turn), family) for family in families
+    @property
+    def refusal(self) -> InputError | None:
+        """Why one layout cannot run."""
+        return self._refusal or self._candidates.first_refusal
+
+    def best(self, top: int, on_progress: OnProgress = ignore_progress) -> list[TrainingStep]:
+        for family in self._space.families():
+            if members := sum(1 for _ in self._space.members(family)):
+                self.considered += members
+                if plain := self._candidates.unpipelined(family):
+                    bound_us, layers = self.family_bound(plain)
+                    self._wait(bound_us, self._open, family, layers)
+        limit_us, least_us = inf, self._waiting[0][0] if self._waiting else 0.0
+        while self._waiting and self._waiting[0][0] * _ROUNDING < limit_us:
+            bound_us, _, next_step = heapq.heappop(self._waiting)
+            on_progress("Planning", max(bound_us - least_us, 0) / (limit_us - least_us + 1))
+            next_step()
+            if len(self._found) >= top:
+                ranked = sorted(self._found.items(), key=lambda pair: pair[1].time_us)[:top]
+                self._found, limit_us = dict(ranked), ranked[-1][1].time_us
+        return sorted(self._found.values(), key=lambda step: step.time_us)
+
+    def family_bound(self, plain: list[Chunks]) -> tuple[float, list[LayerTimes]]:
+        """If the work were spread evenly, with no bubble and no DP traffic."""
+        job, slots = plain[0].job, plain[0].contents[0]
+        if self._space.fixed.get("recompute_early"):  # A pipeline then keeps its last layer.
+            slots = tuple(Slot(slot.kind) for slot in slots)
+        layers = [LayerTimes(each, self._times.rough_us) for each in plain]
+        batches = self._space.global_batch / job.batch.micro_batch / job.parallel.dp
+        return batches * min(each.work_us(slots) for each in layers), layers
+
+    def pipeline_bound(self, member: Values, layers: list[LayerTimes]) -> PipelineBound | None:
+        """Most layouts get no further, so a job is made only for a staging that is new."""
+        key = tuple(member[name] for name in _STAGED_BY)
+        if key not in self._stagings:
+            if (chunks := self._candidates.chunks_of(member)) is None:
+                return None
+            self._stagings[key] = Staging.of(chunks)
+        bounds = [
+            each.pipeline_bound(self._stagings[key], member["micro_batches"]) for each in layers
         ]
-        heapq.heapify(waiting)
-        found: dict[Hashable, TrainingStep] = {}
-        limit_us, least_us = inf, waiting[0][0] if waiting else 0.0
-        while waiting and (waiting[0][0] * _ROUNDING < limit_us or not prunes):
-            bound_us, _, item = heapq.heappop(waiting)
-            self._cluster.on_progress("Planning", (bound_us - least_us) / (limit_us - least_us + 1))
-            if isinstance(item, dict):
-                for chunks in self._possible(item):
-                    heapq.heappush(
-                        waiting, (self._layers_of(chunks.job).step_us(chunks), next(turn), chunks)
-                    )
-                continue
-            kin = _kin(item.job)
-            rival_us = found[kin].time_us if kin in found else inf
-            if (bound_us * _ROUNDING < rival_us or not prunes) and self._may_fit(item):
-                step = TrainingStep(self._cluster, item.job, self._constants)
-                self.simulated += 1
-                if step.time_us < rival_us and self._fits(step.chunks, step.order):
-                    found[kin] = step
-                    found = dict(sorted(found.items(), key=lambda pair: pair[1].time_us)[:top])
-                    limit_us = (
-                        max(each.time_us for each in found.values()) if len(found) == top else inf
-                    )
-        return list(found.values())
+        return PipelineBound(*map(min, zip(*bounds, strict=True)))
 
-    def anything_fits(self) -> bool:
-        """Judged on the families that store the least."""
-        families = list(self._space.families())
-        least = min((each["micro_batch"] for each in families), default=1)
-        frugal = [
-            f
-            for f in families
-            if (f["micro_batch"], f["recompute"]) == (least, families[-1]["recompute"])
-        ]
-        return any(
-            self._may_fit(chunks)
-            for family in reversed(frugal)
-            for chunks in self._possible(family)
-        )
+    def closer_bounds_us(self, chunks: Chunks, passes: PipelineBound) -> Iterator[float]:
+        """Each costs more to find than the one before."""
+        times, batches = self._times, chunks.job.batch.micro_batches
+        yield step_bound_us(chunks, passes, times.rough_us)
+        passes = LayerTimes(chunks, times.exact_us).pipeline_bound(Staging.of(chunks), batches)
+        yield step_bound_us(chunks, passes, times.rough_us)
+        yield step_bound_us(chunks, passes, times.exact_us)
 
-    def _family_bound_us(self, family: Values) -> float:
-        """The family on one stage has the same layers, and the same work in all."""
-        one_stage = self._plain | {
-            name: self._options[name] for name in ("expert_tp", "ulysses") if name in self._options
-        }
-        one_stage |= family | {
-            "global_batch": None,
-            "micro_batches": 1,
-            "zero": 2,
-            "mask_broadcast": False,
-        }
-        try:
-            job, _ = job_of(one_stage, self._gpus)
-        except InputError:
-            return 0.0
-        layers = LayerBounds(chunks_on(self._cluster, job, self._constants), self._bounds)
-        # Stages with fewer GPUs may split their experts otherwise.
-        is_same = not job.model.experts or job.parallel.tp == 1 or "expert_tp" in self._options
-        return layers.spread_evenly_us(self._base.batch.global_batch) * (
-            1 if is_same else _EXPERT_SLACK
-        )
+    def _wait(self, bound_us: float, step: Callable[..., None], *arguments: object) -> None:
+        next_step: Callable[[], None] = partial(step, *arguments)
+        heapq.heappush(self._waiting, (bound_us, next(self._turn), next_step))
 
-    def _possible(self, family: Values) -> Iterator[Chunks]:
+    def _open(self, family: Values, layers: list[LayerTimes]) -> None:
         for member in self._space.members(family):
-            try:
-                job, _ = job_of(self._options | member, self._gpus)
-            except InputError as error:
-                self.errors[1:] = [error]
-                continue
-            self.any_possible = True
-            yield chunks_on(self._cluster, job, self._constants, self._layers_of(job).chunks)
+            if passes := self.pipeline_bound(member, layers):
+                self._wait(max(passes), self._check, member, passes)
 
-    def _layers_of(self, job: Job) -> LayerBounds:
-        parallel = job.parallel
-        key = (parallel.tp, parallel.cp, parallel.ep, parallel.expert_tp, job.batch.micro_batch)
-        shape = (
-            key,
-            job.kernels.recompute,
-            job.pipeline.sp_splits,
-            parallel.pp > 1,
-            job.data.zero > 1,
-        )
-        if shape not in self._layers:
-            self._layers[shape] = LayerBounds(
-                chunks_on(self._cluster, job, self._constants), self._bounds
-            )
-        return self._layers[shape]
+    def _check(self, member: Values, passes: PipelineBound) -> None:
+        if (chunks := self._candidates.chunks_of(member)) is None:
+            return
+        if self._candidates.may_fit(chunks):
+            kin = tuple(member[name] for name in _KIN)
+            self._narrow(kin, chunks, max(passes), self.closer_bounds_us(chunks, passes))
+        else:
+            self.too_large += 1
 
-    def _may_fit(self, chunks: Chunks) -> bool:
-        """Exact but for zero-bubble schedules, which store at least what 1F1B does."""
-        job = chunks.job
-        batches = min(job.batch.micro_batches, 4 * job.parallel.pp)  # By then the peak has come.
-        if job.pipeline.schedule == "gpipe" or job.pipeline.nanopipe:
-            batches = job.batch.micro_batches
-        return self._fits(chunks, fixed_order(job.pipeline, job.parallel.pp, batches))
-
-    def _fits(self, chunks: Chunks, order: Order) -> bool:
-        needed_gib = held_bytes(chunks, order).needed(self._constants.memory).max() / GIB
-        return bool(needed_gib <= (self._cluster.fabric.gpu_type.memory_gib or 0))
-
-
-def _kin(job: Job) -> Hashable:
-    return job.layout, job.pipeline.vpp, job.pipeline.schedule, job.batch.micro_batch
+    def _narrow(
+        self, kin: Hashable, chunks: Chunks, bound_us: float, closer_us: Iterator[float]
+    ) -> None:
+        rival_us = self._found[kin].time_us if kin in self._found else inf
+        if bound_us * _ROUNDING >= rival_us:
+            return
+        try:
+            if (next_us := next(closer_us, None)) is not None:
+                bound_us = max(bound_us, next_us)
+                self._wait(bound_us, self._narrow, kin, chunks, bound_us, closer_us)
+                return
+            step = TrainingStep(self._cluster, chunks.job, self._constants)
+        except InputError as error:  # It is over one of the engine's limits, or a fault cuts it.
+            self._refusal = self._refusal or error
+            return
+        self.simulated += 1
+        if not self._candidates.fits(step.chunks, step.order):
+            self.too_large += 1
+        elif step.time_us < rival_us:
+            self._found[kin] = step

@@ -1,12 +1,17 @@
 """What many cases need: fabrics, profiles and workloads. Each is made once, on the client."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
+from dataclasses import fields, is_dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+import numpy as np
 
 from simflow.engine.settings import Settings
+from simflow.errors import InputError
 from simflow.files import StrPath, read_text
+from simflow.hardware.gpus import DEFAULT_GPU_TYPE, load_gpu_type
 from simflow.hardware.profiles import load_profile
 from simflow.study.identity import digest, own_identity
 from simflow.topology.fabric import Fabric
@@ -14,10 +19,12 @@ from simflow.topology.generate import fabric_of
 from simflow.topology.options import Design
 from simflow.topology.simai_file import read_topology
 from simflow.workload.simai_file import read_workload
-from simflow.workload.trace import Workload
 
-_MOST_RECIPES = 256
-_MOST_FILES = 16
+T = TypeVar("T")
+
+MOST_KEPT = 16
+"""Of each kind that may be large."""
+_MOST_SMALL = 256
 _MAX_LOG_MIB = 512
 
 
@@ -27,50 +34,81 @@ class Shared:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._recipes: dict[str, Callable[[], Any]] = {}
-        self.topology = lru_cache(_MOST_FILES)(read_topology)
-        self.workload = lru_cache(_MOST_FILES)(self._workload)
-        self.profile = lru_cache(_MOST_RECIPES)(self._profile)
-        self._content_key = lru_cache(_MOST_FILES)(_content_key)
-        self._log_key = lru_cache(_MOST_RECIPES)(lambda log: digest(read_text(log, _MAX_LOG_MIB)))
-        self.fetch = lru_cache(_MOST_FILES)(lambda key: self._recipes[key]())
-
-    def offer(self, key: str, make: Callable[[], Any]) -> str:
-        self._recipes[key] = self._recipes.pop(key, make)
-        if len(self._recipes) > _MOST_RECIPES:
-            del self._recipes[next(iter(self._recipes))]
-        return key
+        self.fetch = _remembered(lambda key: self._recipes[key](), MOST_KEPT)
+        self.topology = _remembered(read_topology, MOST_KEPT)
+        self.placement = _remembered(lambda name: Settings(placement=name).placement, MOST_KEPT)
+        self.calibrated = _remembered(self._calibrated, _MOST_SMALL)
+        self._workload = _remembered(lambda path: _keyed(read_workload(path)), MOST_KEPT)
+        self._profile = _remembered(lambda path: _keyed(load_profile(path)), _MOST_SMALL)
+        self._content_key = lru_cache(MOST_KEPT)(lambda fabric: digest(*_contents(fabric)))
 
     def fabric_key(self, hardware: Fabric | Design) -> str:
         if isinstance(hardware, Design):
-            return self.offer(digest(hardware), lambda: fabric_of(hardware))
-        return self.offer(self._content_key(hardware), lambda: hardware)
+            return self._offer(digest(hardware), lambda: fabric_of(hardware))
+        return self._offer(self._content_key(hardware), lambda: hardware)
 
-    def calibrated(self, logs: list[str], settings: Settings, hardware: Mapping[str, Any]) -> Path:
+    def profile_key(self, path: StrPath) -> str:
+        key, profile = self._profile(path)
+        return self._offer(key, lambda: profile)
+
+    def workload_key(self, path: StrPath) -> tuple[str, int | None]:
+        """With its GPUs."""
+        key, workload = self._workload(path)
+        return self._offer(key, lambda: workload), workload.gpus
+
+    def _offer(self, key: str, make: Callable[[], Any]) -> str:
+        self._recipes[key] = self._recipes.pop(key, make)
+        if len(self._recipes) > MOST_KEPT:  # A task is run or sent before the next is made.
+            del self._recipes[next(iter(self._recipes))]
+        return key
+
+    def _calibrated(
+        self, logs: tuple[str, ...], start: str | Path, server: tuple[tuple[str, Any], ...]
+    ) -> Path:
         """The profile that fits these logs. It is kept on disk for the next run."""
         from simflow.measure.calibrate import calibrate
         from simflow.measure.calibrate_step import calibrate_step
         from simflow.measure.megatron_log import is_megatron_log
 
-        start = self.profile(settings.profile)[0]
-        key = digest(own_identity(), [*map(self._log_key, logs)], start, sorted(hardware.items()))
+        hardware = dict(server)
+        gpu_type = load_gpu_type(str(hardware.get("gpu_type", DEFAULT_GPU_TYPE)))
+        texts = [digest(read_text(log, _MAX_LOG_MIB)) for log in logs]
+        key = digest(own_identity(), texts, self._profile(start)[0], server, gpu_type)
         path = self._folder / f"calibration-{key[:16]}.toml"
         if not path.exists():
-            plain = Settings(profile=settings.profile)
             if len(logs) == 1 and is_megatron_log(logs[0]):
-                calibrate_step(logs[0], path, None, plain, **hardware)
+                calibrate_step(logs[0], path, None, Settings(profile=start), **hardware)
             else:
-                calibrate(logs, path, None, plain, **hardware)
+                calibrate(list(logs), path, None, Settings(profile=start), **hardware)
         return path
 
-    def _workload(self, path: StrPath) -> tuple[str, Workload]:
-        workload = read_workload(path)
-        return digest(workload), workload
 
-    def _profile(self, name_or_path: StrPath) -> tuple[str, Any]:
-        profile = load_profile(name_or_path)
-        return digest(profile.values()), profile
+def _remembered(make: Callable[..., T], most: int) -> Callable[..., T]:
+    """A refusal is remembered too, or each case would read the bad file again."""
+
+    @lru_cache(most)
+    def outcome(*arguments: Any) -> T | InputError:
+        try:
+            return make(*arguments)
+        except InputError as error:
+            return error
+
+    def recall(*arguments: Any) -> T:
+        if isinstance(made := outcome(*arguments), InputError):
+            raise made.with_traceback(None)
+        return made
+
+    return recall
 
 
-def _content_key(fabric: Fabric) -> str:
-    arrays = (fabric.node_kind, fabric.cables.ends, fabric.cables.gbps, fabric.cables.latency_us)
-    return digest(repr(fabric), *(array.tobytes() for array in arrays))
+def _keyed(value: T) -> tuple[str, T]:
+    return digest(value), value
+
+
+def _contents(value: Any) -> Iterator[object]:
+    """The text of a large array leaves out its middle."""
+    if is_dataclass(value):
+        for each in fields(value):
+            yield from _contents(getattr(value, each.name))
+    else:
+        yield value.tobytes() if isinstance(value, np.ndarray) else value

@@ -31,13 +31,12 @@ class Row(NamedTuple):
 
 
 class Store:
+    """Texts are kept as JSON, which can hold a file name that is not UTF-8."""
+
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
         (self._run,) = database.execute("SELECT 1 + coalesce(max(run), 0) FROM cases").fetchone()
         database.execute("DELETE FROM cases WHERE status = ?", [Status.FAILED])
-
-    def count(self) -> int:
-        return int(self._database.execute("SELECT count(*) FROM cases").fetchone()[0])
 
     def has(self, key: str) -> bool:
         return bool(self._database.execute("SELECT 1 FROM cases WHERE key = ?", [key]).fetchone())
@@ -52,17 +51,20 @@ class Store:
         self._database.execute("INSERT INTO listed VALUES (NULL, ?, ?)", [key, json.dumps(inputs)])
 
     def rows(self) -> Iterator[Row]:
-        query = (
-            "SELECT number, inputs, status, reason, results, worker, seconds, run "
-            "FROM listed JOIN cases USING (key) ORDER BY number"
-        )
-        for number, inputs, status, reason, values, worker, seconds, run in self._database.execute(
-            query
+        """Of the listed cases, in their order."""
+        columns = "number, inputs, run, status, reason, results, worker, seconds"
+        for number, inputs, run, *stored in self._database.execute(
+            f"SELECT {columns} FROM listed JOIN cases USING (key) ORDER BY number"
         ):
-            outcome = Outcome(
-                Status(status), json.loads(reason), json.loads(values), worker, seconds
-            )
-            yield Row(number, json.loads(inputs), outcome, run < self._run)
+            yield Row(number, json.loads(inputs), _outcome(*stored), run != self._run)
+
+
+def _outcome(status: str, reason: str, values: str, worker: str, seconds: float) -> Outcome:
+    try:
+        texts = str(json.loads(reason)), dict(json.loads(values))
+        return Outcome(Status(status), *texts, str(worker), float(seconds))
+    except (TypeError, ValueError):
+        raise sqlite3.DataError("a case in it is damaged") from None
 
 
 @contextmanager
@@ -74,20 +76,16 @@ def opened_store(folder: Path) -> Iterator[Store]:
         database.execute("PRAGMA locking_mode = EXCLUSIVE")
         (version,) = database.execute("PRAGMA user_version").fetchone()
         if version > STORE_FORMAT_VERSION:
-            cause = (
-                f"its format is version {version}; this simflow reads up to {STORE_FORMAT_VERSION}"
-            )
+            cause = f"its format is {version}; this simflow reads up to {STORE_FORMAT_VERSION}"
             raise InputError(cause, "Upgrade simflow, or choose another folder", path)
         database.executescript(f"PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; {_SCHEMA}")
         yield Store(database)
     except sqlite3.Error as error:
         if "locked" in str(error):
-            raise InputError(
-                "another sweep is using it", "Wait, or choose another folder", path
-            ) from None
-        raise InputError(
-            f"cannot use it: {error}", "Choose another folder, or move it away", path
-        ) from None
+            cause, fix = "another sweep is using it", "Wait, or choose another folder"
+        else:
+            cause, fix = f"cannot use it: {error}", "Choose another folder, or move it away"
+        raise InputError(cause, fix, path) from None
     finally:
         if database:
             database.close()

@@ -23,9 +23,20 @@ T = TypeVar("T")
 Fetch = Callable[[str], Any]
 """Gives the fabric, profile or workload with a key."""
 
-JOB_COLUMNS = (
+_BENCH_COLUMNS = {
+    "bytes",
+    "time_us",
+    "algbw_gbs",
+    "busbw_gbs",
+    "algorithm",
+    "protocol",
+    "bottleneck",
+}
+_RUN_COLUMNS = {"total_us", "compute_us", "bubble_us"}
+_TRAIN_COLUMNS = {"gpus", "step_time_s", "tokens_per_s", "tflops_per_gpu", "mfu", "peak_memory_gb"}
+_JOB_COLUMNS = (
     *("tp", "pp", "vpp", "cp", "ep", "dp", "seq", "micro_batch", "micro_batches", "global_batch"),
-    *("schedule", "sp_splits", "split_strategy"),
+    *("recompute", "zero", "sequence_parallel", "schedule", "sp_splits", "split_strategy"),
 )
 
 
@@ -96,34 +107,21 @@ def _simulated(task: Task, fetch: Fetch) -> Outcome:
         return _trained(cluster, task.work, task.notes)
     if isinstance(task.work, Benchmark):
         bench = bench_on(cluster, task.work.collective, [task.work.size_bytes])
-        names = {
-            "bytes",
-            "time_us",
-            "algbw_gbs",
-            "busbw_gbs",
-            "algorithm",
-            "protocol",
-            "bottleneck",
-        }
-        values, gpus, notes = bench.rows[0].model_dump(include=names), bench.gpus, bench.warnings
+        values = bench.rows[0].model_dump(mode="json", include=_BENCH_COLUMNS)
+        gpus, notes = bench.gpus, bench.warnings
     else:
         run = WorkloadRun(fetch(task.work), cluster).result()
-        values, gpus, notes = (
-            run.model_dump(include={"total_us", "compute_us", "bubble_us"}),
-            run.gpus,
-            run.warnings,
-        )
+        values = run.model_dump(include=_RUN_COLUMNS)
         values["exposed_us"] = float(sum(run.exposed_us.values()))
-    return Outcome(
-        Status.OK, "", values | {"gpus": gpus, "warnings": " ".join([*task.notes, *notes])}
-    )
+        gpus, notes = run.gpus, run.warnings
+    return Outcome(Status.OK, "", values | {"gpus": gpus, "warnings": " ".join(notes)})
 
 
 def _trained(cluster: Cluster, work: Training, notes: list[str]) -> Outcome:
     request, notes = Request(not_modelled=work.not_modelled), [*notes, *cluster.fabric.warnings]
     step = predicted(Setting(work.job, cluster, request, notes, built_in_constants()))
-    names = {"gpus", "step_time_s", "tokens_per_s", "tflops_per_gpu", "mfu", "peak_memory_gb"}
-    values = step.model_dump(include=names) | {name: step.job[name] for name in JOB_COLUMNS}
+    values = step.model_dump(include=_TRAIN_COLUMNS)
+    values |= {name: step.job[name] for name in _JOB_COLUMNS}
     values |= {f"{name}_s": time_s for name, time_s in step.breakdown_s.items()}
     values["memory_per_stage_gb"] = "/".join(f"{each:.2f}" for each in step.memory_per_stage_gb)
     values |= {"not_modelled": " ".join(step.not_modelled), "warnings": " ".join(step.warnings)}

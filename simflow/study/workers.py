@@ -1,185 +1,182 @@
-"""Runs tasks on Dask distributed."""
+"""Runs tasks on the workers of a Dask scheduler."""
 
 import logging
 import pickle
-import tempfile
+import socket
 import threading
+import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterable
+from concurrent.futures import CancelledError
+from contextlib import suppress
 from functools import lru_cache, partial
-from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
-import dask
-from distributed import Client, Future, LocalCluster, as_completed, get_client, get_worker
+from distributed import Client, Future, get_client, get_worker
 
-from simflow.errors import InputError, quoted
-from simflow.study.identity import own_identity
+from simflow.errors import InputError
+from simflow.study.identity import digest, own_identity
+from simflow.study.shared import MOST_KEPT
 from simflow.study.tasks import Fetch, Outcome, Status, Task, guarded, run_task
 
 _log = logging.getLogger(__name__)
 
-_LOOPBACK = "127.0.0.1"
-_CONNECT_S = 10
-_QUEUED_PER_THREAD, _LEAST_QUEUED = 4, 32
-_MOST_IDLE_SHARED = 16
-_QUIET = {
-    "distributed.worker.profile.enabled": False,
-    "distributed.admin.tick.interval": "1s",
-    "distributed.admin.system-monitor.interval": "5s",
-    "distributed.admin.system-monitor.gil.enabled": False,
-    "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None,
-}
+_QUEUED_PER_THREAD, _LEAST_QUEUED = 16, 64
+_POLL_S, _CENSUS_S = 0.1, 2.0
 # The kept clusters are not safe for threads, and Python would not run them at once anyway.
 _one_at_a_time = threading.Lock()
-
-
-@contextmanager
-def connected(workers: int | None, scheduler: str | None, dashboard: bool) -> Iterator[Client]:
-    """To `scheduler`, or else to a cluster of `workers` processes that listens on loopback."""
-    with ExitStack() as stack:
-        address: Any = scheduler
-        if scheduler is None:
-            if dashboard and find_spec("bokeh") is None:
-                raise InputError("Dask's dashboard needs bokeh", "Install it: pip install bokeh")
-            stack.enter_context(dask.config.set(_QUIET))
-            address = stack.enter_context(
-                LocalCluster(
-                    n_workers=workers,
-                    threads_per_worker=1,
-                    host=_LOOPBACK,
-                    # Even with no dashboard, Dask serves its health here, by default to any host.
-                    dashboard_address=f"{_LOOPBACK}:0",
-                    worker_dashboard_address=f"{_LOOPBACK}:0",
-                    scheduler_kwargs={"dashboard": dashboard},
-                    dashboard=False,
-                    memory_limit=0,
-                    silence_logs=logging.CRITICAL,
-                    local_directory=stack.enter_context(tempfile.TemporaryDirectory()),
-                )
-            )
-        try:
-            client = stack.enter_context(Client(address, timeout=_CONNECT_S, set_as_default=False))
-        except (OSError, ValueError, KeyError):
-            cause = f"no Dask scheduler answers at {quoted(scheduler)}"
-            raise InputError(cause, "Give the address that `dask scheduler` printed") from None
-        if dashboard:
-            _log.warning("Dask's dashboard is at %s", client.dashboard_link)
-        if not client.nthreads():
-            _log.warning("The scheduler has no worker yet, so the sweep waits for one.")
-        yield client
 
 
 class Workers:
     """Keeps a few tasks for each worker in the scheduler's queue, however many there are in all."""
 
     def __init__(
-        self, client: Client, fetch: Fetch, finish: Callable[[str, Outcome], None]
+        self, client: Client, folder: Path, fetch: Fetch, finish: Callable[[str, Outcome], None]
     ) -> None:
         self._client, self._fetch, self._finish = client, fetch, finish
-        self._sweep = f"simflow-{uuid.uuid4().hex}"
-        self._arrivals = as_completed(loop=client.loop)
-        self._running: dict[str, tuple[Future, Task]] = {}
+        # By the folder, so that a sweep clears what a killed one left on the scheduler.
+        self._prefix = f"simflow-{digest(socket.gethostname(), folder.resolve())}-"
+        self._group = f"simflow-{uuid.uuid4().hex}"
+        self._tasks: dict[str, Task] = {}
+        """Those that have not finished."""
+        self._futures: dict[str, Future] = {}
+        """Those of them that the scheduler has."""
         self._uses: Counter[str] = Counter()
-        """For each published fabric, profile or workload: the running tasks that need it."""
-        self._submitted, self._room = 0, _LEAST_QUEUED
-        for address, identity in client.run(own_identity, on_error="return").items():
-            if identity != own_identity():
-                raise _refusal(
-                    address, identity if isinstance(identity, str) else "no such simflow"
-                )
+        """For each published fabric, profile or workload: the unfinished tasks that need it."""
+        self._threads: int | None = None
+        self._poll_due = self._census_due = 0.0
 
-    def submit(self, key: str, task: Task) -> None:
-        if key in self._running:
-            return
-        if failure := guarded(partial(self._publish, task)):
-            self._finish(key, failure)
-            return
-        if self._submitted % 256 == 0:  # Workers come and go.
-            self._room = max(
-                _QUEUED_PER_THREAD * sum(self._client.nthreads().values()), _LEAST_QUEUED
-            )
-        self._submitted += 1
-        # A task with no dependency goes to whichever worker is free, not to where its data is.
-        arguments = self._sweep, own_identity(), pickle.dumps(task)
-        future = self._client.submit(_work, *arguments, key=(self._sweep, key))
-        self._running[key] = future, task
-        self._arrivals.add(future)
-        while len(self._running) >= self._room or self._arrivals.has_ready():
-            self._collect()
-
-    def drain(self) -> None:
-        while self._running:
-            self._collect()
-
-    def close(self) -> None:
-        for key in self._uses:
-            with suppress(OSError, KeyError):
-                self._client.unpublish_dataset(f"{self._sweep}-{key}")
-
-    def _publish(self, task: Task) -> None:
-        """On the scheduler, which outlives any worker."""
-        values = {key: self._fetch(key) for key in task.shared if key not in self._uses}
-        for key, value in values.items():
-            self._client.publish_dataset(_Parcel(value), name=f"{self._sweep}-{key}")
-        self._uses.update(task.shared)
-        for key in [key for key, uses in self._uses.items() if not uses][:-_MOST_IDLE_SHARED]:
-            self._client.unpublish_dataset(f"{self._sweep}-{key}")
-            del self._uses[key]
-
-    def _collect(self) -> None:
-        futures = self._arrivals.next_batch()
-        if any(future.status == "cancelled" for future in futures):
-            raise InputError("the scheduler was lost", "Run the sweep again, and it will go on")
+    def run(self, tasks: Iterable[tuple[str, Task]]) -> None:
         try:
-            outcomes = self._client.gather(futures)
-        except Exception:
-            outcomes = [_outcome_of(future) for future in futures]
-        for future, outcome in zip(futures, outcomes, strict=True):
-            key = future.key[1]
-            self._uses.subtract(self._running.pop(key)[1].shared)
-            self._finish(key, outcome)
+            self._check_identities()
+            self._clear()
+            for key, task in tasks:
+                self._add(key, task)
+                room = max(_QUEUED_PER_THREAD * (self._threads or 0), _LEAST_QUEUED)
+                if len(self._tasks) >= room or time.monotonic() > self._poll_due:
+                    self._poll()
+                if len(self._tasks) >= room:
+                    self._wait_until(room // 2)
+            self._poll()
+            self._wait_until(0)
+        except InputError:
+            raise
+        except Exception as error:
+            if isinstance(error, OSError | CancelledError) or self._client.status != "running":
+                raise _lost() from None
+            raise
+        finally:
+            if self._client.status == "running":
+                with suppress(Exception):  # The next sweep in this folder clears them too.
+                    self._clear()
+
+    def _check_identities(self) -> None:
+        for address, identity in self._client.run(own_identity, on_error="return").items():
+            if identity != own_identity() and not isinstance(identity, OSError):
+                found = identity if isinstance(identity, str) else "no simflow that can sweep"
+                raise _refusal(address, found, own_identity())
+
+    def _add(self, key: str, task: Task) -> None:
+        if key in self._tasks:
+            return
+        made = guarded(lambda: {k: self._fetch(k) for k in task.shared if k not in self._uses})
+        if isinstance(made, Outcome):
+            self._finish(key, made)
+            return
+        # The scheduler holds them, since it outlives any worker.
+        for name, value in made.items():
+            self._client.publish_dataset(pickle.dumps(value), name=self._prefix + name)
+        self._tasks[key] = task
+        self._uses.update(task.shared)
+        for name in [name for name, uses in self._uses.items() if not uses][:-MOST_KEPT]:
+            self._client.unpublish_dataset(self._prefix + name)
+            del self._uses[name]
+
+    def _wait_until(self, unfinished: int) -> None:
+        while len(self._tasks) > unfinished:
+            time.sleep(_POLL_S)
+            self._poll()
+
+    def _poll(self) -> None:
+        """Tasks go and outcomes come several in a message, as Dask's cost is by the message."""
+        if self._client.status != "running":
+            raise _lost()
+        self._submit([key for key in self._tasks if key not in self._futures])
+        self._collect([key for key, future in self._futures.items() if future.done()])
+        if time.monotonic() > self._census_due:
+            self._count_threads()
+        self._poll_due = time.monotonic() + _POLL_S
+
+    def _submit(self, keys: list[str]) -> None:
+        if not keys:
+            return
+        # A task with no dependency goes to whichever worker is free, not to where its data is.
+        parcels = [pickle.dumps(self._tasks[key]) for key in keys]
+        work = partial(_work, self._prefix, own_identity())
+        futures = self._client.map(work, parcels, key=[(self._group, key) for key in keys])
+        self._futures.update(zip(keys, futures, strict=True))
+
+    def _collect(self, keys: list[str]) -> None:
+        """What finished is stored first, whatever is raised for the rest."""
+        finished = [key for key in keys if self._futures[key].status == "finished"]
+        outcomes = self._client.gather([self._futures[key] for key in finished]) if finished else []
+        for key, outcome in zip(finished, outcomes, strict=True):
+            self._settle(key, outcome)
+        for key in keys:
+            if key in self._futures and self._futures[key].status in ("error", "cancelled"):
+                self._settle(key, _failure(self._futures[key]))
+
+    def _settle(self, key: str, outcome: Outcome) -> None:
+        self._finish(key, outcome)
+        self._uses.subtract(self._tasks.pop(key).shared)
+        del self._futures[key]
+
+    def _count_threads(self) -> None:
+        """Workers come and go."""
+        threads = sum(self._client.nthreads().values())
+        if not threads and self._threads != 0 and self._client.cluster is None:
+            _log.warning(
+                "The scheduler has no worker, so the sweep waits. Start one with: dask worker %s",
+                self._client.scheduler.address,
+            )
+        self._threads, self._census_due = threads, time.monotonic() + _CENSUS_S
+
+    def _clear(self) -> None:
+        for name in self._client.list_datasets():
+            if str(name).startswith(self._prefix):
+                self._client.unpublish_dataset(name)
 
 
-def _outcome_of(future: Future) -> Outcome:
-    try:
-        outcome: Outcome = future.result()
-    except InputError:
-        raise
-    except (ImportError, AttributeError) as error:
-        raise _refusal("that joined", f"no such simflow ({error})") from None
-    except Exception as error:
-        return Outcome(Status.FAILED, f"{type(error).__name__}: {error}", {})
-    return outcome
+def _failure(future: Future) -> Outcome:
+    if future.status == "cancelled":
+        raise _lost()
+    error = future.exception()
+    if isinstance(error, InputError):
+        raise error
+    if isinstance(error, ImportError | AttributeError):
+        raise _refusal("that joined", f"no simflow that can sweep ({error})", own_identity())
+    return Outcome(Status.FAILED, f"{type(error).__name__}: {error}", {})
 
 
-def _refusal(worker: str, identity: str) -> InputError:
-    return InputError(
-        f"the worker {worker} has {identity}, but this is {own_identity()}",
-        "Install the same on both",
-    )
+def _lost() -> InputError:
+    return InputError("the scheduler was lost", "Run the sweep again, and it will go on from here")
 
 
-def _work(sweep: str, identity: str, pickled_task: bytes) -> Outcome:
+def _refusal(worker: str, found: str, wanted: str) -> InputError:
+    cause = f"the worker {worker} has {found}, but the client has {wanted}"
+    return InputError(cause, "Install the same on both")
+
+
+def _work(prefix: str, identity: str, parcel: bytes) -> Outcome:
     """On a worker, which may have joined after the others were checked."""
     if identity != own_identity():
-        cause = (
-            f"the worker {get_worker().address} has {own_identity()}, but the client has {identity}"
-        )
-        raise InputError(cause, "Install the same on both")
+        raise _refusal(get_worker().address, own_identity(), identity)
     with _one_at_a_time:
-        return run_task(pickle.loads(pickled_task), partial(_published, sweep))
+        return run_task(pickle.loads(parcel), lambda key: _published(prefix + key))
 
 
-@lru_cache(_MOST_IDLE_SHARED)
-def _published(sweep: str, key: str) -> Any:
-    return get_client().get_dataset(f"{sweep}-{key}").value
-
-
-class _Parcel:
-    """Hides a value from Dask, which would look through all of it for futures."""
-
-    def __init__(self, value: object) -> None:
-        self.value = value
+@lru_cache(MOST_KEPT)
+def _published(name: str) -> Any:
+    return pickle.loads(get_client().get_dataset(name))

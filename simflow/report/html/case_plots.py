@@ -1,0 +1,142 @@
+"""Plots of a sweep's cases: one for each of train, bench and run that it has."""
+
+from collections.abc import Iterator, Sequence
+from math import inf
+from typing import NamedTuple
+
+import numpy as np
+
+from simflow.report.html.axes import SizeAxis, time_unit
+from simflow.report.html.case_table import CaseTable
+from simflow.report.html.plotting import BLUE, PALETTE, VERMILION, Json, literal, plotted
+
+MOST_POINTS = 3000
+"""In a trace. A browser draws that many at once, and more would only cover each other."""
+_MOST_HOVER_CHARACTERS = 60
+_MOST_HOVER_INPUTS = 12
+
+
+class CasePlot(NamedTuple):
+    caption: str
+    figure: Json
+    remark: str
+
+
+def case_plots(table: CaseTable) -> Iterator[CasePlot]:
+    for plot, names in (
+        (_speed_against_memory, ("peak_memory_gb", "tflops_per_gpu")),
+        (_bandwidth_against_size, ("bytes", "busbw_gbs")),
+        (_time_against_traffic, ("exposed_us", "total_us")),
+    ):
+        points = _Points(table, *names)
+        # A size of 0 has no place on a log axis.
+        if cases := [i for i in table.having(*names) if points.x[i] or names[0] != "bytes"]:
+            caption, figure = plot(points, cases)
+            remark = f"Of cases that overlap, one is drawn: {points.left_out:,} are left out."
+            yield CasePlot(caption, figure, remark * bool(points.left_out))
+
+
+class _Points:
+    def __init__(self, table: CaseTable, x: str, y: str) -> None:
+        self.table, self._names = table, (y, x)
+        self.x, self.y = table.cells.get(x, []), table.cells.get(y, [])
+        self.left_out = 0
+
+    def trace(
+        self, name: str, cases: Sequence[int], colour: str, mode: str = "markers", unit: float = 1
+    ) -> Json:
+        shown = self._thinned(cases)
+        self.left_out += len(cases) - len(shown)
+        return {
+            "type": "scatter",
+            "mode": mode,
+            "name": literal(name),
+            "x": [plotted(self.x[i] / unit) for i in shown],
+            "y": [plotted(self.y[i] / unit) for i in shown],
+            "hovertext": [self._hover(i) for i in shown],
+            "marker": {"color": colour, "size": 7 if len(shown) < 500 else 4, "opacity": 0.75},
+            "line": {"color": colour, "width": 1.5},
+        }
+
+    def _thinned(self, cases: Sequence[int]) -> Sequence[int]:
+        """The highest in each cell of a grid that is coarse enough."""
+        if len(cases) <= MOST_POINTS:
+            return cases
+        by_height = sorted(cases, key=lambda i: -self.y[i])
+        places = np.array([(self.x[i], self.y[i]) for i in by_height], np.float64)
+        if self._names[1] == "bytes":
+            places[:, 0] = np.log2(places[:, 0])
+        places = (places - places.min(axis=0)) / np.maximum(np.ptp(places, axis=0), 1e-300)
+        for cells in (400, 200, 140, 100, 70, 50):
+            first = np.unique((places * cells).round() @ [cells + 1, 1], return_index=True)[1]
+            if len(first) <= MOST_POINTS:
+                break
+        return [by_height[index] for index in first]
+
+    def _hover(self, index: int) -> str:
+        cells = self.table.cells
+        lines = [f"<b>case {cells['case'][index]}</b>"]
+        lines += [f"{name}: {cells[name][index]:,.6g}" for name in self._names]
+        inputs = [name for name in self.table.varied if cells[name][index] is not None]
+        for name in inputs[:_MOST_HOVER_INPUTS]:
+            lines.append(literal(f"{name}: {cells[name][index]}"[:_MOST_HOVER_CHARACTERS]))
+        return "<br>".join(lines)
+
+
+def _speed_against_memory(points: _Points, cases: list[int]) -> tuple[str, Json]:
+    status = points.table.cells["status"]
+    fitting, too_large = ([i for i in cases if status[i] == each] for each in ("ok", "oom"))
+    front, fastest = [], -inf
+    for index in sorted(fitting, key=lambda i: (points.x[i], -points.y[i])):
+        if points.y[index] > fastest:
+            front.append(index)
+            fastest = points.y[index]
+    traces = [
+        points.trace("out of memory", too_large, VERMILION),
+        points.trace("fits", fitting, BLUE),
+        points.trace("fastest for its memory", front, PALETTE[-1], "lines"),
+    ]
+    traces[0]["marker"]["symbol"] = "x-open"
+    traces[2]["line"]["shape"] = "hv"
+    memory, memories_gb = _axis("peak memory of a GPU (GiB)"), [points.x[i] for i in cases]
+    if max(memories_gb) > 20 * min(memories_gb):
+        memory |= {"type": "log", "dtick": "D2"}
+    return "Speed against memory", _figure(traces, memory, _axis("model TFLOP/s per GPU"))
+
+
+def _bandwidth_against_size(points: _Points, cases: list[int]) -> tuple[str, Json]:
+    """A line for each set of the other inputs, or if those are many, a colour a collective."""
+    cells, cases = points.table.cells, sorted(cases, key=points.x.__getitem__)
+    names = [
+        n for n in points.table.varied if n != "size" and len({cells[n][i] for i in cases}) > 1
+    ]
+    mode = "lines+markers"
+    if len({tuple(cells[name][i] for name in names) for i in cases}) > len(PALETTE):
+        names, mode = ["collective"], "markers"
+    series: dict[str, list[int]] = {}
+    for i in cases:
+        words = (f"{name} {cells[name][i]}" for name in names if cells[name][i] is not None)
+        series.setdefault(", ".join(words) or "busbw", []).append(i)
+    traces = [
+        points.trace(name[:_MOST_HOVER_CHARACTERS], own, PALETTE[index % len(PALETTE)], mode)
+        for index, (name, own) in enumerate(series.items())
+    ]
+    sizes = SizeAxis(sorted({points.x[i] for i in cases})).layout()
+    return "Bus bandwidth against size", _figure(traces, sizes, _axis("busbw (GB/s)"))
+
+
+def _time_against_traffic(points: _Points, cases: list[int]) -> tuple[str, Json]:
+    unit, unit_us = time_unit(max(points.y[i] for i in cases))
+    traces = [points.trace("workloads", cases, BLUE, unit=unit_us)]
+    axes = _axis(f"exposed communication ({unit})"), _axis(f"total time ({unit})")
+    return "A workload's time against its exposed communication", _figure(traces, *axes)
+
+
+def _axis(title: str) -> Json:
+    return {"title": {"text": title, "standoff": 8}, "rangemode": "tozero"}
+
+
+def _figure(traces: list[Json], x: Json, y: Json) -> Json:
+    axes = {"xaxis": x | {"fixedrange": False}, "yaxis": y | {"fixedrange": False}}
+    layout = axes | {"dragmode": "zoom", "height": 440}
+    return {"data": [each for each in traces if each["x"]], "layout": layout}

@@ -1,0 +1,80 @@
+"""Makes the jobs of a plan's layouts, and checks them for memory."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+
+from simflow.engine.cluster import Cluster
+from simflow.engine.training_step import chunks_on
+from simflow.errors import InputError
+from simflow.study.layouts import OF_MEMBERS, Space, Values
+from simflow.training.chunks import Chunks
+from simflow.training.constants import Constants
+from simflow.training.job import Job, job_of
+from simflow.training.memory import GIB, held_bytes
+from simflow.training.names import Schedule
+from simflow.training.schedules import Order, fixed_order
+
+_PEAK_WITHIN_ROUNDS = 4  # Of a micro-batch for each stage.
+
+
+class Candidates:
+    def __init__(self, cluster: Cluster, space: Space, constants: Constants) -> None:
+        self._cluster, self._space, self._constants = cluster, space, constants
+        self._with_layers: dict[Hashable, Chunks] = {}
+        self.first_refusal: InputError | None = None
+
+    def chunks_of(self, member: Values) -> Chunks | None:
+        """None if `train` would refuse it."""
+        job = self._job({**self._space.fixed, **member})
+        return self._chunks(job) if job else None
+
+    def unpipelined(self, family: Values) -> list[Chunks]:
+        """One micro-batch of the family on one stage, for each way in which it may split experts.
+
+        No member's layers are faster: eager kernels add up gradients only below ZeRO-2.
+        """
+        fixed = self._space.fixed
+        plain = {name: fixed[name] for name in fixed if name not in OF_MEMBERS} | family
+        plain |= {"micro_batches": 1, "zero": 2}
+        is_open = family["ep"] > 1 and "expert_tp" not in fixed
+        splits = [{"expert_tp": each} for each in sorted({1, family["tp"]})] if is_open else [{}]
+        return [self._chunks(job) for each in splits if (job := self._job(plain | each))]
+
+    def may_fit(self, chunks: Chunks) -> bool:
+        """Exact but for zero-bubble schedules, which store at least what 1F1B does."""
+        job = chunks.job
+        batches = job.batch.micro_batches
+        if job.pipeline.schedule is not Schedule.GPIPE and not job.pipeline.nanopipe:
+            batches = min(batches, _PEAK_WITHIN_ROUNDS * job.parallel.pp)
+        return self.fits(chunks, fixed_order(job.pipeline, job.parallel.pp, batches))
+
+    def surely_fits(self, chunks: Chunks) -> bool:
+        """A zero-bubble schedule is taken to store all that it may, on every stage."""
+        job = chunks.job
+        if not job.pipeline.schedule.is_zero_bubble:
+            return self.may_fit(chunks)
+        most = job.parallel.pp * (2 if job.pipeline.schedule is Schedule.ZB_2P else 1)
+        at_once = replace(job.pipeline, schedule=Schedule.GPIPE)
+        order = fixed_order(at_once, job.parallel.pp, min(most, job.batch.micro_batches))
+        return self.fits(chunks, order)
+
+    def fits(self, chunks: Chunks, order: Order) -> bool:
+        needed_gib = held_bytes(chunks, order).needed(self._constants.memory).max() / GIB
+        return bool(needed_gib <= (self._cluster.fabric.gpu_type.memory_gib or 0))
+
+    def _job(self, options: Values) -> Job | None:
+        try:
+            return job_of(options, self._space.gpus)[0]
+        except InputError as error:
+            self.first_refusal = self.first_refusal or error
+            return None
+
+    def _chunks(self, job: Job) -> Chunks:
+        """Layers are slow to make, and depend only on these."""
+        parallel = job.parallel
+        ranks = parallel.tp, parallel.cp, parallel.ep, parallel.expert_tp, parallel.pp > 1
+        sizes = job.batch.micro_batch, job.pipeline.sp_splits
+        key = ranks, sizes, job.kernels.recompute, job.data.zero > 1
+        chunks = chunks_on(self._cluster, job, self._constants, self._with_layers.get(key))
+        self._with_layers.setdefault(key, chunks)
+        return chunks
