@@ -19,6 +19,7 @@ from simflow.cli import (
     flows,
     plan,
     run,
+    share,
     sweep,
     topo,
     train,
@@ -45,6 +46,7 @@ _COMMANDS = (
     train,
     sweep,
     plan,
+    share,
 )
 
 
@@ -122,6 +124,14 @@ def _with_workload_train_joined(arguments: list[str]) -> list[str]:
     return arguments
 
 
+def _with_bare_html_filled(arguments: list[str]) -> list[str]:
+    """A sweep's `--html` needs no file, which typer cannot express."""
+    if arguments[:1] != ["sweep"]:
+        return arguments
+    pairs = pairwise([*arguments, "--"])
+    return ["--html=" if word == "--html" and after[:1] == "-" else word for word, after in pairs]
+
+
 def main() -> None:
     # Importing numba makes many objects and no garbage; collecting often only slows the start.
     gc.set_threshold(200_000, 20, 20)
@@ -130,6 +140,7 @@ def main() -> None:
     # Ending by an exception removes the outputs that are only partly written.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     arguments = _with_workload_train_joined(_with_each_size_flagged(sys.argv[1:]))
+    arguments = _with_bare_html_filled(arguments)
     try:
         _app("".join(arguments[:1]))(arguments, prog_name="simflow")
     except InputError as error:

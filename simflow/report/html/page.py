@@ -9,41 +9,61 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from simflow.report import training_summary
+from simflow.report.html import fabric_picture
+from simflow.report.html.case_plots import case_plots
+from simflow.report.html.case_table import CaseTable
 from simflow.report.html.plotting import time_text
 from simflow.report.html.size_plots import size_plots
 from simflow.report.html.sweep import Sweep, sweeps_of_ops
 from simflow.report.html.timeline import pipeline_timeline, timeline
 from simflow.report.html.training_plots import breakdown_plot, memory_plot
+from simflow.report.network_text import seeds_heading
 from simflow.report.table import printable
+from simflow.report.text import fabric_rows, total_speed
+from simflow.results.base import Result
 from simflow.results.collectives import BenchResult, RunResult
 from simflow.results.comparison import Comparison
+from simflow.results.sharing import ShareResult
+from simflow.results.study import SweepResult
 from simflow.results.training import TrainResult
+from simflow.topology.summary import COPPER_REACH_GPUS, FabricSummary
 from simflow.units import counted, format_seconds, format_size
 
-_TEMPLATES = {
+_TEMPLATES: dict[type[Result | FabricSummary], str] = {
     BenchResult: "bench.html",
     RunResult: "run.html",
     Comparison: "compare.html",
     TrainResult: "train.html",
+    SweepResult: "sweep.html",
+    ShareResult: "share.html",
+    FabricSummary: "fabric.html",
 }
 
 
-def write_html(result: BenchResult | RunResult | Comparison | TrainResult, file: TextIO) -> None:
-    """Write the page to a file that is open as UTF-8."""
-    scripts = [
-        _asset("plotly", "package_data/plotly.min.js"),
-        _asset(__package__, "static/plots.js"),
-        _asset(__package__, "static/links.js"),
-    ]
+def write_html(
+    result: Result | FabricSummary, file: TextIO, cases: CaseTable | None = None
+) -> None:
+    """Write the page to a file that is open as UTF-8. `cases` are a sweep's."""
+    scripts = [] if isinstance(result, FabricSummary | ShareResult) else _plotting_scripts()
+    scripts += [_asset(__package__, "static/cases.js")] if cases else []
     template = _environment().get_template(_TEMPLATES[type(result)])
     file.write(
         template.render(
             result=result,
+            cases=cases,
             style=_asset(__package__, "static/page.css"),
             scripts=scripts,
             script_hashes=[b64encode(sha256(code.encode()).digest()).decode() for code in scripts],
         )
     )
+
+
+def _plotting_scripts() -> list[Markup]:
+    return [
+        _asset("plotly", "package_data/plotly.min.js"),
+        _asset(__package__, "static/plots.js"),
+        _asset(__package__, "static/links.js"),
+    ]
 
 
 def _asset(package: str, path: str) -> Markup:
@@ -70,6 +90,8 @@ def _environment() -> Environment:
     )
     environment.globals.update(
         enumerate=enumerate,
+        case_plots=case_plots,
+        seeds_heading=seeds_heading,
         size_plots=size_plots,
         sweep_of=Sweep.of,
         sweeps_of_ops=sweeps_of_ops,
@@ -78,6 +100,10 @@ def _environment() -> Environment:
         training=training_summary,
         breakdown_plot=breakdown_plot,
         memory_plot=memory_plot,
+        picture=fabric_picture,
+        fabric_rows=fabric_rows,
+        total_speed=total_speed,
+        copper_reach_gpus=COPPER_REACH_GPUS,
     )
     return environment
 
