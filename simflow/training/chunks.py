@@ -46,18 +46,13 @@ class Chunks:
             Counter(slot.kind for chunk in self.on_stage(stage) for slot in self.contents[chunk])
             for stage in range(job.parallel.pp)
         ]
-        kinds = dict.fromkeys(slot.kind for content in self.contents for slot in content)
-        self._layers: list[dict[LayerKind, Layer]] = (
-            like._layers
-            if like
-            else [
-                {kind: layer_of(kind, make, gpus_per_domain) for kind in kinds}
-                for make in self.makers
-            ]
-        )
+        self._gpus_per_domain = gpus_per_domain
+        self._layers: dict[tuple[LayerKind, int], Layer] = like._layers if like else {}
 
     def layer(self, kind: LayerKind, piece: int = 0) -> Layer:
-        return self._layers[piece][kind]
+        if (kind, piece) not in self._layers:
+            self._layers[kind, piece] = layer_of(kind, self.makers[piece], self._gpus_per_domain)
+        return self._layers[kind, piece]
 
     def layers(self, chunk: int) -> list[Layer]:
         return [self.layer(slot.kind) for slot in self.contents[chunk]]

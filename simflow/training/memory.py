@@ -8,6 +8,7 @@ from simflow.training.chunks import Chunks, Content, Redo
 from simflow.training.constants import Memory
 from simflow.training.data_parallel import COPY_GROUPS
 from simflow.training.names import Sharding
+from simflow.training.options import DataParallel
 from simflow.training.schedules import Order, PassKind
 from simflow.training.steps import ELEMENT_BYTES
 from simflow_native.jit import Floats
@@ -84,10 +85,13 @@ def _activation_bytes(chunks: Chunks, order: Order) -> Floats:
 
 
 def _state_bytes(chunks: Chunks, stage: int) -> tuple[float, float, float]:
-    job, data = chunks.job, chunks.job.data
-    counts = [chunks.weights(stage, group) for group in COPY_GROUPS]
-    whole = sum(counts)
+    job, counts = chunks.job, [chunks.weights(stage, group) for group in COPY_GROUPS]
     own = sum(count / job.layout.size(g) for g, count in zip(COPY_GROUPS, counts, strict=True))
+    return state_bytes(job.data, sum(counts), own)
+
+
+def state_bytes(data: DataParallel, whole: float, own: float) -> tuple[float, float, float]:
+    """Weights, gradients and optimizer, for `whole` weights on a rank, of which it owns a shard."""
     updated = own if data.zero else whole
     if data.sharding is Sharding.FSDP and data.zero > 1:  # Its shards of both are in fp32.
         gathered = whole * ELEMENT_BYTES * (data.zero == 2)
