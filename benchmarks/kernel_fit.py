@@ -92,7 +92,7 @@ def improved(values: Values, runs: Sequence[Run], slopes: Sequence[Slope]) -> Va
 
 
 def kernels_text(values: Values, heading: str) -> str:
-    lines, table = [f"# {line}" for line in textwrap.wrap(heading, 98)], ""
+    lines, table = [f"# {line}" for line in textwrap.wrap(heading, 98, break_on_hyphens=False)], ""
     for key, value in values.items():
         own, _, name = key.rpartition(".")
         lines += ["", f"[{own}]"] * (own != table) + [f"{name} = {float(f'{value:.3g}'):g}"]
