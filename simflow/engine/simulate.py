@@ -7,6 +7,7 @@ import numpy as np
 
 from simflow.collectives.layout import Pairs, Schedule
 from simflow.collectives.library import Library
+from simflow.collectives.tuning import MAX_CHANNELS
 from simflow.engine.cluster import Cluster
 from simflow.engine.confidence import beyond_measured
 from simflow.engine.explain import Explainer, Occasion
@@ -161,6 +162,12 @@ def _library_warnings(library: Library) -> Iterator[str]:
         yield (
             f"There is no NVLink from {name_gpus(cut_off)} to most of the server, so that traffic "
             "crosses the network. A group has only as many rings as its smallest part has NICs."
+        )
+    nics = communicator.nics if communicator.spans_domains else None
+    if nics and ((nics.count > 2 * nics.owners) & (nics.count > MAX_CHANNELS)).any():
+        yield (
+            f"An NVLink domain has {nics.count.max()} ports on its planes, and rings and trees use "
+            f"at most {MAX_CHANNELS}. Real NICs stripe over their planes, so they would be faster."
         )
     if communicator.ranks > 1 and relaying.any():
         yield (

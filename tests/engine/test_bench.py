@@ -136,3 +136,9 @@ def test_a_gpu_without_nvlink_is_named():
 def test_an_all_to_all_past_the_limit_is_refused_at_once():
     with pytest.raises(simflow.InputError, match="pairs, over the limit"):
         simflow.bench("alltoall", simflow.build_fabric(65544), ["16G"])
+
+
+@pytest.mark.parametrize(("gpu_type", "is_noted"), [("GB200", True), ("H100", False)])
+def test_ports_that_no_ring_can_use_are_noted(gpu_type, is_noted):
+    result = simflow.bench("allreduce", simflow.build_fabric(144, gpu_type=gpu_type, planes=4), [8])
+    assert any("288 ports on its planes" in note for note in result.warnings) == is_noted
