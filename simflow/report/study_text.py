@@ -1,9 +1,26 @@
 """Sweeps and plans as text for people."""
 
+import csv
+from pathlib import Path
+
 from simflow.report.table import printable, table
 from simflow.results.study import Plan, PlanResult, SweepResult
 from simflow.units import counted, format_seconds
 
+HEADLINE_COLUMNS = {
+    "step_time_s": ".3f",
+    "tflops_per_gpu": ".1f",
+    "mfu": ".1%",
+    "peak_memory_gb": ".1f",
+    "time_us": ",.1f",
+    "busbw_gbs": ".1f",
+    "total_us": ",.1f",
+    "exposed_us": ",.1f",
+}
+"""A sweep's main results, and how each is printed."""
+
+_MOST_CASES_PRINTED = 32
+_MOST_INPUT_CHARACTERS = 40
 _PLAN_HEADER = (
     *("", ">tp", ">pp", ">vpp", ">cp", ">ep", ">dp", ">micro", "recompute", ">zero", "schedule"),
     *(">step", ">MFU", ">GiB", "limited by"),
@@ -15,7 +32,29 @@ def sweep_text(result: SweepResult) -> list[str]:
     listed = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
     resumed = f" {result.resumed:,} came from an earlier run." if result.resumed else ""
     paths = [printable(path) for path in (result.path, result.html) if path]
-    return [*paths, f"  {counted(result.cases, 'case')}: {listed}.{resumed}"]
+    cases = [*_case_table(Path(result.path)), ""] if result.cases <= _MOST_CASES_PRINTED else []
+    return [*cases, *paths, f"  {counted(result.cases, 'case')}: {listed}.{resumed}"]
+
+
+def _case_table(results_csv: Path) -> list[str]:
+    """The inputs that tell cases apart, and the main results."""
+    with results_csv.open(newline="", encoding="utf-8") as file:
+        by_column = {name: cells for name, *cells in zip(*csv.reader(file), strict=True)}
+    names = [*by_column]
+    shown = {">case": by_column["case"]}
+    for name in names[1 : names.index("status")]:
+        if len(set(by_column[name]) - {""}) > 1:
+            shown[name] = [_shortened(cell) for cell in by_column[name]]
+    shown["status"] = by_column["status"]
+    for name, spec in HEADLINE_COLUMNS.items():
+        if name in by_column:
+            shown[f">{name}"] = [cell and format(float(cell), spec) for cell in by_column[name]]
+    return table([*shown], zip(*shown.values(), strict=True))
+
+
+def _shortened(text: str) -> str:
+    is_long = len(text) > _MOST_INPUT_CHARACTERS
+    return f"{text[: _MOST_INPUT_CHARACTERS - 3]}..." if is_long else text
 
 
 def plan_text(result: PlanResult) -> list[str]:

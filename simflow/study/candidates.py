@@ -1,7 +1,8 @@
 """Makes the jobs of a plan's layouts, and checks them for memory."""
 
 from collections.abc import Hashable
-from dataclasses import replace
+
+import numpy as np
 
 from simflow.engine.cluster import Cluster
 from simflow.engine.training_step import chunks_on
@@ -11,15 +12,18 @@ from simflow.training.chunks import Chunks
 from simflow.training.constants import Constants
 from simflow.training.job import Job, job_of
 from simflow.training.memory import GIB, held_bytes
-from simflow.training.names import Schedule
-from simflow.training.schedules import Order, fixed_order
+from simflow.training.names import Recompute, Schedule
+from simflow.training.schedules import Order, PassKind, fixed_order
 
 _PEAK_WITHIN_ROUNDS = 4  # Of a micro-batch for each stage.
+_SPLIT_KINDS = np.array([PassKind.FORWARD, PassKind.INPUT_GRADIENT, PassKind.WEIGHT_GRADIENT])
 
 
 class Candidates:
     def __init__(self, cluster: Cluster, space: Space, constants: Constants) -> None:
         self._cluster, self._space, self._constants = cluster, space, constants
+        self._memory_gib = cluster.fabric.gpu_type.memory_gib or 0
+        self.room_bytes = (self._memory_gib - constants.memory.context_gib) * GIB
         self._with_layers: dict[Hashable, Chunks] = {}
         self.first_refusal: InputError | None = None
 
@@ -36,9 +40,12 @@ class Candidates:
         fixed = self._space.fixed
         plain = {name: fixed[name] for name in fixed if name not in OF_MEMBERS} | family
         plain |= {"micro_batches": 1, "zero": 2}
-        is_open = family["ep"] > 1 and "expert_tp" not in fixed
-        splits = [{"expert_tp": each} for each in sorted({1, family["tp"]})] if is_open else [{}]
-        return [self._chunks(job) for each in splits if (job := self._job(plain | each))]
+        if (job := self._job(plain)) is None:
+            return []
+        # A stage with too few GPUs to split its experts leaves them whole.
+        is_open = "expert_tp" not in fixed and min(job.parallel.ep, job.parallel.expert_tp) > 1
+        whole = self._job(plain | {"expert_tp": 1}) if is_open else None
+        return [self._chunks(each) for each in (job, whole) if each]
 
     def may_fit(self, chunks: Chunks) -> bool:
         """Exact but for zero-bubble schedules, which store at least what 1F1B does."""
@@ -54,13 +61,13 @@ class Candidates:
         if not job.pipeline.schedule.is_zero_bubble:
             return self.may_fit(chunks)
         most = job.parallel.pp * (2 if job.pipeline.schedule is Schedule.ZB_2P else 1)
-        at_once = replace(job.pipeline, schedule=Schedule.GPIPE)
-        order = fixed_order(at_once, job.parallel.pp, min(most, job.batch.micro_batches))
-        return self.fits(chunks, order)
+        shape = job.parallel.pp, len(_SPLIT_KINDS), min(most, job.batch.micro_batches)
+        stage, kind, micro_batch = np.indices(shape).reshape(3, -1)
+        return self.fits(chunks, Order(stage, _SPLIT_KINDS[kind], stage, micro_batch, 0 * stage))
 
     def fits(self, chunks: Chunks, order: Order) -> bool:
         needed_gib = held_bytes(chunks, order).needed(self._constants.memory).max() / GIB
-        return bool(needed_gib <= (self._cluster.fabric.gpu_type.memory_gib or 0))
+        return bool(needed_gib <= self._memory_gib)
 
     def _job(self, options: Values) -> Job | None:
         try:
@@ -74,7 +81,7 @@ class Candidates:
         parallel = job.parallel
         ranks = parallel.tp, parallel.cp, parallel.ep, parallel.expert_tp, parallel.pp > 1
         sizes = job.batch.micro_batch, job.pipeline.sp_splits
-        key = ranks, sizes, job.kernels.recompute, job.data.zero > 1
+        key = ranks, sizes, job.kernels.recompute is Recompute.SELECTIVE, job.data.zero > 1
         chunks = chunks_on(self._cluster, job, self._constants, self._with_layers.get(key))
         self._with_layers.setdefault(key, chunks)
         return chunks

@@ -15,6 +15,7 @@ _log = logging.getLogger(__name__)
 
 _LOOPBACK = "127.0.0.1"
 _CONNECT_S = 10.0
+_DASK_LOGGERS = ("distributed", "distributed.client")
 # With no dashboard, nothing reads what Dask measures and records, at a cost for each task.
 _UNWATCHED = {
     "distributed.scheduler.http.routes": [],
@@ -71,10 +72,11 @@ def _client_of(address: str) -> Client:
 @contextmanager
 def _quiet() -> Iterator[None]:
     """Dask logs tracebacks for a lost worker or scheduler, which the sweep reports itself."""
-    logger = logging.getLogger("distributed")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL + 1)
+    levels = {logger: logger.level for logger in map(logging.getLogger, _DASK_LOGGERS)}
+    for logger in levels:
+        logger.setLevel(logging.CRITICAL + 1)
     try:
         yield
     finally:
-        logger.setLevel(level)
+        for logger, level in levels.items():
+            logger.setLevel(level)

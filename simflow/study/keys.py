@@ -48,7 +48,6 @@ FILE_KEYS = (
     "placement",
     "model",
     "gpu_type",
-    "placement",
 )
 
 _KEYS = (

@@ -6,6 +6,7 @@ from itertools import product
 from math import gcd
 from typing import Any
 
+from simflow.topology.fabric import Fabric
 from simflow.training.job import job_of
 from simflow.training.names import Recompute, Schedule
 from simflow.workload.groups import divisors
@@ -18,6 +19,8 @@ OF_MEMBERS = (
     *("global_batch", "micro_batches"),
 )
 _MOST_MICRO_BATCH = 64
+_MOST_TP = 16
+"""Or a whole NVLink domain."""
 _MOST_CP = 64
 _MOST_VPP = 16
 _SLICES = 4
@@ -30,10 +33,12 @@ _SPARE_PLACES = 2
 class Space:
     """The layouts of a *family* have the same layers. Whatever `fixed` has is the only choice."""
 
-    def __init__(self, fixed: Mapping[str, Any], gpus: int) -> None:
+    def __init__(self, fixed: Mapping[str, Any], gpus: int, fabric: Fabric) -> None:
         self.fixed, self.gpus, self.global_batch = fixed, gpus, fixed["global_batch"]
         of_layout = (*_OF_FAMILIES, *OF_MEMBERS, "expert_tp")
-        serial, _ = job_of({key: fixed[key] for key in fixed if key not in of_layout}, 1)
+        plain = {key: fixed[key] for key in fixed if key not in of_layout}
+        serial, self._most_tp = job_of(plain, 1)[0], max(fabric.nvlink_domain or 0, _MOST_TP)
+        self.data_parallel = cache(lambda zero: job_of(plain | {"zero": zero}, 1)[0].data)
         self.model, self._seq = serial.model, serial.batch.seq
         self._pipelines = cache(self._pipelines_of)
 
@@ -41,7 +46,7 @@ class Space:
         model, gpus, most_cp = self.model, self.gpus, min(_MOST_CP, self._seq // _LEAST_TOKENS)
         sizes = (1 << power for power in range(_MOST_MICRO_BATCH.bit_length()))
         choices: dict[str, Sequence[Any]] = {
-            "tp": divisors(gcd(gpus, model.kv_heads)),
+            "tp": [each for each in divisors(gcd(gpus, model.kv_heads)) if each <= self._most_tp],
             "cp": [each for each in divisors(gpus) if each <= max(most_cp, 1)],
             "ep": divisors(gcd(gpus, model.experts)) if model.experts else [1],
             "micro_batch": [each for each in sizes if self.global_batch % each == 0],
@@ -56,9 +61,8 @@ class Space:
     def members(self, family: Values) -> Iterator[Values]:
         """The choices of where layers go and when they run."""
         ranks = self.gpus // (family["tp"] * family["cp"])
-        for pp in self._either(
-            "pp", [each for each in divisors(ranks) if each <= self.model.layers]
-        ):
+        depths = divisors(gcd(ranks, self.gpus // family["ep"]))
+        for pp in self._either("pp", [each for each in depths if each <= self.model.layers]):
             if ranks % pp or self.global_batch % (ranks // pp * family["micro_batch"]):
                 continue
             dp = ranks // pp

@@ -1,10 +1,12 @@
 """Times that a layout's collectives cannot beat on any of its stages."""
 
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
 import numpy as np
 
 from simflow.engine.bounds import bound_us_per_byte
 from simflow.engine.cluster import Cluster
-from simflow.names import Collective, Group
 from simflow.topology.links import Tier
 from simflow.workload.graph import parts_of
 from simflow.workload.groups import ParallelLayout
@@ -13,49 +15,63 @@ from simflow.workload.trace import Communication
 _MOST_EFFICIENCY = 1.25  # A profile may take NVLink up to its line rate.
 
 
+class MessageTime(NamedTuple):
+    least_us: float
+    """On any stage."""
+    slowest_us: float
+    """As on the slowest stage, by which a step judges what the host's launches cost."""
+
+
+TimeOf = Callable[[ParallelLayout, Communication], MessageTime]
+
+
+class _Groups(NamedTuple):
+    are_alike: bool
+    network_us_per_byte: float | None
+    """None inside NVLink domains."""
+
+
 class MessageTimes:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._known: dict[object, float] = {}
-        self._per_byte: dict[object, float | None] = {}
+        self._alone: dict[Hashable, MessageTime] = {}
+        self._groups: dict[Hashable, _Groups] = {}
         self._has_even_nvlink = _is_even(cluster, Tier.INTRA) and not cluster.settings.slow_gpu
         self._has_even_nics = _is_even(cluster, Tier.NIC)
 
-    def rough_us(self, layout: ParallelLayout, sent: Communication) -> float:
+    def rough(self, layout: ParallelLayout, sent: Communication) -> MessageTime:
         """For any number of stages. It is exact inside an NVLink domain, where groups do not meet,
         and on the network it is what the hardware allows."""
-        key = layout.identity(sent.group), sent.collective
-        if key not in self._per_byte:
-            self._per_byte[key] = self._us_per_byte(layout, sent.group, sent.collective)
-        per_byte = self._per_byte[key]
-        return self._alone_us(layout, sent, 1) if per_byte is None else per_byte * sent.size_bytes
+        if (key := (layout.identity(sent.group), sent.collective)) not in self._groups:
+            self._groups[key] = self._groups_of(layout, sent)
+        are_alike, us_per_byte = self._groups[key]
+        if not are_alike:  # The slowest group then says nothing of another stage.
+            return self._alone_in(layout, sent, 1)._replace(least_us=0.0)
+        if us_per_byte is None:
+            return self._alone_in(layout, sent, 1)
+        return MessageTime(us_per_byte * sent.size_bytes, us_per_byte * sent.size_bytes)
 
-    def exact_us(self, layout: ParallelLayout, sent: Communication) -> float:
-        """On the fastest stage, with no other traffic. It costs as much as routing the groups."""
-        return self._alone_us(layout, sent, parts_of(sent.group, layout.pp))
+    def exact(self, layout: ParallelLayout, sent: Communication) -> MessageTime:
+        """With no other traffic. It costs as much as routing the groups."""
+        return self._alone_in(layout, sent, parts_of(sent.group, layout.pp))
 
-    def _us_per_byte(
-        self, layout: ParallelLayout, group: Group, collective: Collective
-    ) -> float | None:
-        """Both ways give the slowest group's time, which binds every stage only if all are alike.
-        None is for groups inside a domain."""
-        library = self._cluster.library_for(layout, group, 1)
-        if not self._has_even_nvlink or np.ptp(library.communicator.segment_size):
-            return 0.0
+    def _groups_of(self, layout: ParallelLayout, sent: Communication) -> _Groups:
+        library = self._cluster.library_for(layout, sent.group, 1)
+        are_alike = self._has_even_nvlink and not np.ptp(library.communicator.segment_size)
         if not library.communicator.spans_domains:
-            return None
-        if not self._has_even_nics:
-            return 0.0
-        return bound_us_per_byte(library, collective) / _MOST_EFFICIENCY
+            return _Groups(are_alike, None)
+        us_per_byte = bound_us_per_byte(library, sent.collective) / _MOST_EFFICIENCY
+        return _Groups(are_alike and self._has_even_nics, us_per_byte)
 
-    def _alone_us(self, layout: ParallelLayout, sent: Communication, parts: int) -> float:
+    def _alone_in(self, layout: ParallelLayout, sent: Communication, parts: int) -> MessageTime:
         key, cluster = (layout.identity(sent.group), sent, parts), self._cluster
-        if key not in self._known:
-            library, self._known[key] = cluster.library_for(layout, sent.group, parts), 0.0
+        if key not in self._alone:
+            library, by_part_us = cluster.library_for(layout, sent.group, parts), np.zeros(1)
             if schedule := library.schedule(sent.collective, sent.size_bytes, cluster.profile):
                 transfer = cluster.kept_transfer(library, schedule)
-                self._known[key] = float((transfer.lead_us + transfer.alone_us).min())
-        return self._known[key]
+                by_part_us = transfer.lead_us + transfer.alone_us
+            self._alone[key] = MessageTime(float(by_part_us.min()), float(by_part_us.max()))
+        return self._alone[key]
 
 
 def _is_even(cluster: Cluster, tier: Tier) -> bool:

@@ -22,7 +22,7 @@ def gpus_needed(
     counts = {start << power for start in starts for power in range(MOST_GPUS_TRIED.bit_length())}
     frugal = {} if "micro_batches" in fixed else _FRUGAL
     for count in sorted(each for each in counts if gpus < each <= MOST_GPUS_TRIED):
-        space = Space({**frugal, **fixed}, count)
+        space = Space({**frugal, **fixed}, count, cluster.fabric)
         candidates = Candidates(cluster, space, constants)
         for member in _frugal_members(space):
             if (chunks := candidates.chunks_of(member)) and candidates.surely_fits(chunks):

@@ -18,6 +18,7 @@ from simflow.topology.fabric import Fabric
 from simflow.training.constants import built_in_constants
 from simflow.training.job import checked_options, job_of
 from simflow.training.names import Recompute, Schedule
+from simflow.training.unused import unused_notes
 
 MAX_TOP = 1000
 _FORKS = {
@@ -48,11 +49,11 @@ def plan(
     if "expert_tp" in brief.request.assumed and "tp" not in fixed:
         del fixed["expert_tp"]  # Megatron's default follows TP, which is still open.
     hardware, notes = brief.hardware(gpus)
-    space, cluster = Space(fixed, gpus), cluster_of(hardware, brief.settings)
+    cluster = cluster_of(hardware, brief.settings)
     cluster.on_progress = ignore_progress  # One simulation is too small a part to report.
-    search = Search(cluster, space, constants)
+    search = Search(cluster, Space(fixed, gpus, cluster.fabric), constants)
     steps = search.best(top, on_progress)
-    if not steps and not search.too_large:
+    if not steps and not search.ran_out_of_memory:
         raise _no_layout(search, fixed, gpus)
     plans, notes = [], [*notes, *cluster.fabric.warnings]
     for step in steps:
@@ -60,6 +61,8 @@ def plan(
         arguments, lost = arguments_of(step.job, result.gpu_type, fixed)
         plans.append(_plan_of(result, arguments, fixed))
         notes += [*result.warnings, *_notes(result, lost, fixed)]
+    unused = [unused_notes(step.job, brief.request.given) for step in steps]
+    notes += [note for own in unused for note in own if all(note in each for each in unused)]
     return PlanResult(
         gpus=gpus,
         gpu_type=cluster.fabric.gpu_type.name,

@@ -6,10 +6,12 @@ plans in hand.
 """
 
 import heapq
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import partial
 from itertools import count
 from math import inf
+from operator import itemgetter
+from typing import Any
 
 from simflow.engine.cluster import Cluster
 from simflow.engine.settings import OnProgress, ignore_progress
@@ -17,15 +19,16 @@ from simflow.engine.training_step import TrainingStep
 from simflow.errors import InputError
 from simflow.study.bounds import LayerTimes, PipelineBound, Staging, step_bound_us
 from simflow.study.candidates import Candidates
+from simflow.study.families import Family
 from simflow.study.layouts import Space, Values
 from simflow.study.message_times import MessageTimes
-from simflow.training.chunks import Chunks, Slot
+from simflow.training.chunks import Chunks
 from simflow.training.constants import Constants
 
 _ROUNDING = 1 - 1e-9
 # Layouts that differ only in recompute and ZeRO stage are kin, and only the fastest is listed.
-_KIN = ("tp", "cp", "ep", "pp", "vpp", "schedule", "micro_batch")
-_STAGED_BY = ("pp", "vpp", "schedule", "sp_splits", "recompute")
+_kin_of = itemgetter("tp", "cp", "ep", "pp", "vpp", "schedule", "micro_batch")
+_staged_by = itemgetter("pp", "vpp", "schedule", "sp_splits", "recompute")
 
 
 class Search:
@@ -33,11 +36,13 @@ class Search:
         self._cluster, self._space, self._constants = cluster, space, constants
         self._candidates, self._times = Candidates(cluster, space, constants), MessageTimes(cluster)
         self._stagings: dict[Hashable, Staging] = {}
+        self._known: dict[Hashable, Any] = {}
         self._waiting: list[tuple[float, int, Callable[[], None]]] = []
         self._turn = count()
         self._found: dict[Hashable, TrainingStep] = {}
         self._refusal: InputError | None = None
-        self.considered = self.simulated = self.too_large = 0
+        self.considered = self.simulated = 0
+        self.ran_out_of_memory = False
 
     @property
     def refusal(self) -> InputError | None:
@@ -45,12 +50,13 @@ class Search:
         return self._refusal or self._candidates.first_refusal
 
     def best(self, top: int, on_progress: OnProgress = ignore_progress) -> list[TrainingStep]:
-        for family in self._space.families():
-            if members := sum(1 for _ in self._space.members(family)):
-                self.considered += members
-                if plain := self._candidates.unpipelined(family):
-                    bound_us, layers = self.family_bound(plain)
-                    self._wait(bound_us, self._open, family, layers)
+        for choices in self._space.families():
+            members = list(self._space.members(choices))
+            self.considered += len(members)
+            family = self.family_of(choices) if members else None
+            if family and any(self._having_room(family, members)):
+                self._wait(family.spread_evenly_us(), self._open, family, choices)
+            on_progress("Planning", 0.0)
         limit_us, least_us = inf, self._waiting[0][0] if self._waiting else 0.0
         while self._waiting and self._waiting[0][0] * _ROUNDING < limit_us:
             bound_us, _, next_step = heapq.heappop(self._waiting)
@@ -61,52 +67,55 @@ class Search:
                 self._found, limit_us = dict(ranked), ranked[-1][1].time_us
         return sorted(self._found.values(), key=lambda step: step.time_us)
 
-    def family_bound(self, plain: list[Chunks]) -> tuple[float, list[LayerTimes]]:
-        """If the work were spread evenly, with no bubble and no DP traffic."""
-        job, slots = plain[0].job, plain[0].contents[0]
-        if self._space.fixed.get("recompute_early"):  # A pipeline then keeps its last layer.
-            slots = tuple(Slot(slot.kind) for slot in slots)
-        layers = [LayerTimes(each, self._times.rough_us) for each in plain]
-        batches = self._space.global_batch / job.batch.micro_batch / job.parallel.dp
-        return batches * min(each.work_us(slots) for each in layers), layers
+    def family_of(self, choices: Values) -> Family | None:
+        """None if `train` would refuse its layers."""
+        plain = self._candidates.unpipelined(choices)
+        return Family(self._space, plain, self._times.rough, self._known) if plain else None
 
-    def pipeline_bound(self, member: Values, layers: list[LayerTimes]) -> PipelineBound | None:
-        """Most layouts get no further, so a job is made only for a staging that is new."""
-        key = tuple(member[name] for name in _STAGED_BY)
-        if key not in self._stagings:
-            if (chunks := self._candidates.chunks_of(member)) is None:
-                return None
+    def staging_of(self, member: Values) -> Staging | None:
+        """Most layouts get no further than this, so a job is made only if it is new."""
+        key = _staged_by(member)
+        if key not in self._stagings and (chunks := self._candidates.chunks_of(member)):
             self._stagings[key] = Staging.of(chunks)
-        bounds = [
-            each.pipeline_bound(self._stagings[key], member["micro_batches"]) for each in layers
-        ]
-        return PipelineBound(*map(min, zip(*bounds, strict=True)))
+        return self._stagings.get(key)
 
     def closer_bounds_us(self, chunks: Chunks, passes: PipelineBound) -> Iterator[float]:
         """Each costs more to find than the one before."""
         times, batches = self._times, chunks.job.batch.micro_batches
-        yield step_bound_us(chunks, passes, times.rough_us)
-        passes = LayerTimes(chunks, times.exact_us).pipeline_bound(Staging.of(chunks), batches)
-        yield step_bound_us(chunks, passes, times.rough_us)
-        yield step_bound_us(chunks, passes, times.exact_us)
+        yield step_bound_us(chunks, passes, times.rough)
+        passes = LayerTimes(chunks, times.exact).pipeline_bound(Staging.of(chunks), batches)
+        yield step_bound_us(chunks, passes, times.rough)
+        yield step_bound_us(chunks, passes, times.exact)
 
     def _wait(self, bound_us: float, step: Callable[..., None], *arguments: object) -> None:
         next_step: Callable[[], None] = partial(step, *arguments)
         heapq.heappush(self._waiting, (bound_us, next(self._turn), next_step))
 
-    def _open(self, family: Values, layers: list[LayerTimes]) -> None:
-        for member in self._space.members(family):
-            if passes := self.pipeline_bound(member, layers):
-                self._wait(max(passes), self._check, member, passes)
+    def _having_room(
+        self, family: Family, members: Iterable[Values]
+    ) -> Iterator[tuple[Values, Staging]]:
+        for member in members:
+            if staging := self.staging_of(member):
+                if family.least_bytes(staging, member) <= self._candidates.room_bytes:
+                    yield member, staging
+                else:
+                    self.ran_out_of_memory = True
+
+    def _open(self, family: Family, choices: Values) -> None:
+        bounds: dict[Hashable, PipelineBound] = {}  # The ZeRO stage makes no difference yet.
+        for member, staging in self._having_room(family, self._space.members(choices)):
+            if (key := _staged_by(member)) not in bounds:
+                bounds[key] = family.pipeline_bound(staging, member["micro_batches"])
+            self._wait(max(bounds[key]), self._check, member, bounds[key])
 
     def _check(self, member: Values, passes: PipelineBound) -> None:
         if (chunks := self._candidates.chunks_of(member)) is None:
             return
         if self._candidates.may_fit(chunks):
-            kin = tuple(member[name] for name in _KIN)
-            self._narrow(kin, chunks, max(passes), self.closer_bounds_us(chunks, passes))
+            closer_us = self.closer_bounds_us(chunks, passes)
+            self._narrow(_kin_of(member), chunks, max(passes), closer_us)
         else:
-            self.too_large += 1
+            self.ran_out_of_memory = True
 
     def _narrow(
         self, kin: Hashable, chunks: Chunks, bound_us: float, closer_us: Iterator[float]
@@ -125,6 +134,6 @@ class Search:
             return
         self.simulated += 1
         if not self._candidates.fits(step.chunks, step.order):
-            self.too_large += 1
+            self.ran_out_of_memory = True
         elif step.time_us < rival_us:
             self._found[kin] = step

@@ -6,14 +6,10 @@ from itertools import islice
 from typing import Any
 
 from simflow.report.html.plotting import Json, plotted
+from simflow.report.study_text import HEADLINE_COLUMNS
 from simflow.report.table import printable
 
 MAX_CASES_SHOWN = 100_000
-
-_HEADLINE = (
-    *("step_time_s", "tflops_per_gpu", "mfu", "peak_memory_gb"),
-    *("time_us", "busbw_gbs", "total_us", "exposed_us"),
-)
 
 
 class CaseTable:
@@ -41,7 +37,7 @@ class CaseTable:
 
     def columns(self) -> list[Json]:
         """The main results first, so that they show without scrolling."""
-        first = ["case", "status", *_HEADLINE, *self.varied, "reason"]
+        first = ["case", "status", *HEADLINE_COLUMNS, *self.varied, "reason"]
         names = [name for name in dict.fromkeys([*first, *self.cells]) if name in self.cells]
         return [
             _column(name, self.cells[name])
