@@ -26,6 +26,7 @@ from simflow.training.chunks import Chunks
 from simflow.training.constants import Constants
 
 _ROUNDING = 1 - 1e-9
+_USUAL_RISE = 0.2  # From the lowest bound to the plans. It only paces the progress bar.
 # Layouts that differ only in recompute and ZeRO stage are kin, and only the fastest is listed.
 _kin_of = itemgetter("tp", "cp", "ep", "pp", "vpp", "schedule", "micro_batch")
 _staged_by = itemgetter("pp", "vpp", "schedule", "sp_splits", "recompute")
@@ -58,9 +59,12 @@ class Search:
                 self._wait(family.spread_evenly_us(), self._open, family, choices)
             on_progress("Planning", 0.0)
         limit_us, least_us = inf, self._waiting[0][0] if self._waiting else 0.0
+        risen_us = 0.0
         while self._waiting and self._waiting[0][0] * _ROUNDING < limit_us:
             bound_us, _, next_step = heapq.heappop(self._waiting)
-            on_progress("Planning", max(bound_us - least_us, 0) / (limit_us - least_us + 1))
+            risen_us = max(risen_us, bound_us - least_us)
+            left_us = min(limit_us - least_us - risen_us, _USUAL_RISE * least_us)
+            on_progress("Planning", risen_us / (risen_us + max(left_us, 1)))
             next_step()
             if len(self._found) >= top:
                 ranked = sorted(self._found.items(), key=lambda pair: pair[1].time_us)[:top]

@@ -94,7 +94,9 @@ class _Rows:
     def of_chunk(self, chunk: int) -> Iterator[Layer]:
         forward = self._data.forward(chunk, is_first=False)
         backward = self._data.backward(chunk, False, gathers=True, reduces=True)[::-1]
+        host = [Compute(self._chunks.roofline.common.pass_us)] * (self._chunks.job.parallel.pp > 1)
         for piece in range(len(self._chunks.makers)):
+            yield from self._rows("host", host, host)
             for each in zip(self._chunks.contents[chunk], forward, backward, strict=True):
                 yield from self._of_layer(piece, *each)
 

@@ -28,7 +28,7 @@ def test_a_file_may_still_be_named_train(cli):
 def test_a_plain_job_runs_in_the_time_that_train_predicts(cli, flags):
     cli(f"workload train {JOB} {flags} -o w.txt")
     step_s = cli(f"train {JOB} {flags} --json").json["step_time_s"]
-    assert cli("run w.txt --json").json["total_us"] / 1e6 == pytest.approx(step_s, rel=0.05)
+    assert cli("run w.txt --json").json["total_us"] / 1e6 == pytest.approx(step_s, rel=0.03)
 
 
 @pytest.mark.parametrize(

@@ -160,3 +160,8 @@ def test_an_impossible_request_is_one_clear_error(cli, options, said):
     code, out, err = cli(f"plan {JOB} {options}")
     assert (code, out, err.count("\n")) == (2, "", 1)
     assert said in err
+
+
+def test_an_option_that_no_plan_uses_is_noted():
+    result = simflow.plan(**DENSE, pp=1, topk=3, top=2)
+    assert result.warnings.count("--topk has no effect without --experts.") == 1

@@ -233,3 +233,11 @@ def test_a_newer_or_damaged_store_is_refused(tmp_path, change, said):
 def test_two_sweeps_cannot_share_a_folder(tmp_path):
     with opened_store(tmp_path), pytest.raises(InputError, match="another sweep is using it"):
         _stored_rows(tmp_path)
+
+
+def test_a_small_sweep_prints_what_tells_its_cases_apart(cli):
+    Path("m.yaml").write_text(f"spec: {{{TINY}, gpus: 8, tp: [1, 3]}}")
+    header, first, second, *_ = map(str.split, cli("sweep m.yaml").out.splitlines())
+    assert header[:4] == ["case", "tp", "status", "step_time_s"]
+    assert first[3] == f"{float(rows_of('m-results/results.csv')[0]['step_time_s']):.3f}"
+    assert second == ["2", "3", "invalid"]
