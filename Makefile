@@ -25,7 +25,8 @@ lint: $(VENV)/installed-dev
 	"$(BIN)/lint-imports"
 
 benchmark: $(VENV)/installed
-	"$(BIN)/python" benchmarks/speed.py
+	missed=0; for name in speed scale against_simgrid sweeps; do \
+		"$(BIN)/python" benchmarks/$$name.py || missed=1; done; exit $$missed
 
 clean:
 	rm -rf $(VENV) out
