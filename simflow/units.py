@@ -71,6 +71,18 @@ def parse_speed_gbps(speed: str | float, bare_unit: str = "Gbps") -> float:
     return gbps
 
 
+def parse_ratio(ratio: str | float) -> float:
+    """The number in `0.5`, `3:2` or `2%`."""
+    text = str(ratio).strip()
+    above, colon, below = (f"{text[:-1]}:100" if text.endswith("%") else text).partition(":")
+    try:
+        return float(above) / float(below if colon else 1)
+    except (ValueError, ZeroDivisionError):
+        raise InputError(
+            f"{quoted(ratio)} is not a ratio", "Write it like 0.5, 4:1 or 2%"
+        ) from None
+
+
 def parse_time_us(time: str, bare_unit: str = "us") -> float:
     """Microseconds in `0.0005ms`, `500ns` or `2us`; a bare number is `bare_unit`."""
     parts = _split(time)

@@ -39,7 +39,7 @@ class FabricFlags:
     nvlink_domain: Annotated[int | None, option("N", "GPUs that share NVLink.")] = None
     switch_ports: Annotated[int | None, option("N", "Ports of a switch (128).")] = None
     oversubscription: Annotated[
-        float | None, option("R", "A leaf's bandwidth down over its bandwidth up (1).")
+        str | None, option("R", "A leaf's bandwidth down over its bandwidth up (1).")
     ] = None
     tiers: Annotated[
         int | None, option("N", "2 or 3 tiers of switches; by default, the fewest that fit.")
@@ -48,7 +48,7 @@ class FabricFlags:
         int | None, option("N", "GPUs under one set of spines. A third tier joins the pods.")
     ] = None
     spine_oversubscription: Annotated[
-        float | None, option("R", "A spine's bandwidth down over that up to the cores (1).")
+        str | None, option("R", "A spine's bandwidth down over that up to the cores (1).")
     ] = None
     family: Annotated[str | None, option("NAME", "rail (default), non-rail or rail-only.")] = None
     planes: Annotated[

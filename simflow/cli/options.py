@@ -72,7 +72,7 @@ class FaultFlags:
     fail_nic: Annotated[Texts, _fault("GPU", "The NIC that this GPU uses.")] = None
     fail_gpu: Annotated[Texts, _fault("ID", "No job is placed on this GPU's server.")] = None
     fail_fraction: Annotated[
-        float | None, _fault("F", "Of the links between switches, chosen by --seed.")
+        str | None, _fault("F", "Of the links between switches, chosen by --seed.")
     ] = None
     degrade_link: Annotated[
         Texts, _fault("A-B=FACTOR", "A factor is the speed left: 0.5 is half.")

@@ -1,7 +1,8 @@
 """`simflow topo`."""
 
+import hashlib
 import shlex
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -44,9 +45,11 @@ def main(
     from simflow.topology.options import design_of
     from simflow.topology.sidecar import sidecar_path
 
+    before = None
     if output is None and fabric_flags.topo is None and not fault_flags.faults:
         design = design_of(fabric_flags.required_gpus(), fabric_flags.options)
         output = Path(usual_file_name(design))
+        before = _checksum(output)
     check_outputs(
         [output, output and sidecar_path(output), graphml, html_file], fabric_flags.inputs
     )
@@ -65,6 +68,11 @@ def main(
             page.flush()  # A full disk must show before the topology takes its place.
         if output:
             simflow.write_topology(fabric, output)
+    if output and before and before != _checksum(output):
+        summary.warnings.append(
+            f"This replaced a different {output}. SimAI's names leave out some options; -o gives "
+            "each fabric its own."
+        )
     if output and (sidecar := Path(sidecar_path(output))).exists():
         summary.warnings.append(
             f"What SimAI's format cannot hold is in {sidecar}; keep the two files together."
@@ -73,6 +81,14 @@ def main(
     if path and (output or not fault_flags.faults):
         say(f"Next: simflow bench allreduce --topo {shlex.quote(path)}")
         say(f"  or: simflow workload --dp {fabric.gpus} allreduce")
+
+
+def _checksum(path: Path) -> bytes | None:
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return hashlib.file_digest(file, "sha256").digest()
+    return None
 
 
 def _damaged(fabric: "simflow.Fabric", settings: "simflow.Settings") -> "simflow.Fabric":

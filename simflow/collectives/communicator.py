@@ -4,9 +4,9 @@ from functools import cached_property
 
 import numpy as np
 
+from simflow.collectives.segment_nics import SegmentNics, nics_of_segments
 from simflow.names import Group
 from simflow.routing.router import Router
-from simflow.routing.routes import ranges
 from simflow_native.distances import offsets
 from simflow_native.jit import Flags, Ints, Longs
 
@@ -71,8 +71,16 @@ class Communicator:
         return bool(not direct and np.diff(graph.first_link)[self.members].all())
 
     @cached_property
-    def nics(self) -> "SegmentNics":
-        return SegmentNics(self)
+    def all_nics(self) -> SegmentNics:
+        return nics_of_segments(self.router, self.members, self.segment_of_member)
+
+    @cached_property
+    def nics(self) -> SegmentNics:
+        """Those that rings and trees use."""
+        nics = self.router.nics
+        if np.ptp(np.diff(nics.first_nic)[self.members]) or nics.borrows[self.members].any():
+            return self.all_nics.matched(self.router, self.group_of_segment)
+        return self.all_nics
 
     def sender_table(self, pxn: bool) -> Ints:
         """table[g, i]: the GPU whose NIC takes g's traffic to GPUs of index i in their server.
@@ -97,30 +105,3 @@ def _domain_order(domain: Ints, kind: Group | None) -> Ints:
     own = domain + np.arange(len(domain))[:, None] * (int(domain.max()) + 1)
     _, first, index = np.unique(own.ravel(), return_index=True, return_inverse=True)
     return first[index].reshape(domain.shape).astype(np.int32)
-
-
-class SegmentNics:
-    """The distinct NICs of each segment: every member's first, then every member's second."""
-
-    def __init__(self, communicator: Communicator) -> None:
-        nics, members = communicator.router.nics, communicator.members
-        counts = np.diff(nics.first_nic)[members]
-        member = np.repeat(np.arange(len(members)), counts)
-        lane = ranges(np.zeros_like(counts), counts)
-        nic = nics.nic[nics.first_nic[members[member]] + lane]
-        segment = communicator.segment_of_member[member]
-        # A NIC that several members use goes to the first that is attached to it.
-        order = np.lexsort((lane, nics.borrows[members[member]], segment))
-        first_uses = np.unique(
-            (segment * len(communicator.router.links.head) + nic)[order], return_index=True
-        )[1]
-        kept = order[np.sort(first_uses)]
-        segments = len(communicator.segment_size)
-        self.first = offsets(segment[kept], segments)
-        self.count: Longs = np.diff(self.first)
-        self.owners: Longs = np.bincount(segment[kept][lane[kept] == 0], minlength=segments)
-        """Per segment: how many members have a NIC to themselves or come first on a shared one."""
-        # One spare entry lets segments with no NIC be indexed like the others.
-        self.nic: Ints = np.append(nic[kept], -1).astype(np.int32)
-        self.position: Longs = np.append(member[kept] - communicator.first_member[segment[kept]], 0)
-        """Each NIC's member, counted within the segment."""

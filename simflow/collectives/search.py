@@ -48,6 +48,8 @@ class Paths:
     ring_gbs: float
     tree_inner_gbs: float
     channels: int
+    doubles_channels: bool
+    """From two a path to four, as NCCL does where paths are few and fast."""
     heads: int
     """GPUs that reduce through the NVSwitch; 0 where it cannot."""
     head_inner_gbs: float
@@ -109,10 +111,9 @@ def search_paths(communicator: Communicator, tuning: Tuning) -> Paths:
         tree_inner_gbs = max(ring_gbs, budget(min(2 * ring_gbs, room_gbs / count)))
         head_inner_gbs = budget(min(outer_gbs, inner_gbs / (heads + 1)))
         head_outer_gbs = outer_gbs
-    channels = 2 * count
-    if since_hopper and servers > 1 and ring_gbs > 45 and channels < 16:
-        channels *= 2
-    channels = math.ceil(channels / rings) * rings
+    doubles_channels = since_hopper and servers > 1 and ring_gbs > 45 and 2 * count < 16
+    # Every ring gets as many. A dead port leaves them just short, which must not add a round.
+    channels = max(math.ceil((4 if doubles_channels else 2) * count / rings - 0.25), 1) * rings
     multicasts = since_hopper and local > 1 and has_nvlink and communicator.all_on_nvswitch
     return Paths(
         architecture=architecture,
@@ -130,6 +131,7 @@ def search_paths(communicator: Communicator, tuning: Tuning) -> Paths:
         ring_gbs=ring_gbs,
         tree_inner_gbs=tree_inner_gbs,
         channels=min(max(channels, tuning.min_channels), tuning.max_channels),
+        doubles_channels=doubles_channels,
         heads=heads if multicasts else 0,
         head_inner_gbs=head_inner_gbs,
         head_outer_gbs=head_outer_gbs,

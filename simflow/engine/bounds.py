@@ -49,7 +49,7 @@ def bound_us_per_byte(library: Library, collective: Collective) -> float:
         share = 2 * (servers - 1) / servers
     elif collective.splits_buffer:
         share = (ranks - local) / ranks * (local if collective is Collective.ALLTOALL else 1)
-    nics = communicator.nics
+    nics = communicator.all_nics
     segment = np.repeat(np.arange(len(local)), nics.count)
     gbps = np.bincount(segment, communicator.router.links.gbps[nics.nic[:-1]], len(local))
     cut = (servers > 1) & (gbps > 0)

@@ -7,11 +7,11 @@ import numpy as np
 
 from simflow.collectives.layout import Pairs, Schedule
 from simflow.collectives.library import Library
-from simflow.collectives.tuning import MAX_CHANNELS
 from simflow.engine.cluster import Cluster
 from simflow.engine.confidence import beyond_measured
 from simflow.engine.explain import Explainer, Occasion
 from simflow.engine.flow_transfer import whole_ns_warning
+from simflow.engine.library_notes import library_notes
 from simflow.engine.loads import LoadedLayout
 from simflow.engine.steps import check_message_count, run_as_steps
 from simflow.engine.streams import Sends, run_as_streams
@@ -19,8 +19,6 @@ from simflow.engine.transfer import Transfer
 from simflow.names import Engine, Group, Phase
 from simflow.results.collectives import OpResult
 from simflow.results.traffic import OpTraffic, check_flow_count
-from simflow.topology.connectivity import name_gpus
-from simflow.units import counted
 from simflow.workload.graph import NONE, OpGraph
 from simflow_native.jit import Floats
 
@@ -122,7 +120,7 @@ class Simulation:
         for group, library in self._libraries.items():
             used = {each.collective for each in self.graph.communications if each.group is group}
             warnings += (note for kind, note in sorted(library.notes.items()) if kind in used)
-            warnings += _library_warnings(library)
+            warnings += library_notes(library, used)
             if not self.cluster.simai:
                 sent = [op for op in results if op.group is group and op.channels]
                 warnings += beyond_measured(library, sent)
@@ -143,34 +141,3 @@ def _pairs_of_part(library: Library, loaded: LoadedLayout, part: int) -> Pairs:
         return Pairs._make(column[loaded.hops_of(part)] for column in pairs)
     own = np.isin(pairs.source, communicator.by_rank.reshape(communicator.parts, -1)[part])
     return Pairs._make(column[own] for column in pairs)
-
-
-def _library_warnings(library: Library) -> Iterator[str]:
-    communicator = library.communicator
-    router, members = communicator.router, np.unique(communicator.members)
-    without_nic, relaying = members[router.nics.borrows[members]], router.nvlink.forwards[members]
-    if communicator.spans_domains and len(without_nic):
-        yield (
-            f"There is no NIC on {name_gpus(without_nic)}, so traffic takes a detour over "
-            "NVLink to a neighbour's."
-        )
-    domain_size = np.bincount(router.domain)[router.domain]
-    cut_off = members[
-        domain_size[members] < min(router.fabric.gpus_per_server, domain_size.max()) / 2
-    ]
-    if communicator.spans_domains and len(cut_off):
-        yield (
-            f"There is no NVLink from {name_gpus(cut_off)} to most of the server, so that traffic "
-            "crosses the network. A group has only as many rings as its smallest part has NICs."
-        )
-    nics = communicator.nics if communicator.spans_domains else None
-    if nics and ((nics.count > 2 * nics.owners) & (nics.count > MAX_CHANNELS)).any():
-        yield (
-            f"An NVLink domain has {nics.count.max()} ports on its planes, and rings and trees use "
-            f"at most {MAX_CHANNELS}. Real NICs stripe over their planes, so they would be faster."
-        )
-    if communicator.ranks > 1 and relaying.any():
-        yield (
-            f"{counted(int(relaying.sum()), 'GPU')} are not all wired to each other, so they relay "
-            "for their neighbours, and rings follow rank order in both directions."
-        )

@@ -9,7 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from simflow.errors import FieldError, InputError, located, quoted
 from simflow.files import StrPath, read_text
-from simflow.units import parse_speed_gbps
+from simflow.units import parse_ratio, parse_speed_gbps
 
 MAX_TOML_MIB = 1
 MAX_KEY_PARTS = 32
@@ -24,6 +24,8 @@ _CODE_FENCE = re.compile(r"\A(\s*)```\w*[ \t]*(\n.*\n)```\s*\Z", re.DOTALL)
 
 SpeedGbps = Annotated[float, BeforeValidator(lambda speed: parse_speed_gbps(speed))]
 """A link speed, given as a number of Gbps or as text such as `50GB/s`."""
+Ratio = Annotated[float, BeforeValidator(lambda ratio: parse_ratio(ratio))]
+"""A number, or text such as `4:1` or `2%`."""
 
 
 class Record(BaseModel):

@@ -21,7 +21,8 @@ _MOST_SPEEDS = 4
 
 def fabric_text(summary: "FabricSummary") -> list[str]:
     rows = fabric_rows(summary).items()
-    return [printable(summary.path or ""), *(f"  {name:<18}{value}" for name, value in rows)]
+    title = [printable(summary.path)] if summary.path else []
+    return [*title, *(f"  {name:<18}{value}" for name, value in rows)]
 
 
 def fabric_rows(summary: "FabricSummary") -> dict[str, str]:

@@ -11,6 +11,7 @@ from simflow.names import Routing
 from simflow.routing.planes import network_graph, nics_of_gpus, nvlink_graph
 from simflow.routing.routes import summed_routes
 from simflow.topology.blame import no_route
+from simflow.topology.connectivity import components
 from simflow.topology.fabric import Fabric
 from simflow.topology.links import links_of
 from simflow_native import connections as native
@@ -81,6 +82,16 @@ class Router:
             self._routing is Routing.ADAPTIVE,
             self._seed,
         )._replace(queue_pairs=self._queue_pairs)
+
+    @cached_property
+    def _network_of_node(self) -> Ints:
+        ends = self.links.head.reshape(-1, 2)
+        ends = ends[ends.min(axis=1) >= self.fabric.gpus]
+        return components(len(self.fabric.node_kind), ends[:, 0], ends[:, 1])
+
+    def network_of(self, nics: Ints) -> Ints:
+        """Equal for those that switches join: on one plane, or one rail of a rail-only fabric."""
+        return self._network_of_node[self.links.head[nics]]
 
     def route(self, connections: Connections, channels: int = 1) -> Routes:
         """One route a connection. Each has its queue pairs for each of `channels`."""

@@ -40,14 +40,26 @@ class Blame:
             # A path that avoids a failed link also changes at its far end.
             one, other = map(self._neighbours, ends)
             across = one[lost.low] & other[lost.high] | other[lost.low] & one[lost.high]
-            return f", which may take traffic from {lost.named(across)}" if across.any() else ""
-        server = lost.low // fabric.gpus_per_server == ends.min() // fabric.gpus_per_server
-        if (beside := server & (lost.is_nic | lost.is_intra)).any():
-            return f", a detour for {lost.named(beside)}"
-        # Rings are as many as the NICs of the poorest server, so all servers use fewer.
-        if senders is not None and (idle := lost.is_nic & np.isin(lost.low, senders)).any():
-            return f", in a group with fewer NICs because of {lost.named(idle)}"
-        return ""
+            if across.any():
+                return f", which may take traffic from {lost.named(across)}"
+        else:
+            server = lost.low // fabric.gpus_per_server == ends.min() // fabric.gpus_per_server
+            needs_nics = tier != Tier.INTRA or senders is not None
+            if (beside := server & (lost.is_nic & needs_nics | lost.is_intra)).any():
+                return f", a detour for {lost.named(beside)}"
+        # Rings are as many as the NICs of the poorest NVLink domain, so all servers use fewer.
+        if senders is None:
+            return ""
+        idle = (lost.is_nic | lost.is_intra & self._is_cut_off[lost.low]) & np.isin(
+            lost.low, senders
+        )
+        return f", in a group with fewer NICs because of {lost.named(idle)}" if idle.any() else ""
+
+    @cached_property
+    def _is_cut_off(self) -> _Flags:
+        """Per node: whether it has no link left inside its server."""
+        inside = self._links.head[self._links.tier == Tier.INTRA]
+        return np.isin(np.arange(len(self._fabric.node_kind)), inside, invert=True)
 
     def _neighbours(self, switch: int) -> _Flags:
         """Per node: whether it is a switch that is linked to this one."""

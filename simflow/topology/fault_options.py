@@ -8,7 +8,8 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, PlainSerializer
 
 from simflow.errors import InputError, quoted
-from simflow.hardware.validation import Record
+from simflow.hardware.validation import Ratio, Record
+from simflow.units import parse_ratio
 
 LEAST_FACTOR = 1e-6
 _ID = re.compile("[0-9]{1,9}")
@@ -48,8 +49,8 @@ def _parsed(given: Any, ids: int, slows: bool, like: str) -> tuple[Any, ...]:
 
 def _factor(text: str, item: str) -> float:
     try:
-        factor = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
-    except ValueError:
+        factor = parse_ratio(text)
+    except InputError:
         factor = 0
     if not LEAST_FACTOR <= factor <= 1:
         raise InputError(
@@ -80,7 +81,7 @@ class Faults(Record):
     """By the id of a GPU that uses it."""
     fail_gpu: Failed = ()
     """No job is placed on its server."""
-    fail_fraction: float = Field(default=0.0, ge=0, le=1)
+    fail_fraction: Ratio = Field(default=0.0, ge=0, le=1)
     """Of the links between switches, chosen by the seed."""
     degrade_link: SlowedLinks = ()
     slow_switch: Slowed = ()

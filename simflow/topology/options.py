@@ -14,7 +14,7 @@ from simflow.hardware.gpus import (
     GpuType,
     load_gpu_type,
 )
-from simflow.hardware.validation import Record, SpeedGbps
+from simflow.hardware.validation import Ratio, Record, SpeedGbps
 from simflow.names import Family, Intra, NicKind, Template
 from simflow.topology.fabric import MAX_CABLES, MAX_GPUS
 from simflow.topology.shape import Shape, sizing_of, template_shape
@@ -43,10 +43,10 @@ class FabricOptions(TypedDict, total=False):
     intra: str | None
     nvlink_domain: int | None
     switch_ports: int | None
-    oversubscription: float | None
+    oversubscription: float | str | None
     tiers: int | None
     pod_gpus: int | None
-    spine_oversubscription: float | None
+    spine_oversubscription: float | str | None
     family: str | None
     planes: int | None
     dual_tor: bool | None
@@ -69,10 +69,10 @@ class _Given(Record):
     intra: Intra | None = None
     nvlink_domain: int | None = Field(default=None, ge=1, le=MAX_GPUS)
     switch_ports: int | None = Field(default=None, ge=2, le=MAX_GPUS)
-    oversubscription: float | None = Field(default=None, ge=1, le=MAX_GPUS)
+    oversubscription: Ratio | None = Field(default=None, ge=1, le=MAX_GPUS)
     tiers: int | None = Field(default=None, ge=2, le=3)
     pod_gpus: int | None = Field(default=None, ge=1, le=MAX_GPUS)
-    spine_oversubscription: float | None = Field(default=None, ge=1, le=MAX_GPUS)
+    spine_oversubscription: Ratio | None = Field(default=None, ge=1, le=MAX_GPUS)
     family: Family | None = None
     planes: int = Field(default=1, ge=1, le=MAX_PLANES)
     dual_tor: bool = False

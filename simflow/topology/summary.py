@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field
 from simflow.topology.bisection import bisection
 from simflow.topology.connectivity import check_connected, nvlink_domains
 from simflow.topology.fabric import Fabric, NodeKind
+from simflow.topology.faults import DamagedFabric
 from simflow.topology.irregular import irregularities
 from simflow.topology.links import Links, Tier, links_of
 from simflow.topology.outline import Block, outline_of
@@ -73,6 +74,9 @@ def summarize(fabric: Fabric) -> FabricSummary:
     halves = bisection(fabric, gpu_nic_gbps)
     domain = nvlink_domains(fabric, links)
     stated_domain = fabric.nvlink_domain or fabric.gpus_per_server
+    is_working = np.ones(len(fabric.node_kind), np.bool_)
+    if isinstance(fabric, DamagedFabric):
+        is_working[np.setdiff1d(fabric.healthy.cables.ends, fabric.cables.ends)] = False
     return FabricSummary(
         path=fabric.path,
         gpus=fabric.gpus,
@@ -81,11 +85,11 @@ def summarize(fabric: Fabric) -> FabricSummary:
         gpus_per_server=fabric.gpus_per_server,
         intra=fabric.intra if (links.tier == Tier.INTRA).any() else "none",
         nvlink_domain=max(stated_domain, np.bincount(domain).max()),
-        nvswitches=int(np.count_nonzero(fabric.node_kind == NodeKind.NVSWITCH)),
+        nvswitches=int(np.count_nonzero((fabric.node_kind == NodeKind.NVSWITCH) & is_working)),
         nics=len(nics),
         nic_kind=fabric.nic_kind,
         nic_gbps=np.unique(links.gbps[nics]).tolist(),
-        switches=int(np.count_nonzero(fabric.node_kind == NodeKind.SWITCH)),
+        switches=int(np.count_nonzero((fabric.node_kind == NodeKind.SWITCH) & is_working)),
         switches_per_tier=np.bincount(tiers[tiers > 0])[1:].tolist(),
         links=len(fabric.cables),
         tiers=tiers.max(),

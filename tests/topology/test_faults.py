@@ -186,3 +186,52 @@ def test_a_sweep_takes_faults_as_keys_and_as_options(cli, tmp_path):
     for slow, time_us in zip(["", "3=0.5"], table.time_us, strict=True):
         direct = simflow.bench("alltoall", fabric, ["1G"], Settings(fail_nic=12, slow_nic=slow))
         assert time_us == pytest.approx(direct.rows[0].time_us, rel=1e-5)
+
+
+def at_1_gib(collective, fabric, **settings):
+    return simflow.bench(collective, fabric, ["1G"], Settings(**settings))
+
+
+@pytest.mark.parametrize("collective", ["allreduce", "allgather"])
+@pytest.mark.parametrize("planes", [2, 4, 8])
+def test_a_dead_port_costs_about_its_share_of_a_servers_ports(collective, planes):
+    fabric = simflow.build_fabric(64, planes=planes)
+    ports = [pair for pair in fabric.cables.ends.tolist() if pair[0] == 8 and pair[1] >= 72]
+    whole = at_1_gib(collective, fabric, algo="ring").rows[0].busbw_gbs
+    for port in (ports[0], ports[-1]):
+        left = at_1_gib(collective, fabric, algo="ring", fail_link=[port]).rows[0].busbw_gbs
+        assert left / whole == pytest.approx(1 - 1 / (8 * planes), abs=0.03)
+
+
+def test_a_lost_nvswitch_is_named_in_any_server_and_an_idle_nic_is_not():
+    lost = at_1_gib("allreduce", simflow.build_fabric(32), fail_switch=34)
+    assert "(--fail-switch 34)" in lost.rows[0].bottleneck
+    inside = at_1_gib("allreduce", simflow.build_fabric(72, gpu_type="GB200"), fail_nic=3)
+    assert "fail" not in inside.rows[0].bottleneck
+
+
+def test_a_lost_nic_costs_time_once_channels_are_like_for_like():
+    fabric = simflow.build_fabric(256)
+    lost = at_1_gib("allgather", fabric, fail_nic=9)
+    assert "NCCL_MIN_NCHANNELS=28" in " ".join(lost.warnings)
+    whole = at_1_gib("allgather", fabric, nccl={"NCCL_MIN_NCHANNELS": "28"})
+    assert whole.rows[0].time_us < lost.rows[0].time_us
+
+
+@pytest.mark.parametrize("family", ["rail", "rail-only"])
+def test_rails_that_need_pxn_are_noted_when_it_is_off(family):
+    fabric = simflow.build_fabric(256, family=family)
+    notes = at_1_gib("alltoall", fabric, nccl={"NCCL_PXN_DISABLE": "1"}).warnings
+    assert ("PXN is off" in " ".join(notes)) == (family == "rail-only")
+
+
+def test_topo_takes_ratios_counts_working_switches_and_says_what_it_replaced(cli):
+    first = cli("topo --gpus 1024 --json").json
+    assert not cli("topo --gpus 1024 --json").json["warnings"]
+    second = cli("topo --gpus 1024 --oversubscription 4:1 --json").json
+    assert (second["path"], second["oversubscription"]) == (first["path"], 4)
+    assert "replaced a different" in second["warnings"][0]
+    left = cli("topo --gpus 1024 --fail-switch 1170 --json").json
+    assert left["switches"] == sum(left["switches_per_tier"]) == first["switches"] - 1
+    assert Settings(fail_fraction="2%") == Settings(fail_fraction=0.02)
+    assert cli("topo --gpus 8 --oversubscription 4:0").code == 2

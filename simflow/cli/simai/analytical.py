@@ -4,6 +4,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated
 
+from typer import Option
+
 import simflow
 from simflow.cli.options import Json, option
 from simflow.cli.output import html_of, lines_of, progress, show, write_files
@@ -52,6 +54,7 @@ def main(
     ] = None,
     visual: Annotated[int, option("0|1", "1 adds PREFIXchart.html.", "-v", "--visual")] = 0,
     language: Annotated[str, option("NAME", "en or ja. The chart is in English.", "-l")] = "en",
+    busbw_file: Annotated[str | None, Option("-busbw", hidden=True)] = None,
     as_json: Json = False,
 ) -> None:
     """Stand in for SimAI_analytical: write results/PREFIXEndToEnd.csv.
@@ -61,6 +64,10 @@ def main(
     from simflow.report.text import run_text
     from simflow.simai.analytical import AnalyticalOptions, analyse
 
+    if busbw_file is not None:  # SimAI documents it, and refuses it too.
+        raise InputError(
+            "-busbw is not read, as links are simulated", "Give speeds as -nv and -nic"
+        )
     if language.lower() not in ("en", "ja"):
         raise InputError(f"-l is {quoted(language)}", "Use en or ja")
     given = {name: value for name, value in asdict(cluster_flags).items() if value is not None}
