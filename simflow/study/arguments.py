@@ -14,7 +14,8 @@ _MINDSPEED_SWITCHES = {
     "fused_ring_update": "--use-fused-ring-attention-update",
     "cp_duplex": "--use-cp-send-recv-overlap",
 }
-_SPELT_OTHERWISE = ("layers_per_chunk", "sequence_parallel")
+# Spelt in another way, or a property of the data.
+_NOT_ARGUMENTS = ("layers_per_chunk", "sequence_parallel", "imbalance")
 
 
 def arguments_of(job: Job, gpu_type: str, fixed: Collection[str]) -> tuple[str, list[str]]:
@@ -28,4 +29,4 @@ def arguments_of(job: Job, gpu_type: str, fixed: Collection[str]) -> tuple[str, 
         return [name for name, value in options.items() if read[name] != value]
 
     words += [_MINDSPEED_SWITCHES[n] for n in lost() if n in _MINDSPEED_SWITCHES and options[n]]
-    return " ".join(words), [n for n in lost() if n in fixed and n not in _SPELT_OTHERWISE]
+    return " ".join(words), [n for n in lost() if n in fixed and n not in _NOT_ARGUMENTS]

@@ -65,6 +65,8 @@ def known_key(name: str) -> str | None:
 def key_named(name: str) -> str:
     if key := known_key(name):
         return key
+    if folded(name) == "seeds":
+        raise InputError("a matrix takes no seeds key", "List them, as in seed: [0, 1, 2]")
     nearest = get_close_matches(folded(name)[:64], _BY_FOLDED, n=1)
     hint = f"Did you mean {_BY_FOLDED[nearest[0]]}? " if nearest else ""
     fix = f"{hint}Keys are the options of train, bench or run"

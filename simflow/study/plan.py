@@ -17,7 +17,8 @@ from simflow.study.search import Search
 from simflow.topology.fabric import Fabric
 from simflow.training.constants import built_in_constants
 from simflow.training.job import checked_options, job_of
-from simflow.training.names import Recompute, Schedule
+from simflow.training.launch.spelling import needs_transformer_engine
+from simflow.training.names import Recompute, Schedule, Stack
 from simflow.training.unused import unused_notes
 
 MAX_TOP = 1000
@@ -56,13 +57,15 @@ def plan(
     if not steps and not search.ran_out_of_memory:
         raise _no_layout(search, fixed, gpus)
     plans, notes = [], [*notes, *cluster.fabric.warnings]
+    chosen = fixed.keys() - (brief.request.assumed - brief.request.given.keys())
     for step in steps:
         result = result_of(step, constants, brief.request, [])
-        arguments, lost = arguments_of(step.job, result.gpu_type, fixed)
+        arguments, lost = arguments_of(step.job, result.gpu_type, chosen)
         plans.append(_plan_of(result, arguments, fixed))
         notes += [*result.warnings, *_notes(result, lost, fixed)]
     unused = [unused_notes(step.job, brief.request.given) for step in steps]
-    notes += [note for own in unused for note in own if all(note in each for each in unused)]
+    in_all = [note for own in unused for note in own if all(note in each for each in unused)]
+    notes += [f"In these layouts, {note}" for note in in_all]
     return PlanResult(
         gpus=gpus,
         gpu_type=cluster.fabric.gpu_type.name,
@@ -108,6 +111,11 @@ def _notes(step: TrainResult, lost: list[str], fixed: Values) -> Iterator[str]:
         yield (
             f"{schedule} needs a fork of Megatron ({_FORKS[schedule]}). --schedule 1f1b or "
             "--schedule interleaved keeps to Megatron's own."
+        )
+    if step.job["stack"] is Stack.FUSED and needs_transformer_engine(step.job):
+        yield (
+            "The times are for --stack fused. Megatron-Core runs CP, or RMSNorm with sequence "
+            "parallelism, only on Transformer Engine: --stack tuned plans for that."
         )
     if flags := ", ".join(f"--{name.replace('_', '-')}" for name in lost):
         yield f"Megatron's arguments cannot express {flags}, which the times include."

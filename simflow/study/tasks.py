@@ -37,6 +37,7 @@ _TRAIN_COLUMNS = {"gpus", "step_time_s", "tokens_per_s", "tflops_per_gpu", "mfu"
 _JOB_COLUMNS = (
     *("tp", "pp", "vpp", "cp", "ep", "dp", "seq", "micro_batch", "micro_batches", "global_batch"),
     *("recompute", "zero", "sequence_parallel", "schedule", "sp_splits", "split_strategy"),
+    *("attention", "stack"),
 )
 
 

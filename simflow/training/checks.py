@@ -4,6 +4,7 @@ from simflow.errors import InputError
 from simflow.training.misfit import MisfitError, as_divisor, as_multiple, check_divides
 from simflow.training.names import Dispatcher, Schedule
 from simflow.training.options import Batch, Model, Parallel, Pipeline
+from simflow.units import counted
 
 MAX_PASSES = 2_000_000
 # These are built one by one in Python, so they have lower limits than the engine's.
@@ -96,8 +97,9 @@ def _check_experts(model: Model, parallel: Parallel) -> None:
 def _check_chunks(model: Model, pp: int, pipeline: Pipeline) -> None:
     chunks, listed = pp * pipeline.vpp, pipeline.chunk_layers
     if (len(listed), sum(listed)) != (chunks, model.layers):
+        found = f"{counted(len(listed), 'chunk')} with {counted(sum(listed), 'layer')}"
         raise InputError(
-            f"--chunk-layers has {len(listed)} chunks with {sum(listed)} layers",
+            f"--chunk-layers has {found}",
             f"List PP x VPP = {chunks} counts that add up to {model.layers}",
         )
     if 0 in listed[1:-1]:

@@ -48,4 +48,4 @@ def model_request(name_or_path: str) -> Request:
         raise InputError("this folder has no config.json", "Give the model's own folder", path)
     if path.suffix.lower() == ".json":
         return config_request(path)
-    raise unknown_name("model", name_or_path, [*catalogue(), "a config.json"])
+    raise unknown_name("model", name_or_path, ["the path of its config.json", *catalogue()])

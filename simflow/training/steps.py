@@ -88,7 +88,8 @@ def message(
         size_bytes = size_bytes / value if divides else size_bytes * value
         if value != 1 or not words:
             number = f"{value:,.0f}" if value == int(value) else f"{value:,.3f}".rstrip("0")
-            words.append(f"{'/' if divides else 'x'} {number} {noun.removeprefix('/')}")
+            unit = noun.removeprefix("/").removesuffix("s" if value == 1 else "")
+            words.append(f"{'/' if divides else 'x'} {number} {unit}")
     return Message(name, Communication(collective, group, round(size_bytes)), " ".join(words)[2:])
 
 

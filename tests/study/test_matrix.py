@@ -90,6 +90,7 @@ _REFUSALS = [
     ("spec:\n", None, "no spec or products"),
     ("spec:\n  tp: 1\n  mirco_batch: 2\n", 3, "Did you mean micro_batch?"),
     ("common:\n  gpus: 8\nproducts: [{tp: 1}]\n", 1, "unknown section 'common'"),
+    ("spec:\n  seeds: 3\n", 2, "as in seed:"),
     ("layuot: seq1f1b\nproducts: [{tp: 1}]\n", 1, "Did you mean layout?"),
     ("gpus: 8\nproducts: [{tp: 1}]\n", 1, "Indent it under spec"),
     ("spec: {tp: 1}\nspec: {pp: 1}\n", 2, "spec is here twice"),

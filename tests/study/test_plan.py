@@ -164,4 +164,18 @@ def test_an_impossible_request_is_one_clear_error(cli, options, said):
 
 def test_an_option_that_no_plan_uses_is_noted():
     result = simflow.plan(**DENSE, pp=1, topk=3, top=2)
-    assert result.warnings.count("--topk has no effect without --experts.") == 1
+    assert result.warnings.count("In these layouts, --topk has no effect without --experts.") == 1
+
+
+def test_notes_name_only_what_the_user_chose():
+    job = DENSE | {"schedule": "seq1f1b", "tp": 2, "pp": 2, "megatron_args": "--bf16"}
+    notes = " ".join(simflow.plan(**job, top=1).warnings)
+    assert "attention is unfused" in notes
+    assert "--mask-broadcast" not in notes
+    assert "--mask-broadcast" in " ".join(simflow.plan(**job, mask_broadcast=True).warnings)
+
+
+def test_a_layout_that_needs_transformer_engine_says_so():
+    for stack, is_noted in ("fused", True), ("tuned", False):
+        notes = " ".join(simflow.plan(**DENSE, cp=2, stack=stack, top=1).warnings)
+        assert ("only on Transformer Engine" in notes) == is_noted

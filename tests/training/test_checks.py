@@ -102,4 +102,7 @@ def test_an_option_that_does_nothing_gets_a_note(options, note):
 
 def test_defaults_and_a_scripts_own_flags_get_no_note():
     options = {"global_batch": 1, "sequence_parallel": False, "zero": 0, "cp_algo": "ring"}
-    assert trained(**options, megatron_args="--use-distributed-optimizer").warnings == []
+    assert (
+        trained(**options, megatron_args="--use-distributed-optimizer --use-flash-attn").warnings
+        == []
+    )

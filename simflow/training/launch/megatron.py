@@ -24,6 +24,10 @@ _BACKENDS = {
 }
 _STACKS = {"local": Stack.FUSED, "transformer_engine": Stack.TUNED}
 _GRANULARITIES = {"selective": Recompute.SELECTIVE, "full": Recompute.FULL}
+_UNFUSED_NOTE = (
+    "No Megatron flag asks for flash attention or Transformer Engine, so attention is unfused. "
+    "If yours uses them by default, give --attention flash or --stack tuned."
+)
 
 
 def read_megatron(draft: Draft, shape_has_defaults: bool) -> None:
@@ -42,8 +46,12 @@ def assume_megatron(draft: Draft) -> None:
     """State Megatron's defaults where they are not ours."""
     if not any(draft.value(name) for name in ("global_batch", "micro_batches")):
         draft.state(micro_batches=1)
+    if draft.flags.on("use-mcore-models") and not draft.is_mindspeed:
+        draft.assume(stack=Stack.TUNED)  # Megatron-Core's layers default to Transformer Engine.
     # Context parallelism exists only in the fused attention kernels.
     is_fused = draft.value("stack") == Stack.TUNED or draft.value("cp", 1) > 1
+    if not is_fused and draft.value("attention") is None:
+        draft.request.warnings.append(_UNFUSED_NOTE)
     draft.assume(
         attention=Attention.FLASH if is_fused else Attention.UNFUSED,
         # These forks predate the broadcast: each rank builds its own mask.

@@ -6,6 +6,7 @@ from simflow.errors import InputError
 from simflow.training.launch.draft import Draft
 from simflow.training.names import Schedule, SplitStrategy
 from simflow.training.options import MAX_LAYERS
+from simflow.units import counted
 
 _ENDS = ("decoder-first-pipeline-num-layers", "decoder-last-pipeline-num-layers")
 _PLACEHOLDERS = ("account-for-embedding-in-pipeline-split", "account-for-loss-in-pipeline-split")
@@ -103,7 +104,8 @@ def _chunks_with_short_ends(draft: Draft) -> tuple[int, ...]:
             return ()
         flag = flags.find(*_ENDS, *_PLACEHOLDERS)
         assert flag is not None
-        cause = f"{flag.shown} leaves {rest} layers for {others} stages of {vpp or 1} chunks each"
+        room = f"{counted(others, 'stage')} of {counted(vpp or 1, 'chunk')} each"
+        cause = f"{flag.shown} leaves {counted(rest, 'layer')} for {room}"
         raise InputError(cause, "Make the layers divide evenly", flag.path, flag.line)
     chunks = [count // vpp for count in stages] * vpp
     chunks[0] -= embedding

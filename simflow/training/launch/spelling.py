@@ -38,6 +38,11 @@ def megatron_arguments(options: _Options) -> str:
     return shlex.join(words)
 
 
+def needs_transformer_engine(job: _Options) -> bool:
+    """Megatron-Core's local layers refuse these jobs."""
+    return bool(job["cp"] > 1 or (job["norm"] == Norm.RMS and job["sequence_parallel"]))
+
+
 def _spelt(meaning: object, spellings: Mapping[str, object]) -> str:
     return next(spelling for spelling, each in spellings.items() if each == meaning)
 
@@ -54,6 +59,8 @@ def _model(job: _Options) -> _Arguments:
         "kv-channels": has_own_heads and job["head_dim"],
         "ffn-hidden-size": job["dense_ffn" if job["experts"] else "ffn"],
         "swiglu": job["gated_mlp"],
+        # Gated models have no biases, and Megatron's grouped GEMM takes none.
+        "disable-bias-linear": job["gated_mlp"] or (job["experts"] > 0 and job["grouped_gemm"]),
         "vocab-size": job["vocab"],
         "make-vocab-size-divisible-by": job["vocab_multiple"] != 128 and job["vocab_multiple"],
         "untie-embeddings-and-output-weights": job["untied_embeddings"],
@@ -165,14 +172,15 @@ def _sharding(job: _Options) -> _Arguments:
 
 def _kernels(job: _Options) -> _Arguments:
     is_tuned = job["stack"] == Stack.TUNED or job["precision"] == Precision.FP8
+    is_local = not is_tuned and not needs_transformer_engine(job)
     is_flash, is_full = job["attention"] == Attention.FLASH, job["recompute"] == Recompute.FULL
     activation = "swiglu" if job["gated_mlp"] else "gelu"
     return {
         "fp16" if job["precision"] == Precision.FP16 else "bf16": True,
         "fp8-format": job["precision"] == Precision.FP8 and "hybrid",
-        "transformer-impl": "transformer_engine" if is_tuned else "local",
+        "transformer-impl": "transformer_engine" if is_tuned else is_local and "local",
         "use-flash-attn": is_flash,
-        "attention-backend": not is_flash and (is_tuned or job["cp"] > 1) and "unfused",
+        "attention-backend": not is_flash and not is_local and "unfused",
         "recompute-granularity": job["recompute"] != Recompute.NONE and job["recompute"],
         "recompute-method": is_full and ("block" if job["recompute_layers"] else "uniform"),
         "recompute-num-layers": is_full and (job["recompute_layers"] or job["recompute_every"]),

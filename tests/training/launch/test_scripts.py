@@ -36,6 +36,7 @@ cat > ds.json <<EOF
 {"zero_optimization": {"stage": 1}, "steps_per_print": $EVERY}
 EOF
 srun torchrun --nnodes $SLURM_NNODES --nproc_per_node=8 pretrain_gpt.py "${MODEL[@]}" \
+    --use-flash-attn \
     $OPTIONS --bf16 --deepspeed --deepspeed_config ./ds.json 2>&1 | tee "log_$(date +%s)"
 """
 

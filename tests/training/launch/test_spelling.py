@@ -25,7 +25,26 @@ def test_arguments_read_back_to_the_same_job(model, options):
     request = launch_request(None, megatron_arguments(job.options), None, {})
     # That option is only a way to give `vpp`.
     assert job_of(request.options, 1024)[0].options | {"layers_per_chunk": 0} == job.options
-    assert request.not_modelled == request.warnings == []
+    assert request.not_modelled == []
+    assert ["attention is unfused" in each for each in request.warnings] == [True] * (
+        options.get("attention") == "unfused"
+    )
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "is_local", "has_biases"),
+    [
+        ("gpt3-13b", {"tp": 2, "sequence_parallel": True}, True, True),
+        ("gpt3-13b", {"cp": 2}, False, True),
+        ("gpt3-13b", {"experts": 8, "grouped_gemm": True}, True, False),
+        ("llama3-8b", {}, True, False),
+        ("llama3-8b", {"tp": 2, "sequence_parallel": True}, False, False),
+    ],
+)
+def test_arguments_avoid_what_megatron_core_refuses(model, options, is_local, has_biases):
+    arguments = megatron_arguments(job_of(model_request(model).options | options, 8)[0].options)
+    assert ("--transformer-impl local" in arguments) == is_local
+    assert ("--disable-bias-linear" not in arguments) == has_biases
 
 
 def test_what_megatron_cannot_do_is_left_out():
