@@ -13,6 +13,11 @@ def folded(name: str) -> str:
     return name.strip().lower().replace("-", "").replace("_", "")
 
 
+def flag(name: str) -> str:
+    """An option's name as it is typed."""
+    return "--" + name.replace("_", "-")
+
+
 def unknown_name(kind: str, name: object, choices: Iterable[str]) -> InputError:
     """The error for a name that is not among `choices`, with the nearest one if any is near."""
     by_folded = {folded(choice): choice for choice in choices}

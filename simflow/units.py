@@ -1,6 +1,7 @@
 """Sizes, link speeds and times, to and from text."""
 
 import re
+from collections.abc import Sequence
 from decimal import Decimal
 
 from simflow.errors import InputError, quoted
@@ -144,6 +145,12 @@ def format_seconds(time_s: float) -> str:
 def counted(count: int, noun: str, plural: str | None = None) -> str:
     """`1 server`, `2,048 GPUs`."""
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def first_few(names: Sequence[object], most: int) -> str:
+    """`a, b and 3 more`."""
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(map(str, names[:most])) + more
 
 
 def bandwidth_gbs(size_bytes: float, time_us: float) -> float:

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Annotated, cast
 from typer import Option
 
 import simflow
-from simflow.cli.options import flag, option
+from simflow.cli.options import option
 from simflow.errors import InputError
+from simflow.names import flag
 
 if TYPE_CHECKING:
     from simflow.topology.options import FabricOptions

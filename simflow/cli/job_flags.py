@@ -11,9 +11,9 @@ from typer import Option
 import simflow
 from simflow.cli.fabric_flags import FabricFlags
 from simflow.cli.help_page import RARE
-from simflow.cli.options import flag, option
+from simflow.cli.options import option
 from simflow.files import check_outputs
-from simflow.names import Name
+from simflow.names import Name, flag
 from simflow.training.options import TOPICS
 
 if TYPE_CHECKING:

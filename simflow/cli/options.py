@@ -15,7 +15,7 @@ from typer import Argument, Exit, Option
 import simflow
 from simflow.cli.output import discard_stdout
 from simflow.errors import FieldError, InputError, quoted
-from simflow.names import folded
+from simflow.names import flag, folded
 
 _BROKEN_PIPE_EXIT = 141  # As a shell reports it; typer would use 1, which is for failed checks.
 _SIMAI_VARIABLE = re.compile("AS_(SEND|PXN|NVLS|LOG)|SIMAI_(PAT|FORCE|PROTO)")
@@ -213,7 +213,3 @@ def _declared_flag(parameter: inspect.Parameter) -> str:
     names = (name for each in declared for name in (each.default, *(each.param_decls or ())))
     long = (name.partition("/")[0] for name in names if str(name).startswith("--"))
     return next(long, flag(parameter.name))
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")

@@ -13,6 +13,7 @@ from simflow.collectives.layout import Layout
 from simflow.names import Group
 from simflow.topology.fabric import Fabric
 from simflow.topology.faults import DamagedFabric
+from simflow.units import first_few
 from simflow.workload.graph import OpGraph
 from simflow.workload.groups import ParallelLayout
 from simflow_native.jit import Floats, Ints
@@ -23,8 +24,9 @@ _MOST_NAMED = 3
 
 def gpu_speeds(fabric: Fabric) -> Floats | None:
     """None if no GPU is slow."""
-    is_slowed = isinstance(fabric, DamagedFabric) and fabric.gpu_speed.min() < 1
-    return fabric.gpu_speed if isinstance(fabric, DamagedFabric) and is_slowed else None
+    if isinstance(fabric, DamagedFabric) and fabric.gpu_speed.min() < 1:
+        return fabric.gpu_speed
+    return None
 
 
 def slow_gpus_text(fabric: Fabric, among: Ints) -> str:
@@ -32,10 +34,9 @@ def slow_gpus_text(fabric: Fabric, among: Ints) -> str:
     speed = gpu_speeds(fabric)
     if speed is None or not len(slow := np.unique(among[speed[among] < 1])):
         return ""
-    named = slow[np.argsort(speed[slow], kind="stable")][:_MOST_NAMED]
-    more = f" and {len(slow) - len(named):,} more" if len(slow) > len(named) else ""
-    flags = ", ".join(f"--slow-gpu {gpu}={speed[gpu]:g}" for gpu in named)
-    return f"slow GPU{'s' * (len(slow) > 1)} {', '.join(map(str, named))}{more} ({flags})"
+    named = slow[np.argsort(speed[slow], kind="stable")].tolist()
+    flags = ", ".join(f"--slow-gpu {gpu}={speed[gpu]:g}" for gpu in named[:_MOST_NAMED])
+    return f"slow GPU{'s' * (len(slow) > 1)} {first_few(named, _MOST_NAMED)} ({flags})"
 
 
 def with_slow_copies(layout: Layout, communicator: Communicator) -> Layout:

@@ -21,7 +21,6 @@ from simflow.training.chunks import Chunks
 from simflow.training.constants import Constants
 from simflow.training.job import Job
 from simflow.training.memory import pass_bytes
-from simflow.training.names import Schedule
 from simflow.training.program import Programs
 from simflow.training.roofline import Roofline
 from simflow.training.schedules import Order, PassKind, fixed_order, with_early_recompute
@@ -62,7 +61,7 @@ class TrainingStep:
         self._placed = cluster.placed(job.layout.gpus).gpus
         self._probe(None)
         self.order = self._order()  # All replicas keep it, however slow a GPU is.
-        in_lockstep = self.programs.blocks.data.gathers_layers
+        in_lockstep = job.data.gathers_layers
         self.pace = slowest_pace(cluster.fabric, job.layout, self._placed, in_lockstep, self._run)
         self._run(self.pace.speed)
 
@@ -131,7 +130,7 @@ class TrainingStep:
             stored, deferred = pass_bytes(self.chunks, self.chunks.contents[stages // 2], 0)
             send_us = self.alone_us(sent.communication) if sent else 0.0
             costs = Costs(pass_us, send_us, min(deferred / (stored or 1), 1.0))
-            most_stored = stages * (2 if job.pipeline.schedule is Schedule.ZB_2P else 1)
+            most_stored = job.pipeline.schedule.most_stored(stages)
             order = zero_bubble_order(costs, job.batch.micro_batches, most_stored)
         else:
             order = fixed_order(job.pipeline, stages, job.batch.micro_batches)

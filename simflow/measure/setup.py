@@ -11,7 +11,7 @@ from simflow.errors import InputError, quoted
 from simflow.hardware.gpus import DEFAULT_GPU_TYPE, gpu_type_of_device, load_gpu_type
 from simflow.measure.logged_hardware import is_pcie_card, nic_kind_in, nics_by_host, platform_nics
 from simflow.measure.measurement import Measurement
-from simflow.names import Collective, Intra
+from simflow.names import Collective, Intra, flag
 from simflow.topology.fabric import Fabric
 from simflow.topology.generate import fabric_of
 from simflow.topology.options import Design, FabricOptions, design_of
@@ -162,11 +162,7 @@ def _network_assumptions(design: Design, stated: FabricOptions) -> list[str]:
             "family": f"a {design.family} network",
             "oversubscription": "no oversubscription",
         }
-    unstated = [
-        f"{value} (--{name.replace('_', '-')})"
-        for name, value in values.items()
-        if name not in stated
-    ]
+    unstated = [f"{value} ({flag(name)})" for name, value in values.items() if name not in stated]
     return [f"The log does not describe the network; assumed {', '.join(unstated)}."] * bool(
         unstated
     )

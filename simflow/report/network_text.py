@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from simflow.report.table import printable, table
 from simflow.results.network import HotLink, Seeds
 from simflow.results.sharing import ShareResult
-from simflow.units import counted, format_time
+from simflow.units import counted, first_few, format_time
 
 _MOST_NAMED = 4
 
@@ -44,8 +44,7 @@ def _loaded_by(link: HotLink) -> str:
 
 
 def _few(named: list[str]) -> str:
-    more = f" and {len(named) - _MOST_NAMED} more" if named[_MOST_NAMED:] else ""
-    return ", ".join(named[:_MOST_NAMED]) + more
+    return first_few(named, _MOST_NAMED)
 
 
 def seeds_text(seeds: Seeds | None) -> list[str]:

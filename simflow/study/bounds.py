@@ -11,7 +11,6 @@ from simflow.study.message_times import TimeOf
 from simflow.training.blocks import Blocks, PassKey, layer_steps
 from simflow.training.chunks import Chunks, Slot
 from simflow.training.data_parallel import COPY_GROUPS, DataParallelSteps
-from simflow.training.names import Schedule
 from simflow.training.options import Pipeline
 from simflow.training.schedules import PassKind
 from simflow.training.steps import Compute, Message, Step
@@ -88,7 +87,7 @@ class LayerTimes:
             first_us = work_us[0]
         elif pipeline.schedule.is_zero_bubble:
             # Until its first gradient is back, the first stage can only fill its memory.
-            stored = min(stages * (2 if pipeline.schedule is Schedule.ZB_2P else 1), micro_batches)
+            stored = min(pipeline.schedule.most_stored(stages), micro_batches)
             idle_us = max(trip_us[1:].sum() - (stored - 1) * pass_us[0, 0, 0], 0)
             # Only weight gradients can be put off until the last gradient is back.
             back_us = (outside_us + micro_batches * trip_us).max() + pass_us[0, 2, 0]

@@ -60,7 +60,7 @@ class Candidates:
         job = chunks.job
         if not job.pipeline.schedule.is_zero_bubble:
             return self.may_fit(chunks)
-        most = job.parallel.pp * (2 if job.pipeline.schedule is Schedule.ZB_2P else 1)
+        most = job.pipeline.schedule.most_stored(job.parallel.pp)
         shape = job.parallel.pp, len(_SPLIT_KINDS), min(most, job.batch.micro_batches)
         stage, kind, micro_batch = np.indices(shape).reshape(3, -1)
         return self.fits(chunks, Order(stage, _SPLIT_KINDS[kind], stage, micro_batch, 0 * stage))

@@ -10,6 +10,7 @@ from simflow.engine.settings import Settings
 from simflow.errors import InputError, quoted
 from simflow.files import StrPath
 from simflow.hardware.profiles import Profile
+from simflow.names import flag
 from simflow.study.cases import Cases
 from simflow.study.keys import FABRIC_KEYS
 from simflow.study.matrix import Matrix, read_matrix
@@ -72,7 +73,7 @@ def in_job(name: str) -> Iterator[None]:
 
 def _on_common_fabric(inputs: dict[str, str]) -> dict[str, str]:
     if common := [key for key in _COMMON_KEYS if key in inputs]:
-        fix = f"Give it as an option: --{common[0].replace('_', '-')}"
+        fix = f"Give it as an option: {flag(common[0])}"
         raise InputError(f"{common[0]} is the same for all jobs", fix)
     if "calibration" in inputs:
         raise InputError("a job cannot calibrate", "Run calibrate, and give its profile")

@@ -8,6 +8,7 @@ from simflow.engine.kept import cluster_of
 from simflow.engine.settings import OnProgress, Settings, ignore_progress
 from simflow.engine.training_result import result_of
 from simflow.errors import InputError
+from simflow.names import flag
 from simflow.results.study import Plan, PlanResult
 from simflow.results.training import TrainResult
 from simflow.study.arguments import arguments_of
@@ -117,5 +118,5 @@ def _notes(step: TrainResult, lost: list[str], fixed: Values) -> Iterator[str]:
             "The times are for --stack fused. Megatron-Core runs CP, or RMSNorm with sequence "
             "parallelism, only on Transformer Engine: --stack tuned plans for that."
         )
-    if flags := ", ".join(f"--{name.replace('_', '-')}" for name in lost):
+    if flags := ", ".join(map(flag, lost)):
         yield f"Megatron's arguments cannot express {flags}, which the times include."

@@ -10,6 +10,7 @@ from typing import Any, TextIO
 from simflow.engine.settings import OnProgress, ignore_progress
 from simflow.errors import InputError
 from simflow.files import StrPath, atomic_write, check_outputs
+from simflow.names import flag
 from simflow.results.study import SweepResult
 from simflow.study import tables
 from simflow.study.backlog import Backlog
@@ -87,7 +88,7 @@ def _make(folder: Path) -> None:
 
 
 def _unused_note(keys: list[str]) -> Iterator[str]:
-    if flags := ", ".join(f"--{key.replace('_', '-').replace('script', 'from')}" for key in keys):
+    if flags := ", ".join(flag("from" if key == "script" else key) for key in keys):
         yield f"No case took {flags}: options only fill in what the matrix leaves out."
 
 

@@ -11,6 +11,7 @@ from simflow.topology.connectivity import components, name_gpus
 from simflow.topology.fabric import Fabric, NodeKind
 from simflow.topology.faults import DamagedFabric
 from simflow.topology.links import Links, Tier, describe_link, links_of
+from simflow.units import first_few
 
 _Flags = NDArray[np.bool_]
 _MOST_NAMED = 3
@@ -102,8 +103,7 @@ class _Lost:
 
 
 def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(names[:_MOST_NAMED]) + more
+    return first_few(names, _MOST_NAMED)
 
 
 def check_whole(fabric: Fabric) -> None:

@@ -15,7 +15,7 @@ from simflow.hardware.gpus import (
     load_gpu_type,
 )
 from simflow.hardware.validation import Ratio, Record, SpeedGbps
-from simflow.names import Family, Intra, NicKind, Template
+from simflow.names import Family, Intra, NicKind, Template, flag
 from simflow.topology.fabric import MAX_CABLES, MAX_GPUS
 from simflow.topology.shape import Shape, sizing_of, template_shape
 from simflow.units import counted
@@ -182,8 +182,8 @@ def _shape(given: _Given) -> Shape:
     dual_tor = given.dual_tor or given.dual_plane
     if given.template is None:
         if dual_tor and given.planes > 1:
-            flag = "--dual-plane" if given.dual_plane else "--dual-tor"
-            raise InputError(f"--planes and {flag} both set a NIC's ports", "Drop one")
+            other = "--dual-plane" if given.dual_plane else "--dual-tor"
+            raise InputError(f"--planes and {other} both set a NIC's ports", "Drop one")
         return Shape(given.family or Family.RAIL, dual_tor, given.dual_plane, split=given.planes)
     shape = template_shape(given.template, dual_tor, given.dual_plane)
     conflicts = {
@@ -196,10 +196,10 @@ def _shape(given: _Given) -> Shape:
         "--spine-oversubscription": given.spine_oversubscription is not None,
         "--planes": given.planes > 1,
     }
-    for flag, is_conflict in conflicts.items():
+    for option, is_conflict in conflicts.items():
         if is_conflict:
             raise InputError(
-                f"--template sets up a {shape} network and its switches, so {flag} cannot apply",
+                f"--template sets up a {shape} network and its switches, so {option} cannot apply",
                 "Drop one",
             )
     return shape
@@ -221,8 +221,7 @@ def _servers_per_pod(given: _Given, gpus_per_server: int) -> int | None:
 def _sites(given: _Given, servers: int, port_gbps: float) -> Sites:
     stated = sorted(name for name in given.model_fields_set if name.startswith("site_"))
     if stated and "sites" not in given.model_fields_set:
-        flag = stated[0].replace("_", "-")
-        raise InputError(f"--{flag} is about links between sites", "Add --sites N")
+        raise InputError(f"{flag(stated[0])} is about links between sites", "Add --sites N")
     if given.site_km and given.site_latency_us:
         raise InputError("--site-km and --site-latency-us both set the latency", "Drop one")
     if servers % given.sites:

@@ -39,16 +39,15 @@ class DataParallelSteps:
             self._data = replace(self._data, dp_overlap=False, param_overlap=False)
         data, self._groups = self._data, [g for g in COPY_GROUPS if chunks.job.layout.size(g) > 1]
         self._is_deepspeed = data.sharding is Sharding.DEEPSPEED
-        self.gathers_layers = data.zero > (2 if self._is_deepspeed else 1)
         self._buckets = cache(self._fill_buckets)
         self.reduces_every_pass = data.zero > 1
         self.overlaps_last_pass = bool(self._groups) and data.dp_overlap and data.zero < 2
-        self._gathers_once = data.zero > 0 and not self.gathers_layers
+        self._gathers_once = data.zero > 0 and not self._data.gathers_layers
         self.overlaps_first_pass = bool(self._groups) and self._gathers_once and data.param_overlap
 
     def forward(self, chunk: int, is_first: bool) -> list[Around]:
         layers = self._chunks.layers(chunk)
-        if layers and self.gathers_layers:
+        if layers and self._data.gathers_layers:
             return self._prefetching(layers, gathers=True, reduces=False)
         if not is_first:
             return [Around()] * len(layers)
@@ -65,7 +64,7 @@ class DataParallelSteps:
         layers = self._chunks.layers(chunk)[::-1]
         if not layers:  # All of them only hold a place.
             return []
-        if self.gathers_layers:
+        if self._data.gathers_layers:
             return self._prefetching(layers, gathers and self._data.zero == 3, reduces)
         if not (reduces and (is_last or self.reduces_every_pass)):
             return [Around()] * len(layers)

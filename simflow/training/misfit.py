@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 
 from simflow.errors import InputError
+from simflow.names import flag
 from simflow.training.options import JOB_OPTIONS
 from simflow.workload.groups import divisors
 
@@ -42,7 +43,7 @@ def as_multiple(value: int, step: int) -> tuple[int, Sequence[int]]:
 def check_divides(name: str, part: int, of: str, whole: int) -> None:
     """For two options, by their names."""
     if whole % part:
-        cause = f"{_flag(name)} = {part} does not divide {_flag(of)} = {whole}"
+        cause = f"{flag(name)} = {part} does not divide {flag(of)} = {whole}"
         raise MisfitError(cause, **{name: as_divisor(part, whole)})
 
 
@@ -60,9 +61,5 @@ def _nearest(
         above = [each for each in others if value < each <= most][:_MOST_TRIED]
         found = [next((each for each in side if works(name, each)), 0) for side in (below, above)]
         if any(found):
-            fixes.append(f"{_flag(name)} {' or '.join(str(each) for each in found if each)}")
+            fixes.append(f"{flag(name)} {' or '.join(str(each) for each in found if each)}")
     return ", or ".join(fixes)
-
-
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"

@@ -40,6 +40,10 @@ class Schedule(Name):
     def is_zero_bubble(self) -> bool:
         return self in (Schedule.ZB_1P, Schedule.ZB_2P)
 
+    def most_stored(self, stages: int) -> int:
+        """How many forward passes a stage may hold under a zero-bubble schedule."""
+        return stages * (2 if self is Schedule.ZB_2P else 1)
+
 
 class SplitStrategy(Name):
     AVERAGE = "average"

@@ -121,6 +121,11 @@ class DataParallel:
     bucket: int = _option("Gradients in one collective (the library's own).", most=1 << 40)
     reuse_fp32_param: bool = _option("bf16 weights share the fp32 copy's memory.", False)
 
+    @property
+    def gathers_layers(self) -> bool:
+        """Whether every pass fetches each layer's weights."""
+        return self.zero > (2 if self.sharding is Sharding.DEEPSPEED else 1)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Kernels:

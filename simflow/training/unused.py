@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from simflow.names import Group
+from simflow.names import Group, flag
 from simflow.training.job import Job
 from simflow.training.names import (
     ContextAlgorithm,
@@ -89,7 +89,7 @@ def _data_needs(job: Job) -> Iterator[tuple[str, object, str]]:
     data, is_deepspeed = job.data, job.data.sharding is Sharding.DEEPSPEED
     has_copies = max(map(job.layout.size, (Group.DP, Group.DP_EP))) > 1
     yield "zero dp_overlap param_overlap bucket", has_copies, "--dp or --cp"
-    gathers_layers = data.zero > (2 if is_deepspeed else 1)
+    gathers_layers = data.gathers_layers
     yield "param_overlap", data.zero, "--zero"
     yield "param_overlap", data.dp_overlap or not gathers_layers, "--dp-overlap"
     has_buckets = is_deepspeed or (not gathers_layers and (data.dp_overlap or data.param_overlap))
@@ -99,4 +99,4 @@ def _data_needs(job: Job) -> Iterator[tuple[str, object, str]]:
 
 
 def _flag(name: str, value: object) -> str:
-    return f"--{'no-' * (value is False)}{name.replace('_', '-')}"
+    return flag(f"no_{name}" if value is False else name)

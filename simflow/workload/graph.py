@@ -17,7 +17,7 @@ from simflow_native.jit import Flags, Floats, Ints, Longs
 MAX_OPS = 10_000_000
 NONE = -1
 """In place of an op, a communication or a label."""
-ACROSS_REPLICAS = (Group.DP, Group.DP_EP, Group.EMBEDDING)
+_ACROSS_REPLICAS = (Group.DP, Group.DP_EP, Group.EMBEDDING)
 
 
 class Lane(IntEnum):
@@ -86,7 +86,7 @@ def check_op_count(count: int) -> None:
 
 def parts_of(group: Group, stages: int, copies: int = 1) -> int:
     """Into how many equal runs, which start apart, a graph splits the groups of a kind."""
-    if group in ACROSS_REPLICAS:
+    if group in _ACROSS_REPLICAS:
         return 1 if group is Group.EMBEDDING else stages // copies
     return stages * (2 if group is Group.PP else 1)
 
@@ -127,7 +127,7 @@ class OpGraph:
     @property
     def spans_copies(self) -> Flags:
         """Per op: whether its groups join the replicas of a stage."""
-        spanning = [each.group in ACROSS_REPLICAS for each in self.communications]
+        spanning = [each.group in _ACROSS_REPLICAS for each in self.communications]
         result: Flags = np.array([*spanning, False])[self.ops.communication]
         return result
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import simflow
-from simflow.cli.options import flag
+from simflow.names import flag
 from simflow.training.options import JOB_OPTIONS
 
 SMALL = "--layers 8 --hidden 1024 --heads 8 --seq 1024"

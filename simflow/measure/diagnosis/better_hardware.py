@@ -15,7 +15,7 @@ from simflow.measure.diagnosis.faults import rebuilt
 from simflow.measure.diagnosis.verdict import judged_part
 from simflow.measure.measurement import Measurement
 from simflow.measure.setup import Setup
-from simflow.names import Intra, NicKind, Routing
+from simflow.names import Intra, NicKind, Routing, flag
 from simflow.topology.generate import build_fabric
 from simflow.topology.links import Tier
 
@@ -55,7 +55,7 @@ def _alternatives(
         options: dict[str, Any] = {**setup.options, name: value}
         with suppress(InputError):
             fabric = build_fabric(setup.fabric.gpus, **options)
-            yield f"--{name.replace('_', '-')} {value}", rebuilt(curve, fabric)
+            yield f"{flag(name)} {value}", rebuilt(curve, fabric)
 
 
 def _upgrades(measurement: Measurement, setup: Setup, curve: Curve) -> Iterator[tuple[str, object]]:

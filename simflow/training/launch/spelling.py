@@ -125,7 +125,7 @@ def _layout(job: _Options) -> _Arguments:
 
 def _pipeline(job: _Options) -> _Arguments:
     schedule, is_sliced = Schedule(job["schedule"]), job["sp_splits"] > 1
-    pending = job["pp"] * (2 if schedule is Schedule.ZB_2P else 1)
+    pending = schedule.most_stored(job["pp"])
     return _split(list(job["chunk_layers"]), job["vpp"]) | {
         "no-overlap-p2p-communication": job["vpp"] > 1 and not job["p2p_overlap"],
         "pipe-sp-splits": is_sliced and job["sp_splits"],

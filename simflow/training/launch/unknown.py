@@ -9,6 +9,7 @@ import re
 
 from simflow.errors import InputError
 from simflow.files import StrPath
+from simflow.names import flag
 
 UNDECIDED = "a condition that only running the script would decide"
 _MARK = re.compile(r"\0[uv][0-9a-f]*\0")
@@ -53,7 +54,7 @@ def require_known(text: str, subject: str, option: str | None = None) -> str:
     if not first_mark(text):
         return text
     cause, path, line = origin(text)
-    other_way = f", or give --{option.replace('_', '-')}" if option else ""
+    other_way = f", or give {flag(option)}" if option else ""
     fix = f"Write the value in the script{other_way}"
     raise InputError(f"{subject} depends on {cause}", fix, path, line)
 
