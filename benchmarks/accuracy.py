@@ -23,7 +23,7 @@ from published import Run, read_runs
 from scoring import Errors, row, table
 
 from simflow.hardware.profiles import Profile
-from simflow.measure.site_fit import fit_site, left_out_errors
+from simflow.measure.calibration.collectives import fit_site, left_out_errors
 
 SCALING_SITES = ("xxrjun01", "cscs-alps", "issue309a")
 runs_in = cache(read_runs)

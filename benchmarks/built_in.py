@@ -11,8 +11,7 @@ from scoring import Errors, site_medians
 
 import simflow.hardware
 from simflow.hardware.accuracy import BAND_NAMES
-from simflow.hardware.profile_text import profile_text
-from simflow.hardware.profiles import Profile
+from simflow.hardware.profiles import Profile, profile_text
 
 DATA = Path(simflow.hardware.__file__).parent / "data"
 _WRITER = "Written by `benchmarks/accuracy.py --refit`; docs/accuracy.md has the method."

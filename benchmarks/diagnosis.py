@@ -21,10 +21,11 @@ import simflow
 from simflow.engine.cluster import Cluster
 from simflow.hardware.profiles import DEFAULT_PROFILE, Profile, load_profile
 from simflow.measure.curve import Curve
-from simflow.measure.diagnosis import faults, rewiring
+from simflow.measure.diagnosis import faults
+from simflow.measure.diagnosis import faults as rewiring
 from simflow.measure.diagnosis.causes import rank_causes
 from simflow.measure.diagnosis.clues import Clues
-from simflow.measure.diagnosis.search import Search
+from simflow.measure.diagnosis.search import FaultSearch
 from simflow.measure.diagnosis.verdict import judge
 from simflow.names import Collective
 from simflow.results.comparison import Cause
@@ -74,7 +75,7 @@ def report_faulty(curves: dict[Run, Curve]) -> None:
     rows = []
     for run, curve in curves.items():
         verdict, fraction = judge(curve)
-        causes = rank_causes(curve, Search(curve), Clues()) if verdict == "slow" else []
+        causes = rank_causes(curve, FaultSearch(curve), Clues()) if verdict == "slow" else []
         label = run.row["health"].partition(":")[2]
         names = ", ".join(cause.cause for cause in causes[:3])
         rows.append([run.row["run_id"], label, verdict, f"{fraction:.0%}", names])
@@ -141,7 +142,7 @@ def injected(cause: str, healthy: Curve, random: np.random.Generator) -> Curve:
     return faults.without_nvls(healthy)
 
 
-def trials(cause: str, healthy: Curve, search: Search) -> list[list[Cause]]:
+def trials(cause: str, healthy: Curve, search: FaultSearch) -> list[list[Cause]]:
     """The causes found for each of `SEEDS` runs. A fault too mild to be slow is drawn again."""
     found = []
     for seed in range(MOST_DRAWS):
@@ -163,7 +164,7 @@ def report_injected() -> None:
         cluster = Cluster(simflow.build_fabric(gpus, gpu_type=gpu_type), simflow.Settings())
         library = cluster.library(np.arange(gpus, dtype=np.int32)[None])
         healthy = Curve(cluster, library, collective, SIZES, np.ones(len(SIZES)))
-        search = Search(healthy)
+        search = FaultSearch(healthy)
         causes = SERVER_CAUSES if gpus == 8 else NETWORK_CAUSES + ["nvls_off"] * (gpus == 16)
         for cause, row in cells.items():
             counts = Counter()

@@ -15,10 +15,10 @@ import numpy as np
 from scipy.optimize import least_squares
 from training_runs import Run
 
-from simflow.engine.train import setting_of
-from simflow.engine.training_step import TrainingStep
+from simflow.api.train import setting_of
 from simflow.hardware.profiles import flattened
-from simflow.training.constants import Constants
+from simflow.training.model.roofline import Constants
+from simflow.training.step import TrainingStep
 
 Values = dict[str, float]
 

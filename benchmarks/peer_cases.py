@@ -10,7 +10,7 @@ from math import log
 import numpy as np
 
 import simflow
-from simflow.engine.solving import finish_times, independent_messages
+from simflow.engine.messages import finish_times, independent_messages
 from simflow.names import Routing
 from simflow.routing.router import Router, connect
 from simflow_native import events

@@ -9,8 +9,8 @@ from published import Run
 
 from simflow.hardware.accuracy import band_of
 from simflow.hardware.profiles import Profile, flattened
+from simflow.measure.calibration.collectives import Method, fit
 from simflow.measure.curve import Curve
-from simflow.measure.fitting import Method, fit
 
 START = tomllib.loads((Path(__file__).parent / "starting_profile.toml").read_text())
 _METHOD = Method(anchor=5e-4, outlier_above=0.1, most_steps=25)

@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 import simflow
+from simflow.analysis.confidence import kind_of
 from simflow.collectives.tuning import Tuning, tuning_from
 from simflow.engine.cluster import Cluster
-from simflow.engine.confidence import kind_of
 from simflow.measure.curve import Curve
 from simflow.names import Collective
 

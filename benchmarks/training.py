@@ -19,8 +19,8 @@ from kernel_fit import KEYS, START, Values, constants_of, improved, kernels_text
 from training_runs import Run, read_runs
 
 import simflow.training
-from simflow.engine.train import Setting, predicted, setting_of
-from simflow.measure.step_fit import fitted_efficiency, with_efficiency
+from simflow.api.train import Setting, predicted, setting_of
+from simflow.measure.calibration.training import fitted_efficiency, with_efficiency
 
 ROUNDS = 3
 CALIBRATIONS = 5
@@ -167,7 +167,7 @@ def main() -> None:
             "training/constants.py explains each. Written by `benchmarks/training.py --refit`; "
             "docs/training-accuracy.md has the method."
         )
-        path = Path(simflow.training.__file__).parent / "data" / "kernels.toml"
+        path = Path(simflow.training.__file__).parent / "model" / "data" / "kernels.toml"
         path.write_text(kernels_text(values, heading))
 
 

@@ -7,33 +7,33 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from simflow.engine.bench import bench
-    from simflow.engine.flows import run_flows
-    from simflow.engine.run import run
+    from simflow.api.bench import bench
+    from simflow.api.calibrate import calibrate
+    from simflow.api.calibrate_step import calibrate_step
+    from simflow.api.compare import compare
+    from simflow.api.flows import run_flows
+    from simflow.api.plan import plan
+    from simflow.api.run import run
+    from simflow.api.share import share
+    from simflow.api.sweep import sweep
+    from simflow.api.train import train, training_workload
     from simflow.engine.settings import Settings
-    from simflow.engine.train import train, training_workload
     from simflow.errors import InputError
-    from simflow.measure.calibrate import calibrate
-    from simflow.measure.calibrate_step import calibrate_step
-    from simflow.measure.compare import compare
     from simflow.results.calibration import Calibration, StepCalibration
     from simflow.results.collectives import BenchResult, RunResult
     from simflow.results.comparison import Comparison
     from simflow.results.flows import FlowsResult
-    from simflow.results.sharing import ShareResult
+    from simflow.results.network import ShareResult
     from simflow.results.study import PlanResult, SweepResult
     from simflow.results.training import TrainResult
-    from simflow.study.plan import plan
-    from simflow.study.share import share
-    from simflow.study.sweep import sweep
-    from simflow.topology.export import to_networkx
     from simflow.topology.fabric import Fabric
+    from simflow.topology.formats.graphml import to_networkx
+    from simflow.topology.formats.simai import read_topology, write_topology
     from simflow.topology.generate import build_fabric
-    from simflow.topology.simai_file import read_topology, write_topology
     from simflow.topology.summary import FabricSummary, summarize
-    from simflow.workload.micro import collective_workload
-    from simflow.workload.simai_file import read_workload, write_workload
-    from simflow.workload.trace import Workload
+    from simflow.workload.simai.file import read_workload, write_workload
+    from simflow.workload.simai.generate import collective_workload
+    from simflow.workload.simai.layers import Workload
 
 __version__ = "0.1.0"
 
@@ -76,33 +76,33 @@ __all__ = [
 
 # Imported on first use, so that a command pays only for the libraries that it needs.
 _NAMES_IN = {
-    "engine.bench": ("bench",),
-    "engine.flows": ("run_flows",),
-    "engine.run": ("run",),
+    "api.bench": ("bench",),
+    "api.flows": ("run_flows",),
+    "api.run": ("run",),
     "engine.settings": ("Settings",),
-    "engine.train": ("train", "training_workload"),
+    "api.train": ("train", "training_workload"),
     "errors": ("InputError",),
-    "measure.calibrate": ("calibrate",),
-    "measure.calibrate_step": ("calibrate_step",),
-    "measure.compare": ("compare",),
+    "api.calibrate": ("calibrate",),
+    "api.calibrate_step": ("calibrate_step",),
+    "api.compare": ("compare",),
     "results.calibration": ("Calibration", "StepCalibration"),
     "results.collectives": ("BenchResult", "RunResult"),
     "results.comparison": ("Comparison",),
     "results.flows": ("FlowsResult",),
     "results.training": ("TrainResult",),
-    "results.sharing": ("ShareResult",),
+    "results.network": ("ShareResult",),
     "results.study": ("PlanResult", "SweepResult"),
-    "study.plan": ("plan",),
-    "study.share": ("share",),
-    "study.sweep": ("sweep",),
-    "topology.export": ("to_networkx",),
+    "api.plan": ("plan",),
+    "api.share": ("share",),
+    "api.sweep": ("sweep",),
+    "topology.formats.graphml": ("to_networkx",),
     "topology.fabric": ("Fabric",),
     "topology.generate": ("build_fabric",),
-    "topology.simai_file": ("read_topology", "write_topology"),
+    "topology.formats.simai": ("read_topology", "write_topology"),
     "topology.summary": ("FabricSummary", "summarize"),
-    "workload.micro": ("collective_workload",),
-    "workload.simai_file": ("read_workload", "write_workload"),
-    "workload.trace": ("Workload",),
+    "workload.simai.generate": ("collective_workload",),
+    "workload.simai.file": ("read_workload", "write_workload"),
+    "workload.simai.layers": ("Workload",),
 }
 
 if not TYPE_CHECKING:

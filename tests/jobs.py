@@ -3,8 +3,8 @@
 from collections import Counter
 
 import simflow
-from simflow.engine.train import setting_of
-from simflow.engine.training_step import TrainingStep, chunks_on
+from simflow.api.train import setting_of
+from simflow.training.step import TrainingStep, chunks_on
 
 LAYERS, HIDDEN, HEADS, SEQ, VOCAB = 8, 1024, 16, 2048, 32768
 SMALL = {"layers": LAYERS, "hidden": HIDDEN, "heads": HEADS, "seq": SEQ, "vocab": VOCAB}

@@ -8,8 +8,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 import simflow
-from simflow.cli.fabric_flags import FabricFlags
-from simflow.cli.options import (
+from simflow.cli.options.common import (
     FlowsFile,
     HtmlFile,
     Json,
@@ -19,6 +18,7 @@ from simflow.cli.options import (
     SimulationFlags,
     SizeFlags,
 )
+from simflow.cli.options.fabric import FabricFlags
 from simflow.cli.output import csv_of, html_of, network_lines, progress, show, write_files
 from simflow.files import check_outputs
 

@@ -8,9 +8,9 @@ from typing import Annotated
 from typer import Argument, Option
 
 import simflow
-from simflow.cli.fabric_flags import FabricFlags
-from simflow.cli.job_flags import JobFlags
-from simflow.cli.options import CollectiveName, Json, LibraryFlags, SimulationFlags, option
+from simflow.cli.options.common import CollectiveName, Json, LibraryFlags, SimulationFlags, option
+from simflow.cli.options.fabric import FabricFlags
+from simflow.cli.options.job import JobFlags
 from simflow.cli.output import progress, say, show
 from simflow.errors import InputError, quoted
 from simflow.files import STDIN, check_outputs
@@ -81,7 +81,7 @@ def main(
 
 def _measured_step(logs: list[Path], step_time: str | None, has_job: bool) -> float | Path | None:
     """Its time in seconds or its log, or None where the logs are of nccl-tests."""
-    from simflow.measure.megatron_log import is_megatron_log
+    from simflow.measure.logs.megatron_log import is_megatron_log
 
     if step_time is not None:
         if logs:

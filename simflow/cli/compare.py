@@ -6,8 +6,7 @@ from typing import Annotated
 from typer import Exit, Option
 
 import simflow
-from simflow.cli.fabric_flags import FabricFlags
-from simflow.cli.options import (
+from simflow.cli.options.common import (
     CollectiveName,
     HtmlFile,
     Json,
@@ -15,6 +14,7 @@ from simflow.cli.options import (
     Logs,
     SimulationFlags,
 )
+from simflow.cli.options.fabric import FabricFlags
 from simflow.cli.output import html_of, progress, say, show, write_files
 from simflow.errors import InputError
 from simflow.files import check_outputs

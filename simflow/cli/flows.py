@@ -6,8 +6,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 import simflow
-from simflow.cli.fabric_flags import FabricFlags
-from simflow.cli.options import Json, MatrixFile, SimulationFlags
+from simflow.cli.options.common import Json, MatrixFile, SimulationFlags
+from simflow.cli.options.fabric import FabricFlags
 from simflow.cli.output import csv_of, progress, show, write_files
 from simflow.files import check_outputs
 

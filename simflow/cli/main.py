@@ -27,7 +27,7 @@ from simflow.cli import (
     workload_train,
 )
 from simflow.cli.help_page import SectionedCommand
-from simflow.cli.options import command
+from simflow.cli.options.common import command
 from simflow.cli.output import discard_stdout, say
 from simflow.cli.simai import analytical, simulator
 from simflow.cli.simai import topo as simai_topo

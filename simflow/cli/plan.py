@@ -3,9 +3,9 @@
 from typing import Annotated
 
 import simflow
-from simflow.cli.fabric_flags import FabricFlags
-from simflow.cli.job_flags import JobFlags
-from simflow.cli.options import Json, LibraryFlags, SimulationFlags, option
+from simflow.cli.options.common import Json, LibraryFlags, SimulationFlags, option
+from simflow.cli.options.fabric import FabricFlags
+from simflow.cli.options.job import JobFlags
 from simflow.cli.output import progress, show
 
 EXAMPLE = "simflow plan --model llama3-70b --gpus 1024 --global-batch 1024 --seq 8192"

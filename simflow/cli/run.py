@@ -6,8 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 import simflow
-from simflow.cli.fabric_flags import FabricFlags
-from simflow.cli.options import (
+from simflow.cli.options.common import (
     FlowsFile,
     HtmlFile,
     Json,
@@ -17,6 +16,7 @@ from simflow.cli.options import (
     SimulationFlags,
     TraceFile,
 )
+from simflow.cli.options.fabric import FabricFlags
 from simflow.cli.output import csv_of, html_of, network_lines, progress, show, trace_of, write_files
 from simflow.files import check_outputs
 
@@ -54,7 +54,7 @@ def main(
         simulation_flags.settings(library_flags),
     )
     if fabric_flags.topo is None and fabric_flags.gpus is None:
-        from simflow.engine.run import fabric_for_workload
+        from simflow.api.run import fabric_for_workload
 
         fabric = fabric_for_workload(workload, **fabric_flags.options)
     else:

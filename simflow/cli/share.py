@@ -6,8 +6,8 @@ from typing import Annotated
 from typer import Argument
 
 import simflow
-from simflow.cli.fabric_flags import FabricFlags
-from simflow.cli.options import HtmlFile, Json, LibraryFlags, SimulationFlags
+from simflow.cli.options.common import HtmlFile, Json, LibraryFlags, SimulationFlags
+from simflow.cli.options.fabric import FabricFlags
 from simflow.cli.output import html_of, progress, show, write_files
 from simflow.files import check_outputs
 
@@ -32,7 +32,7 @@ def main(
     The options describe the fabric. In the file, gpus is a job's size.
     """
     from simflow.report.network_text import share_text
-    from simflow.study.job_file import files_of
+    from simflow.study.share.jobs import files_of
 
     if html_file:
         inputs = [*files_of(jobs), *fabric_flags.inputs, *simulation_flags.inputs]

@@ -9,9 +9,9 @@ from typing import Annotated
 from typer import Argument, Option
 
 import simflow
-from simflow.cli.fabric_flags import FabricFlags
-from simflow.cli.job_flags import JobFlags
-from simflow.cli.options import Json, LibraryFlags, SimulationFlags, option
+from simflow.cli.options.common import Json, LibraryFlags, SimulationFlags, option
+from simflow.cli.options.fabric import FabricFlags
+from simflow.cli.options.job import JobFlags
 from simflow.cli.output import progress, say, show
 
 EXAMPLE = "simflow sweep workloads/seq1f1b_sweep.yaml -o seq1f1b"

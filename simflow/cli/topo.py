@@ -10,8 +10,8 @@ from typing import Annotated
 from typer import Option
 
 import simflow
-from simflow.cli.fabric_flags import FabricFlags
-from simflow.cli.options import FaultFlags, Json, option
+from simflow.cli.options.common import FaultFlags, Json, option
+from simflow.cli.options.fabric import FabricFlags
 from simflow.cli.output import say, show
 from simflow.files import atomic_write, check_outputs
 
@@ -40,10 +40,10 @@ def main(
     With faults, it describes what is left of the fabric, and writes that only with -o.
     """
     from simflow.report.text import fabric_text
-    from simflow.topology.export import write_graphml
+    from simflow.topology.formats.graphml import write_graphml
+    from simflow.topology.formats.sidecar import sidecar_path
     from simflow.topology.generate import usual_file_name
     from simflow.topology.options import design_of
-    from simflow.topology.sidecar import sidecar_path
 
     before = None
     if output is None and fabric_flags.topo is None and not fault_flags.faults:

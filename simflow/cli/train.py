@@ -1,8 +1,15 @@
 """`simflow train`."""
 
-from simflow.cli.fabric_flags import FabricFlags
-from simflow.cli.job_flags import JobFlags
-from simflow.cli.options import HtmlFile, Json, LibraryFlags, SeedCount, SimulationFlags, TraceFile
+from simflow.cli.options.common import (
+    HtmlFile,
+    Json,
+    LibraryFlags,
+    SeedCount,
+    SimulationFlags,
+    TraceFile,
+)
+from simflow.cli.options.fabric import FabricFlags
+from simflow.cli.options.job import JobFlags
 from simflow.cli.output import html_of, network_lines, progress, show, trace_of, write_files
 from simflow.files import check_outputs
 
@@ -26,7 +33,7 @@ def main(
 
     Defaults are in brackets. A job that runs out of memory is an answer too, so it exits with 0.
     """
-    from simflow.engine.train import predicted
+    from simflow.api.train import predicted
     from simflow.report.training_text import training_text
 
     settings, outputs = simulation_flags.settings(library_flags), [html_file, trace_file]

@@ -9,10 +9,10 @@ from typing import Annotated
 from typer import Argument, Option
 
 import simflow
-from simflow.cli.options import Json, SizeFlags
+from simflow.cli.options.common import Json, SizeFlags
 from simflow.cli.output import say
 from simflow.files import check_outputs
-from simflow.workload.trace import ROW_GROUPS
+from simflow.workload.simai.layers import ROW_GROUPS
 
 EXAMPLE = "simflow workload --dp 2048 allreduce"
 _FIRST_SIZE, _LAST_SIZE = 1 << 20, 1 << 30
@@ -43,7 +43,7 @@ def main(
     A collective is for TP x DP GPUs, with a row for each size. With no size given, the sizes are
     1 MiB to 1 GiB. For a training step, see `simflow workload train --help`.
     """
-    from simflow.workload.micro import default_workload_name
+    from simflow.workload.simai.generate import default_workload_name
 
     sizes = size_flags.sizes(_FIRST_SIZE, _LAST_SIZE)
     workload = simflow.collective_workload(

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from simflow.cli.fabric_flags import FabricFlags
-from simflow.cli.job_flags import JobFlags
-from simflow.cli.options import Json, SimulationFlags
+from simflow.cli.options.common import Json, SimulationFlags
+from simflow.cli.options.fabric import FabricFlags
+from simflow.cli.options.job import JobFlags
 from simflow.cli.output import progress
 from simflow.cli.workload import OutputFile, save
 from simflow.files import check_outputs
@@ -27,7 +27,7 @@ def main(
     Its compute times are for --gpu-type and --profile. A note says what of the step the format
     cannot hold; `simflow train` simulates all of it. Defaults are in brackets.
     """
-    from simflow.engine.train import workload_for
+    from simflow.api.train import workload_for
 
     check_outputs([output], simulation_flags.inputs)
     with progress() as report:

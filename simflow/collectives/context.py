@@ -4,8 +4,8 @@ import math
 from typing import NamedTuple
 
 from simflow.collectives.communicator import Communicator
-from simflow.collectives.layout import Costs, HopCost
-from simflow.collectives.search import Paths
+from simflow.collectives.paths import Paths
+from simflow.collectives.pattern import HopCost, LibraryCosts
 from simflow.collectives.tuning import Tuning
 from simflow.hardware.profiles import KernelKind, Profile
 from simflow.names import Collective, Protocol
@@ -52,7 +52,7 @@ class Context(NamedTuple):
         end_bytes: float = 0.0,
         passes: int = 1,
         peers: int = 0,
-    ) -> Costs:
+    ) -> LibraryCosts:
         """For messages of which each channel handles `channel_bytes`.
 
         `end_bytes` are copied before the first message or after the last. A chunk is `passes`
@@ -76,7 +76,7 @@ class Context(NamedTuple):
         if channel_bytes * passes > _MOST_EAGER_BYTES:
             held_us += network.rendezvous_us
         host_us = profile.host.launch_us_per_gpu + peers * profile.host.launch_us_per_peer
-        return Costs(
+        return LibraryCosts(
             kind,
             gpu.launch_us + kernel.start_us + self.copy_us(kind, end_bytes),
             HopCost(hop_us, send_us, payload * nvlink_efficiency * kernel.nvlink_factor),

@@ -11,8 +11,14 @@ import numpy as np
 
 from simflow.collectives.communicator import Communicator
 from simflow.collectives.context import BYTES_PER_US_PER_GBS, Context
-from simflow.collectives.layout import Costs, Layout, Pairs, Schedule, rings_upstream
-from simflow.collectives.search import Paths
+from simflow.collectives.paths import Paths
+from simflow.collectives.pattern import (
+    CollectiveSchedule,
+    LibraryCosts,
+    Pairs,
+    Pattern,
+    rings_upstream,
+)
 from simflow.hardware.profiles import KernelKind
 from simflow.names import Collective, Protocol
 from simflow.routing.router import connect
@@ -27,7 +33,7 @@ _LEAST_PART_BYTES = 64 << 10
 _NVLINK_CHUNK_BYTES = 512 << 10
 
 
-def direct_schedule(context: Context) -> Schedule:
+def direct_schedule(context: Context) -> CollectiveSchedule:
     communicator, paths, pxn = context.communicator, context.paths, context.tuning.pxn
     all_to_all = context.collective is Collective.ALLTOALL
     peers = paths.ranks - 1 if all_to_all else 1
@@ -37,7 +43,7 @@ def direct_schedule(context: Context) -> Schedule:
     rounds = max(1, math.ceil((paths.servers - 1) / window)) if all_to_all else 1
     uses_ll = paths.servers == 1 and pair_bytes / parts <= _MOST_LL_BYTES
     remote_peers = min(peers, paths.ranks - paths.ranks_per_server)
-    listed = Schedule(
+    listed = CollectiveSchedule(
         DIRECT,
         Protocol.LL if uses_ll else Protocol.SIMPLE,
         parts,
@@ -53,10 +59,10 @@ def direct_schedule(context: Context) -> Schedule:
     if not all_to_all:
         return listed
     return listed._replace(
-        layout_key=(context.collective, parts, rounds),
+        pattern_key=(context.collective, parts, rounds),
         lay_out=partial(_sum_pairs, communicator, pxn, parts, rounds),
         hops=communicator.groups,
-        steps=rounds,
+        algorithm_steps=rounds,
         listed=listed,
     )
 
@@ -90,7 +96,7 @@ def _channels_to_fill_nic(paths: Paths) -> int:
 
 def _costs(
     context: Context, uses_ll: bool, pair_bytes: float, parts: int, peers: int, posted: float
-) -> Costs:
+) -> LibraryCosts:
     """`posted` is how many transfers a GPU's proxy thread starts on the network in one round."""
     profile, across, part_bytes = context.profile, context.paths.servers > 1, pair_bytes / parts
     chunk_bytes = context.tuning.network_chunk_bytes if across else _NVLINK_CHUNK_BYTES
@@ -108,11 +114,11 @@ def _costs(
     return costs._replace(network=costs.network._replace(least_send_us=send_us))
 
 
-def _sum_pairs(communicator: Communicator, pxn: bool, parts: int, rounds: int) -> Layout:
+def _sum_pairs(communicator: Communicator, pxn: bool, parts: int, rounds: int) -> Pattern:
     """One stream a group. Its one hop is an average round, which follows the round before."""
     sender, groups = communicator.sender_table(pxn), communicator.groups
     routes = communicator.router.route_all_pairs(communicator.by_rank, sender, parts)
-    return Layout(
+    return Pattern(
         None,
         routes._replace(load=routes.load / rounds),
         communicator.segments_in_group > 1,
@@ -124,7 +130,7 @@ def _sum_pairs(communicator: Communicator, pxn: bool, parts: int, rounds: int) -
 
 def _list_pairs(
     communicator: Communicator, pxn: bool, parts: int, rounds: int, all_to_all: bool
-) -> Layout:
+) -> Pattern:
     """One hop a connection. A transfer between servers is split over its destination's NICs."""
     router, members = communicator.router, communicator.by_rank
     offsets = _peer_offsets(communicator) if all_to_all else np.ones((1, 1), np.int64)
@@ -147,7 +153,7 @@ def _list_pairs(
     window = math.ceil((peers - local) / rounds) if rounds > 1 else peers
     waits = pair % peers - local >= window
     upstream: Ints = (np.cumsum(lanes) - 1)[pair[waits] - window].astype(np.int32)
-    return Layout(
+    return Pattern(
         Pairs(source, destination, connections.load),
         router.route(connections, parts),
         remote,

@@ -1,11 +1,11 @@
-"""Builds a layout from hops that meet at points."""
+"""Builds a pattern from hops that meet at points."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from simflow.collectives.layout import Layout, Pairs
+from simflow.collectives.pattern import Pairs, Pattern
 from simflow.routing.router import Router, check_entry_count
 from simflow.routing.routes import joined, ranges, routes_at
 from simflow_native.connections import Connections, Routes
@@ -59,7 +59,7 @@ class HopGraph:
             [stream.astype(np.int32), counts, upstream, work.astype(np.float64), over_network]
         )
 
-    def layout(self) -> Layout:
+    def pattern(self) -> Pattern:
         if self._columns:
             self.end_streams()
         stream, counts, upstream, work, over_network = _drained(self._ended)
@@ -75,7 +75,7 @@ class HopGraph:
             routes, work, over_network = routes_at(routes, order), work[order], over_network[order]
         hops = np.bincount(stream)
         first_hop = np.r_[0, np.cumsum(hops[hops > 0])]
-        return Layout(pairs, routes, over_network, first_hop, first_upstream, upstream, work=work)
+        return Pattern(pairs, routes, over_network, first_hop, first_upstream, upstream, work=work)
 
 
 def _drained(rows: list[list[NDArray[Any]]]) -> list[NDArray[Any]]:

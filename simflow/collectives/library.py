@@ -4,8 +4,8 @@ from simflow.collectives import pipelined
 from simflow.collectives.communicator import Communicator
 from simflow.collectives.context import Context
 from simflow.collectives.direct import direct_schedule
-from simflow.collectives.layout import Schedule
-from simflow.collectives.search import search_paths
+from simflow.collectives.paths import search_paths
+from simflow.collectives.pattern import CollectiveSchedule
 from simflow.collectives.tuner import Choice, estimate_us, possible_choices
 from simflow.collectives.tuning import Tuning
 from simflow.hardware.profiles import Profile
@@ -26,7 +26,7 @@ class Library:
 
     def schedule(
         self, collective: Collective, size_bytes: int, profile: Profile
-    ) -> Schedule | None:
+    ) -> CollectiveSchedule | None:
         """None if nothing is to be sent."""
         if self.communicator.ranks == 1 or size_bytes == 0:
             return None

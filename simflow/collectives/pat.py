@@ -4,12 +4,12 @@ import numpy as np
 
 from simflow.collectives.communicator import Communicator
 from simflow.collectives.hop_graph import HopGraph, Place
-from simflow.collectives.layout import Layout
+from simflow.collectives.pattern import Pattern
 from simflow.routing.router import connect
 from simflow_native.connections import ANY_NIC
 
 
-def lay_out_pat(communicator: Communicator, channels: int, gathers: bool) -> Layout:
+def lay_out_pat(communicator: Communicator, channels: int, gathers: bool) -> Pattern:
     """An allgather starts with its farthest peer and ends with its nearest, which gets half of all
     the shards. A reducescatter does the reverse."""
     graph, ranks, nics = HopGraph(communicator.router), communicator.ranks, communicator.nics
@@ -30,4 +30,4 @@ def lay_out_pat(communicator: Communicator, channels: int, gathers: bool) -> Lay
             )
             graph.connect(place, connect(gpu, gpu[peer], ends[0], ends[1], channel, shards))
         graph.end_streams()
-    return graph.layout()
+    return graph.pattern()

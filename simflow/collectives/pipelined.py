@@ -4,10 +4,10 @@ import math
 from functools import partial
 
 from simflow.collectives.context import Context
-from simflow.collectives.hierarchy import Inner, Outer, lay_out_hierarchy
-from simflow.collectives.layout import Layout, Schedule
 from simflow.collectives.pat import lay_out_pat
+from simflow.collectives.pattern import CollectiveSchedule, Pattern
 from simflow.collectives.ring import lay_out_chains, lay_out_rings
+from simflow.collectives.tree import Inner, Outer, lay_out_hierarchy
 from simflow.hardware.gpus import Architecture
 from simflow.hardware.profiles import KernelKind
 from simflow.names import Algorithm, Collective, Protocol
@@ -19,7 +19,7 @@ _SLOTS_PER_RING_CHUNK = 4
 _FLAGGED_PASSES = 8
 
 
-def ring_schedule(context: Context, protocol: Protocol) -> Schedule:
+def ring_schedule(context: Context, protocol: Protocol) -> CollectiveSchedule:
     """A channel works through its share in rounds of one chunk for each rank."""
     communicator, ranks = context.communicator, context.paths.ranks
     channels, is_simple = context.channels_used(protocol, True), protocol is Protocol.SIMPLE
@@ -35,7 +35,7 @@ def ring_schedule(context: Context, protocol: Protocol) -> Schedule:
     steps = rounds * (ranks - 1) * (2 if context.collective is Collective.ALLREDUCE else 1)
     # A round ends with a step that only receives. The last round's follows the last message.
     channel_bytes = payload_bytes * (1 + (rounds - 1) / steps)
-    return Schedule(
+    return CollectiveSchedule(
         Algorithm.RING,
         protocol,
         channels,
@@ -49,7 +49,7 @@ def ring_schedule(context: Context, protocol: Protocol) -> Schedule:
     )
 
 
-def chain_schedule(context: Context, protocol: Protocol) -> Schedule:
+def chain_schedule(context: Context, protocol: Protocol) -> CollectiveSchedule:
     """Broadcast and reduce pass one slot after another along the ring."""
     channels, to_root = (
         context.channels_used(protocol, True),
@@ -69,7 +69,7 @@ def chain_schedule(context: Context, protocol: Protocol) -> Schedule:
     return _slot_by_slot(context, Algorithm.RING, protocol, channels, chunk_bytes, lay_out)
 
 
-def tree_schedule(context: Context, algorithm: Algorithm, protocol: Protocol) -> Schedule:
+def tree_schedule(context: Context, algorithm: Algorithm, protocol: Protocol) -> CollectiveSchedule:
     """Tree, and the two algorithms that reduce in the network's switches without NVLS."""
     paths, channels = context.paths, context.channels_used(protocol, False)
     chunk_bytes = context.slot_bytes(protocol)
@@ -94,7 +94,7 @@ def tree_schedule(context: Context, algorithm: Algorithm, protocol: Protocol) ->
     return _slot_by_slot(context, algorithm, protocol, channels, chunk_bytes, lay_out)
 
 
-def nvls_schedule(context: Context, algorithm: Algorithm) -> Schedule:
+def nvls_schedule(context: Context, algorithm: Algorithm) -> CollectiveSchedule:
     """Each head takes an equal share, and all channels work on every head's share in step."""
     paths, size_bytes, heads = context.paths, context.size_bytes, context.paths.heads
     channels = 16 if paths.architecture is Architecture.HOPPER else 32 if paths.servers == 2 else 24
@@ -109,7 +109,7 @@ def nvls_schedule(context: Context, algorithm: Algorithm) -> Schedule:
     streams = lanes * (2 if in_tree else 1)
     turn_bytes = size_bytes / (steps * channels)
     outer = Outer.TREE if in_tree else Outer.SHARP
-    return Schedule(
+    return CollectiveSchedule(
         algorithm,
         Protocol.SIMPLE,
         channels,
@@ -131,7 +131,7 @@ def nvls_schedule(context: Context, algorithm: Algorithm) -> Schedule:
     )
 
 
-def pat_schedule(context: Context) -> Schedule:
+def pat_schedule(context: Context) -> CollectiveSchedule:
     """Every shard takes a logarithmic number of hops, but a channel handles them one by one."""
     paths, communicator = context.paths, context.communicator
     channels = min(paths.channels, math.ceil(context.size_bytes / (32 << 10)))
@@ -139,7 +139,7 @@ def pat_schedule(context: Context) -> Schedule:
     chunk_bytes = _halved(512 << 10, context.size_bytes / channels, turns, 64 << 10)
     shard_bytes = context.size_bytes / (channels * paths.ranks)
     steps = math.ceil(shard_bytes * paths.ranks / 2 / chunk_bytes)
-    return Schedule(
+    return CollectiveSchedule(
         Algorithm.PAT,
         Protocol.SIMPLE,
         channels,
@@ -159,13 +159,13 @@ def _slot_by_slot(
     protocol: Protocol,
     channels: int,
     most_chunk_bytes: int,
-    lay_out: "partial[Layout]",
-) -> Schedule:
+    lay_out: "partial[Pattern]",
+) -> CollectiveSchedule:
     chunks = math.ceil(context.size_bytes / (channels * most_chunk_bytes))
     chunk_bytes = context.size_bytes / (channels * chunks)
     passes = 1 if protocol is Protocol.SIMPLE else _FLAGGED_PASSES
     payload_bytes = chunk_bytes / passes
-    return Schedule(
+    return CollectiveSchedule(
         algorithm,
         protocol,
         channels,

@@ -11,7 +11,7 @@ from functools import cache
 import numpy as np
 
 from simflow.collectives.communicator import Communicator
-from simflow.collectives.layout import Layout, Pairs, rings_upstream
+from simflow.collectives.pattern import Pairs, Pattern, rings_upstream
 from simflow.collectives.tuning import MAX_CHANNELS
 from simflow.routing.router import connect
 from simflow_native.connections import ANY_NIC, Connections
@@ -39,16 +39,16 @@ def ring_counts(communicator: Communicator) -> Longs:
     return counts
 
 
-def lay_out_rings(communicator: Communicator, channels: int, cross_nic: bool) -> Layout:
+def lay_out_rings(communicator: Communicator, channels: int, cross_nic: bool) -> Pattern:
     """One ring a channel. Without `cross_nic`, a ring leaves by the NIC that it came in by."""
     connections, ranks = _ring_connections(communicator, channels, cross_nic), communicator.ranks
     upstream = rings_upstream(len(connections.source), ranks)
-    return _layout(communicator, connections, ranks, *upstream, True)
+    return _pattern(communicator, connections, ranks, *upstream, True)
 
 
 def lay_out_chains(
     communicator: Communicator, channels: int, cross_nic: bool, to_root: bool
-) -> Layout:
+) -> Pattern:
     """The rings, cut open so that they start at rank 0 of each group, or end there."""
     ranks = communicator.ranks
     rings = _ring_connections(communicator, channels, cross_nic)
@@ -59,19 +59,19 @@ def lay_out_chains(
     follows = np.arange(len(kept)) % (ranks - 1) > 0
     upstream = (np.flatnonzero(follows) - 1).astype(np.int32)
     chains = Connections._make(column[kept] for column in rings)
-    return _layout(communicator, chains, ranks - 1, np.r_[0, np.cumsum(follows)], upstream, False)
+    return _pattern(communicator, chains, ranks - 1, np.r_[0, np.cumsum(follows)], upstream, False)
 
 
-def _layout(
+def _pattern(
     communicator: Communicator,
     connections: Connections,
     hops_per_stream: int,
     first_upstream: Longs,
     upstream: Ints,
     cyclic: bool,
-) -> Layout:
+) -> Pattern:
     domain = communicator.router.domain
-    return Layout(
+    return Pattern(
         Pairs(connections.source, connections.destination, connections.load),
         communicator.router.route(connections),
         domain[connections.source] != domain[connections.destination],

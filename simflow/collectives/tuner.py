@@ -8,7 +8,7 @@ and Intel otherwise, as in NVIDIA's own servers.
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from simflow.collectives.search import Paths
+from simflow.collectives.paths import Paths
 from simflow.collectives.tuning import Tuning
 from simflow.hardware.gpus import Architecture
 from simflow.names import Algorithm, Collective, Protocol

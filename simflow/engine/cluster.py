@@ -8,12 +8,13 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from simflow.collectives.communicator import Communicator
-from simflow.collectives.layout import Schedule
 from simflow.collectives.library import Library
-from simflow.collectives.simai_library import SimaiLibrary
+from simflow.collectives.pattern import CollectiveSchedule
+from simflow.collectives.simai import SimaiLibrary
 from simflow.collectives.tuning import Tuning
+from simflow.engine.backends.streams import Sharing
 from simflow.engine.flow_transfer import FlowTransfer
-from simflow.engine.loads import LoadedLayout
+from simflow.engine.loads import LoadedPattern
 from simflow.engine.settings import (
     OnProgress,
     Settings,
@@ -21,8 +22,6 @@ from simflow.engine.settings import (
     simai_profile_of,
     tuning_of,
 )
-from simflow.engine.sharing import Sharing
-from simflow.engine.stragglers import gpu_speeds, with_slow_copies
 from simflow.engine.transfer import PipelinedTransfer, Transfer
 from simflow.hardware.profiles import DEFAULT_PROFILE, Profile, changes_from_built_in, load_profile
 from simflow.names import Collective, Group, NicKind
@@ -33,6 +32,7 @@ from simflow.topology.faults import healthy, with_faults
 from simflow.workload.graph import OpGraph, parts_of
 from simflow.workload.groups import ParallelLayout
 from simflow.workload.placement import Allocator, Placed
+from simflow.workload.stragglers import gpu_speeds, with_slow_copies
 from simflow_native.jit import Ints
 
 _MOST_LIBRARIES = 32
@@ -40,7 +40,7 @@ _MOST_TRANSFERS = 256
 
 
 class _Solved(NamedTuple):
-    layouts: dict[Hashable, LoadedLayout]
+    layouts: dict[Hashable, LoadedPattern]
     transfers: dict[Hashable, Transfer]
 
 
@@ -142,19 +142,19 @@ class Cluster:
             for group in groups
         }
 
-    def loaded(self, library: Library, schedule: Schedule) -> LoadedLayout:
+    def loaded(self, library: Library, schedule: CollectiveSchedule) -> LoadedPattern:
         layouts, parts = self._solved_for(library).layouts, library.communicator.parts
-        if schedule.layout_key not in layouts:
-            layouts[schedule.layout_key] = LoadedLayout(
+        if schedule.pattern_key not in layouts:
+            layouts[schedule.pattern_key] = LoadedPattern(
                 with_slow_copies(schedule.lay_out(), library.communicator), self.router.links, parts
             )
-        return layouts[schedule.layout_key]
+        return layouts[schedule.pattern_key]
 
-    def transfer(self, library: Library, schedule: Schedule) -> Transfer:
+    def transfer(self, library: Library, schedule: CollectiveSchedule) -> Transfer:
         kind = FlowTransfer if schedule.packets else PipelinedTransfer
         return kind(self.loaded(library, schedule), schedule)
 
-    def kept_transfer(self, library: Library, schedule: Schedule) -> Transfer:
+    def kept_transfer(self, library: Library, schedule: CollectiveSchedule) -> Transfer:
         transfers, key = self._solved_for(library).transfers, schedule.key
         if key not in transfers:
             if len(transfers) >= _MOST_TRANSFERS:

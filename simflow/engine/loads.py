@@ -1,12 +1,12 @@
-"""What a layout puts on the links, whatever the size."""
+"""What a pattern puts on the links, whatever the size."""
 
 from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
-from simflow.collectives.layout import Costs, Layout
-from simflow.engine.solving import finish_times
+from simflow.collectives.pattern import LibraryCosts, Pattern
+from simflow.engine.messages import finish_times
 from simflow.topology.links import Links
 from simflow_native import pipelines
 from simflow_native.distances import offsets
@@ -15,7 +15,7 @@ from simflow_native.maxmin import Streams
 from simflow_native.renumbering import renumbered
 
 
-class LoadedLayout:
+class LoadedPattern:
     """All streams of a part start together, so their sharing of links scales with the size and is
     simulated once, for one byte a hop.
 
@@ -23,12 +23,12 @@ class LoadedLayout:
     routes here refer to those copies.
     """
 
-    def __init__(self, layout: Layout, links: Links, parts: int = 1) -> None:
-        routes = layout.routes
-        self.first_stream: Longs = np.arange(parts + 1) * ((len(layout.first_hop) - 1) // parts)
-        first_entry = routes.first_entry[layout.first_hop[self.first_stream]]
+    def __init__(self, pattern: Pattern, links: Links, parts: int = 1) -> None:
+        routes = pattern.routes
+        self.first_stream: Longs = np.arange(parts + 1) * ((len(pattern.first_hop) - 1) // parts)
+        first_entry = routes.first_entry[pattern.first_hop[self.first_stream]]
         own = renumbered(routes.link, first_entry, len(links.gbps))
-        self.layout = replace(layout, routes=routes._replace(link=own.link))
+        self.pattern = replace(pattern, routes=routes._replace(link=own.link))
         self.fabric_link, self.first_link = own.original, own.first_link
         self.capacity = links.bytes_per_us[self.fabric_link]
         self.link_load = np.bincount(own.link, routes.load, len(self.capacity))
@@ -40,27 +40,27 @@ class LoadedLayout:
         return slice(None) if part is None else slice(*self.first_link[part : part + 2])
 
     def hops_of(self, part: int) -> slice:
-        return slice(*self.layout.first_hop[self.first_stream[part : part + 2]])
+        return slice(*self.pattern.first_hop[self.first_stream[part : part + 2]])
 
     def slowest_per_part(self, per_stream: Floats) -> Floats:
         return np.maximum.reduceat(per_stream, self.first_stream[:-1])
 
-    def steady_us_per_byte(self, costs: Costs) -> Floats:
+    def steady_us_per_byte(self, costs: LibraryCosts) -> Floats:
         """On each hop's busiest link, while all hops are sending."""
         return _slower_plane(self._steady, costs)
 
-    def first_us_per_byte(self, costs: Costs) -> Floats:
+    def first_us_per_byte(self, costs: LibraryCosts) -> Floats:
         """The same while a pipeline fills: a hop then meets only those as far along as itself."""
         return _slower_plane(self._first, costs)
 
     @cached_property
     def _steady(self) -> Floats:
-        return self._plane_times(np.zeros(len(self.layout.over_network), np.int64))
+        return self._plane_times(np.zeros(len(self.pattern.over_network), np.int64))
 
     @cached_property
     def _first(self) -> Floats:
-        depth = np.ones(len(self.layout.over_network))
-        pipelines.longest_paths(self.layout.first_upstream, self.layout.upstream, depth)
+        depth = np.ones(len(self.pattern.over_network))
+        pipelines.longest_paths(self.pattern.first_upstream, self.pattern.upstream, depth)
         return self._plane_times(depth.astype(np.int64))
 
     def _plane_times(self, wave: Longs) -> Floats:
@@ -71,35 +71,35 @@ class LoadedLayout:
             pipelines.LINK, len(self.capacity), cost=1 / self.capacity, plane=~self._is_nvlink
         )
         times, first_of_wave = np.zeros((2, len(wave))), offsets(wave, wave.max() + 1)
-        pipelines.busiest_link_times(self.layout.routes, by_wave, first_of_wave, links, times)
+        pipelines.busiest_link_times(self.pattern.routes, by_wave, first_of_wave, links, times)
         return times
 
-    def busiest_link(self, costs: Costs, part: int) -> int:
+    def busiest_link(self, costs: LibraryCosts, part: int) -> int:
         """By its number in the fabric."""
         own = self.links_of(part)
         busy = self.link_load[own] / self.capacity[own] / self._efficiency(costs, own)
         return int(self.fabric_link[own][busy == busy.max()].min())
 
-    def entry_loads(self, costs: Costs, entries: slice = slice(None)) -> Floats:
+    def entry_loads(self, costs: LibraryCosts, entries: slice = slice(None)) -> Floats:
         """In bytes of the links' capacity."""
-        routes = self.layout.routes
+        routes = self.pattern.routes
         return routes.load[entries] / self._efficiency(costs, routes.link[entries])
 
-    def stream_us_per_byte(self, costs: Costs) -> Floats:
+    def stream_us_per_byte(self, costs: LibraryCosts) -> Floats:
         key = (costs.nvlink.efficiency, costs.network.efficiency)
         if key not in self._solved:
-            routes, ones = self.layout.routes, np.ones(self.first_stream[-1])
-            first_entry = routes.first_entry[self.layout.first_hop]
+            routes, ones = self.pattern.routes, np.ones(self.first_stream[-1])
+            first_entry = routes.first_entry[self.pattern.first_hop]
             loads = self.entry_loads(costs)
             streams = Streams(first_entry, routes.link, loads, ones, ones * np.inf)
             self._solved[key] = finish_times(self.capacity, streams, ones)
         return self._solved[key]
 
-    def _efficiency(self, costs: Costs, links: slice | Ints) -> Floats:
+    def _efficiency(self, costs: LibraryCosts, links: slice | Ints) -> Floats:
         return np.where(self._is_nvlink[links], costs.nvlink.efficiency, costs.network.efficiency)
 
 
-def _slower_plane(times: Floats, costs: Costs) -> Floats:
+def _slower_plane(times: Floats, costs: LibraryCosts) -> Floats:
     slower: Floats = np.maximum(
         times[0] / costs.nvlink.efficiency, times[1] / costs.network.efficiency
     )

@@ -1,4 +1,7 @@
-"""Builds the event loop's table of messages."""
+"""Builds the event loop's table of messages.
+
+Small conveniences around the event loop.
+"""
 
 from typing import Any
 
@@ -7,7 +10,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from simflow_native import events
 from simflow_native.distances import offsets
-from simflow_native.jit import Ints
+from simflow_native.jit import Floats, Ints
+from simflow_native.maxmin import Streams
+from simflow_native.redundancy import without_redundant_links
 
 
 class MessageGraph:
@@ -42,3 +47,20 @@ class MessageGraph:
             offsets(before, self._count),
             after[np.argsort(before, kind="stable")],
         )
+
+
+def independent_messages(sizes: Floats, latency_us: Floats) -> events.Messages:
+    """One message a stream."""
+    count = len(sizes)
+    return events.Messages(
+        np.arange(count, dtype=np.int32),
+        sizes,
+        latency_us,
+        np.zeros(count + 1, np.int64),
+        np.empty(0, np.int32),
+    )
+
+
+def finish_times(capacity: Floats, streams: Streams, sizes: Floats) -> Floats:
+    messages = independent_messages(sizes, np.zeros(len(sizes)))
+    return events.simulate(*without_redundant_links(capacity, streams), messages).arrival

@@ -5,16 +5,15 @@ from functools import cache, cached_property
 
 import numpy as np
 
-from simflow.collectives.layout import Pairs, Schedule
+from simflow.analysis.bottlenecks import Explainer, Occasion
+from simflow.analysis.confidence import beyond_measured, library_notes
 from simflow.collectives.library import Library
+from simflow.collectives.pattern import CollectiveSchedule, Pairs
+from simflow.engine.backends.steps import check_message_count, run_as_steps
+from simflow.engine.backends.streams import Sends, run_as_streams
 from simflow.engine.cluster import Cluster
-from simflow.engine.confidence import beyond_measured
-from simflow.engine.explain import Explainer, Occasion
 from simflow.engine.flow_transfer import whole_ns_warning
-from simflow.engine.library_notes import library_notes
-from simflow.engine.loads import LoadedLayout
-from simflow.engine.steps import check_message_count, run_as_steps
-from simflow.engine.streams import Sends, run_as_streams
+from simflow.engine.loads import LoadedPattern
 from simflow.engine.transfer import Transfer
 from simflow.names import Engine, Group, Phase
 from simflow.results.collectives import OpResult
@@ -128,12 +127,12 @@ class Simulation:
         return [*dict.fromkeys(warnings)]
 
 
-def _listed(schedule: Schedule) -> Schedule:
+def _listed(schedule: CollectiveSchedule) -> CollectiveSchedule:
     return schedule.listed or schedule
 
 
-def _pairs_of_part(library: Library, loaded: LoadedLayout, part: int) -> Pairs:
-    communicator, pairs = library.communicator, loaded.layout.pairs
+def _pairs_of_part(library: Library, loaded: LoadedPattern, part: int) -> Pairs:
+    communicator, pairs = library.communicator, loaded.pattern.pairs
     assert pairs is not None
     if communicator.parts == 1:
         return pairs

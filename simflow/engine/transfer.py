@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
-from simflow.collectives.layout import Schedule
-from simflow.engine.loads import LoadedLayout
+from simflow.collectives.pattern import CollectiveSchedule
+from simflow.engine.loads import LoadedPattern
 from simflow.engine.messages import MessageGraph
 from simflow_native import pipelines
 from simflow_native.jit import Floats, Ints, Longs
@@ -20,7 +20,7 @@ class Transfer(ABC):
     channel_bound_us: Floats
     """What the slowest hop needs, by its links or by its channel's own speed."""
 
-    def __init__(self, loaded: LoadedLayout, schedule: Schedule) -> None:
+    def __init__(self, loaded: LoadedPattern, schedule: CollectiveSchedule) -> None:
         self.loaded, self.schedule = loaded, schedule
         self.hop_bytes = schedule.messages * schedule.payload_bytes * schedule.repeats
         self._stream_us = self._time_streams()
@@ -37,7 +37,7 @@ class Transfer(ABC):
     def paced_streams(self, part: int) -> Streams:
         """Capped at their mean rates alone, so one that mostly waits takes little from others."""
         own = slice(*self.loaded.first_stream[part : part + 2])
-        first_hop = self.loaded.layout.first_hop[own.start : own.stop + 1]
+        first_hop = self.loaded.pattern.first_hop[own.start : own.stop + 1]
         return self._streams(first_hop, self._weights()[own], self.hop_bytes / self._stream_us[own])
 
     def stream_per_hop(self) -> Streams:
@@ -47,26 +47,26 @@ class Transfer(ABC):
 
     def _streams(self, first_hop: Longs, weight: Floats, cap: Floats) -> Streams:
         """On the fabric's own links."""
-        routes = self.loaded.layout.routes
+        routes = self.loaded.pattern.routes
         first_entry = routes.first_entry[first_hop]
         entries = slice(first_entry[0], first_entry[-1])
         link = self.loaded.fabric_link[routes.link[entries]]
         return Streams(first_entry - entries.start, link, self._loads(entries), weight, cap)
 
     def _least_send_us(self) -> Floats:
-        layout, schedule, costs = self.loaded.layout, self.schedule, self.schedule.costs
+        pattern, schedule, costs = self.loaded.pattern, self.schedule, self.schedule.costs
         # What exceeds the connection's buffer waits for the receiver, which shows on long links.
         round_trips = max(costs.window_share - 1 / schedule.messages, 0.0)
         return np.where(
-            layout.over_network,
+            pattern.over_network,
             np.maximum(
-                costs.network.least_send_us * layout.work, 2 * round_trips * layout.routes.latency
+                costs.network.least_send_us * pattern.work, 2 * round_trips * pattern.routes.latency
             ),
-            costs.nvlink.least_send_us * layout.work,
+            costs.nvlink.least_send_us * pattern.work,
         )
 
     def _hop_weights(self) -> Floats:
-        hops = len(self.loaded.layout.over_network)
+        hops = len(self.loaded.pattern.over_network)
         return np.full(hops, float(self.schedule.connections_per_hop))
 
     @abstractmethod
@@ -98,8 +98,8 @@ class PipelinedTransfer(Transfer):
         shape = (schedule.messages, len(stream))
         latency_us = np.broadcast_to(self._hop_latency_us(hops), shape)
         sent = messages.add(stream, schedule.payload_bytes, latency_us).reshape(shape)
-        upstream, downstream = self.loaded.layout.order_among(hops)
-        lag = schedule.slices if self.loaded.layout.cyclic else 0
+        upstream, downstream = self.loaded.pattern.order_among(hops)
+        lag = schedule.slices if self.loaded.pattern.cyclic else 0
         messages.order(launch, sent[:lag])
         messages.order(launch, sent[lag:, np.bincount(downstream, minlength=len(stream)) == 0])
         messages.order(sent[: schedule.messages - lag, upstream], sent[lag:, downstream])
@@ -107,23 +107,23 @@ class PipelinedTransfer(Transfer):
         return last
 
     def _hop_latency_us(self, hops: slice = slice(None)) -> Floats:
-        layout, costs = self.loaded.layout, self.schedule.costs
-        over_network = layout.over_network[hops]
+        pattern, costs = self.loaded.pattern, self.schedule.costs
+        over_network = pattern.over_network[hops]
         added = np.where(over_network, costs.network.latency_us, costs.nvlink.latency_us)
-        return layout.routes.latency[hops] + added
+        return pattern.routes.latency[hops] + added
 
     def _time_streams(self) -> Floats:
         loaded, schedule = self.loaded, self.schedule
-        layout, costs = loaded.layout, schedule.costs
+        pattern, costs = loaded.pattern, schedule.costs
         least_us, latency_us = self._least_send_us(), self._hop_latency_us()
         send_us = np.maximum(loaded.steady_us_per_byte(costs) * schedule.payload_bytes, least_us)
-        slowest_us = np.maximum.reduceat(send_us, layout.first_hop[:-1])
+        slowest_us = np.maximum.reduceat(send_us, pattern.first_hop[:-1])
         paced_us = schedule.messages * slowest_us
         shared_us = self.hop_bytes * loaded.stream_us_per_byte(costs)
-        if layout.cyclic:
+        if pattern.cyclic:
             exposed_us = np.empty(len(slowest_us))
-            hops = pipelines.Hops(layout.first_hop, send_us, latency_us)
-            pipelines.exposed_in_cycles(hops, schedule.steps, schedule.slices, exposed_us)
+            hops = pipelines.Hops(pattern.first_hop, send_us, latency_us)
+            pipelines.exposed_in_cycles(hops, schedule.algorithm_steps, schedule.slices, exposed_us)
         else:
             exposed_us = self._exposed_in_graphs(least_us, latency_us, slowest_us)
         self.link_bound_us = loaded.slowest_per_part(shared_us)
@@ -135,13 +135,13 @@ class PipelinedTransfer(Transfer):
         self, least_us: Floats, latency_us: Floats, slowest_us: Floats
     ) -> Floats:
         """The first message takes the longest path; the others follow at the slowest hop's pace."""
-        layout, schedule = self.loaded.layout, self.schedule
+        pattern, schedule = self.loaded.pattern, self.schedule
         link_us = self.loaded.first_us_per_byte(schedule.costs) * schedule.payload_bytes
         arrival_us = np.maximum(link_us, least_us) + latency_us
-        pipelines.longest_paths(layout.first_upstream, layout.upstream, arrival_us)
+        pipelines.longest_paths(pattern.first_upstream, pattern.upstream, arrival_us)
         exposed_us: Floats = np.maximum(
-            np.maximum.reduceat(arrival_us, layout.first_hop[:-1]) - slowest_us,
-            np.maximum.reduceat(latency_us, layout.first_hop[:-1]),
+            np.maximum.reduceat(arrival_us, pattern.first_hop[:-1]) - slowest_us,
+            np.maximum.reduceat(latency_us, pattern.first_hop[:-1]),
         )
         return exposed_us
 

@@ -7,17 +7,17 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from simflow.collectives.layout import Schedule
 from simflow.collectives.library import Library
-from simflow.collectives.split import split_ranks
+from simflow.collectives.pattern import CollectiveSchedule
 from simflow.collectives.tuning import Tuning, tuning_from
 from simflow.engine.cluster import Cluster
 from simflow.engine.settings import Settings, not_modelled_warning
 from simflow.errors import InputError
 from simflow.hardware.profiles import Profile
-from simflow.measure.measurement import Measurement
+from simflow.measure.logs.measurement import Measurement
 from simflow.measure.setup import Setup
 from simflow.names import Collective
+from simflow.workload.benchmark import split_ranks
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +56,7 @@ class Curve:
         return {schedule.algorithm for schedule in self._schedules if schedule}
 
     @cached_property
-    def _schedules(self) -> list[Schedule | None]:
+    def _schedules(self) -> list[CollectiveSchedule | None]:
         profile = self.cluster.profile
         return [
             self.library.schedule(self.collective, size, profile) for size in self.sizes.tolist()

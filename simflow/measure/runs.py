@@ -9,8 +9,8 @@ from simflow.errors import InputError, located
 from simflow.files import StrPath
 from simflow.measure.curve import Curve, curve_of
 from simflow.measure.diagnosis.verdict import Judgement, judge
-from simflow.measure.measurement import Measurement
-from simflow.measure.reading import read_measurements
+from simflow.measure.logs.measurement import Measurement
+from simflow.measure.logs.reading import read_measurements
 from simflow.measure.setup import Setup, setup_of
 from simflow.names import Collective
 from simflow.topology.fabric import Fabric

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from simflow.report.table import printable, table
-from simflow.results.network import HotLink, Seeds
-from simflow.results.sharing import ShareResult
+from simflow.results.network import HotLink, Seeds, ShareResult
 from simflow.units import counted, first_few, format_time
 
 _MOST_NAMED = 4

@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 from pydantic import Field
 
+from simflow.api.run import WorkloadRun
+from simflow.engine.backends.streams import replayed
 from simflow.engine.cluster import Cluster
-from simflow.engine.run import WorkloadRun
 from simflow.engine.settings import OnProgress, Settings, ignore_progress
-from simflow.engine.streams import replayed
 from simflow.errors import InputError, quoted
 from simflow.hardware.gpus import (
     DEFAULT_GPU_TYPE,
@@ -23,10 +23,10 @@ from simflow.names import Group, folded, unknown_name
 from simflow.simai.end_to_end import end_to_end
 from simflow.simai.simulator import Answer
 from simflow.topology.fabric import MAX_GPUS, Fabric
+from simflow.topology.formats.simai_hardware import implied_fabric
 from simflow.topology.generate import describe_design, fabric_of
 from simflow.topology.options import design_of
-from simflow.topology.simai_hardware import implied_fabric
-from simflow.workload.trace import Workload
+from simflow.workload.simai.layers import Workload
 
 # SimAI_analytical's own rates, in GiB/s.
 _NVLINK_GIBS = {"H100": 370.8, "H20": 370.8, "H800": 164.8, "A100": 240.0, "A800": 160.0}

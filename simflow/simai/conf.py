@@ -10,7 +10,7 @@ from typing import NamedTuple
 from simflow.errors import InputError, located, quoted
 from simflow.files import read_text
 from simflow.names import folded
-from simflow.topology.simai_text import (
+from simflow.topology.formats.simai_text import (
     Line,
     content_lines,
     is_number,

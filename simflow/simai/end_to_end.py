@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from simflow.engine.breakdown import Breakdown, breakdown_of, exposed_per_op
-from simflow.engine.run import WorkloadRun
-from simflow.engine.streams import Timeline
+from simflow.analysis.breakdown import Breakdown, breakdown_of, exposed_per_op
+from simflow.api.run import WorkloadRun
+from simflow.engine.backends.streams import Timeline
 from simflow.names import Group, Phase
 from simflow.workload.graph import NONE, Lane
-from simflow.workload.trace import ROW_GROUPS
+from simflow.workload.simai.layers import ROW_GROUPS
 from simflow_native.jit import Floats
 
 _PHASES = (Phase.FORWARD, Phase.WEIGHT_GRADIENT, Phase.INPUT_GRADIENT)

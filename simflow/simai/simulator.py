@@ -6,17 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from simflow.api.run import WorkloadRun
+from simflow.engine.backends.streams import replayed
 from simflow.engine.cluster import Cluster
-from simflow.engine.run import WorkloadRun
 from simflow.engine.settings import OnProgress, Settings, ignore_progress
-from simflow.engine.streams import replayed
 from simflow.hardware.profiles import SIMAI_PROFILE
 from simflow.results.collectives import RunResult
 from simflow.simai.conf import read_conf
 from simflow.simai.end_to_end import EndToEnd, end_to_end
 from simflow.topology.fabric import Fabric
 from simflow.units import format_time
-from simflow.workload.trace import Workload
+from simflow.workload.simai.layers import Workload
 
 RESULT_FILE = "ncclFlowModel_EndToEnd.csv"
 _STOCK_CONF = "SimAI.conf"

@@ -9,28 +9,32 @@ FlagValues = dict[str, str | bool | None]
 """By name, each flag's text as typed, or None; and whether each switch is set."""
 
 
-class Flag(NamedTuple):
+class TopoFlag(NamedTuple):
     short: str
     metavar: str
     help: str
 
 
 FLAGS = {
-    "topology": Flag("-topo", "NAME", "Spectrum-X, AlibabaHPN or DCN+: a family and its defaults."),
-    "gpu": Flag("-g", "N", "GPUs (32)."),
-    "gpu_per_server": Flag("-gps", "N", "GPUs in a server (8)."),
-    "gpu_type": Flag("-gt", "TYPE", "The GPU type (H100)."),
-    "nv_switch_per_server": Flag("-nsps", "N", "NVSwitches in a server (1)."),
-    "nvlink_bw": Flag("-nvbw", "SPEED", "From a GPU to each NVSwitch (2880Gbps)."),
-    "nv_latency": Flag("-nl", "TIME", "Of an NVLink (0.000025ms)."),
-    "latency": Flag("-l", "TIME", "Of a network link (0.0005ms)."),
-    "bandwidth": Flag("-bw", "SPEED", "From a GPU to each of its leaves (400Gbps)."),
-    "nics_per_aswitch": Flag("-npa", "N", "NICs under a leaf (64)."),
-    "asw_switch_num": Flag("-asn", "N", "Leaves. Only checked: the other flags set their number."),
-    "psw_switch_num": Flag("-psn", "N", "Spines (64)."),
-    "ap_bandwidth": Flag("-apbw", "SPEED", "From a leaf to a spine (400Gbps)."),
-    "asw_per_psw": Flag("-app", "N", "The most leaves that a spine takes (64)."),
-    "error_rate": Flag("-er", "RATE", "Of every link (0)."),
+    "topology": TopoFlag(
+        "-topo", "NAME", "Spectrum-X, AlibabaHPN or DCN+: a family and its defaults."
+    ),
+    "gpu": TopoFlag("-g", "N", "GPUs (32)."),
+    "gpu_per_server": TopoFlag("-gps", "N", "GPUs in a server (8)."),
+    "gpu_type": TopoFlag("-gt", "TYPE", "The GPU type (H100)."),
+    "nv_switch_per_server": TopoFlag("-nsps", "N", "NVSwitches in a server (1)."),
+    "nvlink_bw": TopoFlag("-nvbw", "SPEED", "From a GPU to each NVSwitch (2880Gbps)."),
+    "nv_latency": TopoFlag("-nl", "TIME", "Of an NVLink (0.000025ms)."),
+    "latency": TopoFlag("-l", "TIME", "Of a network link (0.0005ms)."),
+    "bandwidth": TopoFlag("-bw", "SPEED", "From a GPU to each of its leaves (400Gbps)."),
+    "nics_per_aswitch": TopoFlag("-npa", "N", "NICs under a leaf (64)."),
+    "asw_switch_num": TopoFlag(
+        "-asn", "N", "Leaves. Only checked: the other flags set their number."
+    ),
+    "psw_switch_num": TopoFlag("-psn", "N", "Spines (64)."),
+    "ap_bandwidth": TopoFlag("-apbw", "SPEED", "From a leaf to a spine (400Gbps)."),
+    "asw_per_psw": TopoFlag("-app", "N", "The most leaves that a spine takes (64)."),
+    "error_rate": TopoFlag("-er", "RATE", "Of every link (0)."),
 }
 SWITCHES = {
     "ro": "Rail-optimised: a leaf takes the same GPU of each of its servers.",

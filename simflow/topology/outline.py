@@ -24,7 +24,7 @@ class Bundle(NamedTuple):
     is_uniform: bool
 
 
-class Layer(NamedTuple):
+class OutlineLayer(NamedTuple):
     """The switches of one tier in a block."""
 
     tier: int
@@ -37,7 +37,7 @@ class Layer(NamedTuple):
     """Between switches of this layer."""
 
 
-class Block(NamedTuple):
+class OutlineBlock(NamedTuple):
     """A site or a pod."""
 
     copies: int
@@ -47,12 +47,12 @@ class Block(NamedTuple):
     gpus: int
     up: Bundle
     """The cables that leave it."""
-    layers: list[Layer]
+    layers: list[OutlineLayer]
     """From the top down, without those of `pods`."""
-    pods: list["Block"]
+    pods: list["OutlineBlock"]
 
 
-def outline_of(fabric: Fabric, links: Links, regions: Regions) -> list[Block]:
+def outline_of(fabric: Fabric, links: Links, regions: Regions) -> list[OutlineBlock]:
     """The kinds of site. Switches that no server reaches are left out."""
     return list(_Outliner(fabric, links, regions).blocks(regions.tier >= 0, regions.site))
 
@@ -70,7 +70,7 @@ class _Outliner:
         self._is_gpu = np.arange(nodes) < fabric.gpus
         self._is_server = self._is_gpu & (np.arange(nodes) % fabric.gpus_per_server == 0)
 
-    def blocks(self, nodes: _Mask, region: NDArray[np.int32]) -> Iterator[Block]:
+    def blocks(self, nodes: _Mask, region: NDArray[np.int32]) -> Iterator[OutlineBlock]:
         """The regions that these nodes form. Those of the rarest kinds are taken together."""
         names, member = np.unique(region[nodes], return_inverse=True)
         traits = [self._is_gpu, self._ports, self._node_gbps]
@@ -85,12 +85,12 @@ class _Outliner:
         if len(rest := names[~np.isin(kind, shown)]):
             yield self._block(nodes & np.isin(region, rest), len(rest), False, is_site)
 
-    def _block(self, nodes: _Mask, copies: int, is_alike: bool, is_site: bool) -> Block:
+    def _block(self, nodes: _Mask, copies: int, is_alike: bool, is_site: bool) -> OutlineBlock:
         top = int(self._tier[nodes].max())
         has_pods = is_site and top > SPINE_TIER
         pods = self.blocks(nodes & (self._tier <= SPINE_TIER), self._regions.pod)
         tiers = range(top, SPINE_TIER if has_pods else 0, -1)
-        return Block(
+        return OutlineBlock(
             copies,
             is_alike,
             int(np.count_nonzero(nodes & self._is_server)),
@@ -100,9 +100,9 @@ class _Outliner:
             list(pods) if has_pods else [],
         )
 
-    def _layer(self, switches: _Mask, tier: int) -> Layer:
+    def _layer(self, switches: _Mask, tier: int) -> OutlineLayer:
         reaches = switches[self._high]
-        return Layer(
+        return OutlineLayer(
             tier,
             int(np.count_nonzero(switches)),
             len(np.unique(self._regions.network[switches])),

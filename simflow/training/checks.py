@@ -1,10 +1,74 @@
-"""Refuses layouts that cannot run, with both numbers and the nearest values that work."""
+"""Errors for numbers that do not fit each other, with the nearest values that work.
+
+Refuses layouts that cannot run, with both numbers and the nearest values that work.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 
 from simflow.errors import InputError
-from simflow.training.misfit import MisfitError, as_divisor, as_multiple, check_divides
-from simflow.training.names import Dispatcher, Schedule
-from simflow.training.options import Batch, Model, Parallel, Pipeline
+from simflow.names import flag
+from simflow.training.names import Dispatcher, PipelineSchedule
+from simflow.training.options import JOB_OPTIONS, Batch, Model, Parallel, Pipeline
 from simflow.units import counted
+from simflow.workload.groups import divisors
+
+_MOST_TRIED = 32  # On each side of a value.
+
+
+class MisfitError(InputError):
+    """`tries` has, for each option that could change, its value and others that may work."""
+
+    def __init__(self, cause: str, **tries: tuple[int, Sequence[int]]) -> None:
+        super().__init__(cause)
+        del self.fix  # A search of layouts meets thousands of these, and reads hardly any.
+        self._tries = tries
+        self.works: Callable[[str, int], bool] = _any_value
+        """Whether the whole job is valid with one option changed."""
+
+    @cached_property
+    def fix(self) -> str:  # type: ignore[override]
+        if fixes := _nearest(self._tries, self.works):
+            return f"Use {fixes}"
+        return f"No single change is enough; start with {_nearest(self._tries, _any_value)}"
+
+    def __reduce__(self) -> tuple[type[InputError], tuple[str, str]]:
+        return InputError, (self.cause, self.fix)
+
+
+def as_divisor(value: int, whole: int) -> tuple[int, Sequence[int]]:
+    return value, divisors(whole)
+
+
+def as_multiple(value: int, step: int) -> tuple[int, Sequence[int]]:
+    count = value // step
+    return value, range(max(count - _MOST_TRIED, 1) * step, (count + _MOST_TRIED) * step, step)
+
+
+def check_divides(name: str, part: int, of: str, whole: int) -> None:
+    """For two options, by their names."""
+    if whole % part:
+        cause = f"{flag(name)} = {part} does not divide {flag(of)} = {whole}"
+        raise MisfitError(cause, **{name: as_divisor(part, whole)})
+
+
+def _any_value(name: str, value: int) -> bool:
+    return True
+
+
+def _nearest(
+    tries: Mapping[str, tuple[int, Sequence[int]]], works: Callable[[str, int], bool]
+) -> str:
+    fixes = []
+    for name, (value, others) in tries.items():
+        most = JOB_OPTIONS[name].metadata["most"] if name in JOB_OPTIONS else max(others)
+        below = [each for each in reversed(others) if each < value][:_MOST_TRIED]
+        above = [each for each in others if value < each <= most][:_MOST_TRIED]
+        found = [next((each for each in side if works(name, each)), 0) for side in (below, above)]
+        if any(found):
+            fixes.append(f"{flag(name)} {' or '.join(str(each) for each in found if each)}")
+    return ", or ".join(fixes)
+
 
 MAX_PASSES = 2_000_000
 # These are built one by one in Python, so they have lower limits than the engine's.
@@ -111,11 +175,13 @@ def _check_chunks(model: Model, pp: int, pipeline: Pipeline) -> None:
 
 def _check_schedule(batch: Batch, parallel: Parallel, pipeline: Pipeline) -> None:
     pp, vpp, splits, schedule = parallel.pp, pipeline.vpp, pipeline.sp_splits, pipeline.schedule
-    if vpp > 1 and (pp == 1 or schedule not in (Schedule.INTERLEAVED, Schedule.SEQ1F1B)):
+    if vpp > 1 and (
+        pp == 1 or schedule not in (PipelineSchedule.INTERLEAVED, PipelineSchedule.SEQ1F1B)
+    ):
         fix = "Make --pp 2 or more" if pp == 1 else "Use interleaved or seq1f1b"
         cause = f"--vpp = {vpp} cannot go with {'--pp = 1' if pp == 1 else schedule}"
         raise InputError(cause, f"{fix}, or --vpp 1")
-    if splits > 1 and schedule is not Schedule.SEQ1F1B:
+    if splits > 1 and schedule is not PipelineSchedule.SEQ1F1B:
         raise InputError(f"--sp-splits = {splits} cannot go with {schedule}", "Use seq1f1b")
     if vpp > 1:
         check_divides("sp_splits", splits, "pp", pp)

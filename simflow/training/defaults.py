@@ -5,17 +5,23 @@ from math import lcm
 from typing import Any
 
 from simflow.errors import InputError
-from simflow.training.checks import check_expert_ranks, check_ranks
-from simflow.training.misfit import MisfitError, as_divisor, as_multiple, check_divides
+from simflow.training.checks import (
+    MisfitError,
+    as_divisor,
+    as_multiple,
+    check_divides,
+    check_expert_ranks,
+    check_ranks,
+)
 from simflow.training.names import (
     Attention,
     ContextAlgorithm,
     Dispatcher,
     Norm,
+    PipelineSchedule,
     Positions,
     Precision,
     Recompute,
-    Schedule,
     Sharding,
     Stack,
 )
@@ -149,15 +155,15 @@ def _pipeline(values: Values, notes: list[str]) -> None:
             )
         values["vpp"] = layers // (pp * each)
     by_list = len(values["chunk_layers"]) // pp
-    _fill(values, vpp=by_list or (2 if asked is Schedule.INTERLEAVED else 1))
-    _fill(values, sp_splits=4 if asked is Schedule.SEQ1F1B else 1)
-    if asked in (None, Schedule.ONE_F_ONE_B, Schedule.INTERLEAVED):
-        plain = Schedule.INTERLEAVED if values["vpp"] > 1 else Schedule.ONE_F_ONE_B
-        values["schedule"] = Schedule.SEQ1F1B if values["sp_splits"] > 1 else plain
+    _fill(values, vpp=by_list or (2 if asked is PipelineSchedule.INTERLEAVED else 1))
+    _fill(values, sp_splits=4 if asked is PipelineSchedule.SEQ1F1B else 1)
+    if asked in (None, PipelineSchedule.ONE_F_ONE_B, PipelineSchedule.INTERLEAVED):
+        plain = PipelineSchedule.INTERLEAVED if values["vpp"] > 1 else PipelineSchedule.ONE_F_ONE_B
+        values["schedule"] = PipelineSchedule.SEQ1F1B if values["sp_splits"] > 1 else plain
     _fill(values, p2p_overlap=values["vpp"] > 1 or values["schedule"].is_zero_bubble)
     redoes = values["recompute"] is Recompute.FULL or values["recompute_activation"] > 0
     values["recompute_early"] &= redoes and pp > 1
-    values["recompute_in_bubble"] &= values["schedule"] is Schedule.INTERLEAVED
+    values["recompute_in_bubble"] &= values["schedule"] is PipelineSchedule.INTERLEAVED
     if not values["chunk_layers"]:
         _check_chunk_count(pp, values["vpp"], layers)
         values["chunk_layers"] = counts = _spread(layers, pp * values["vpp"])

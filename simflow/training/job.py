@@ -1,5 +1,9 @@
-"""A training job whose options are complete and checked."""
+"""How Seq1F1B cuts a sequence (github.com/thunlp/Seq1F1B).
 
+A training job whose options are complete and checked.
+"""
+
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from functools import cache, cached_property
@@ -10,9 +14,9 @@ from pydantic import BeforeValidator, Field, create_model
 from simflow.errors import InputError
 from simflow.hardware.validation import Record
 from simflow.names import Name
-from simflow.training.checks import check_job
+from simflow.training.checks import MisfitError, check_job
 from simflow.training.defaults import completed
-from simflow.training.misfit import MisfitError
+from simflow.training.names import SplitStrategy
 from simflow.training.options import (
     JOB_OPTIONS,
     MAX_LAYERS,
@@ -24,8 +28,40 @@ from simflow.training.options import (
     Parallel,
     Pipeline,
 )
-from simflow.training.slices import check_slices, slice_tokens
 from simflow.workload.groups import ParallelLayout
+
+
+def slice_tokens(model: Model, seq: int, pipeline: Pipeline, multiple: int) -> list[int]:
+    """Each is a multiple of `multiple`. The first takes what rounding leaves."""
+    count = pipeline.sp_splits
+    if pipeline.split_strategy is SplitStrategy.AVERAGE:
+        later = [seq // count // multiple * multiple] * (count - 1)
+    else:
+        later = _of_equal_work(model, seq, count, multiple)
+    return [seq - sum(later), *later]
+
+
+def check_slices(slices: list[int], seq: int) -> None:
+    if 0 in slices:
+        count = len(slices)
+        raise MisfitError(
+            f"--sp-splits = {count} leaves slices of --seq = {seq} with no tokens",
+            sp_splits=(count, [1 << power for power in range(count.bit_length())]),
+        )
+
+
+def _of_equal_work(model: Model, seq: int, count: int, multiple: int) -> list[int]:
+    """By the fork's estimate: n tokens that end at z cost linear * n + square * (n z - n^2 / 2)."""
+    hidden, layers = model.hidden, model.layers
+    linear = 4 * hidden * model.vocab + layers * (8 * hidden**2 + 4 * hidden * model.ffn)
+    square = layers * (4 * hidden + 3 * model.heads)
+    work = (linear * seq + square * seq**2 / 2) / count
+    later: list[int] = []
+    for _ in range(count - 1):
+        slope = linear + square * (seq - sum(later))
+        tokens = (slope - math.sqrt(slope**2 - 2 * square * work)) / square
+        later.insert(0, int(tokens) // multiple * multiple)
+    return later
 
 
 @dataclass(frozen=True)

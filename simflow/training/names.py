@@ -28,7 +28,7 @@ class Dispatcher(Name):
     DEEPEP = "deepep"
 
 
-class Schedule(Name):
+class PipelineSchedule(Name):
     GPIPE = "gpipe"
     ONE_F_ONE_B = "1f1b"
     INTERLEAVED = "interleaved"
@@ -38,11 +38,11 @@ class Schedule(Name):
 
     @property
     def is_zero_bubble(self) -> bool:
-        return self in (Schedule.ZB_1P, Schedule.ZB_2P)
+        return self in (PipelineSchedule.ZB_1P, PipelineSchedule.ZB_2P)
 
     def most_stored(self, stages: int) -> int:
         """How many forward passes a stage may hold under a zero-bubble schedule."""
-        return stages * (2 if self is Schedule.ZB_2P else 1)
+        return stages * (2 if self is PipelineSchedule.ZB_2P else 1)
 
 
 class SplitStrategy(Name):

@@ -14,10 +14,10 @@ from simflow.training.names import (
     ContextAlgorithm,
     Dispatcher,
     Norm,
+    PipelineSchedule,
     Positions,
     Precision,
     Recompute,
-    Schedule,
     Sharding,
     SplitStrategy,
     Stack,
@@ -94,7 +94,9 @@ class Parallel:
 
 @dataclass(frozen=True, kw_only=True)
 class Pipeline:
-    schedule: Schedule = _option("(1f1b; interleaved with --vpp; seq1f1b with --sp-splits).")
+    schedule: PipelineSchedule = _option(
+        "(1f1b; interleaved with --vpp; seq1f1b with --sp-splits)."
+    )
     vpp: int = _option("Chunks on each stage (1).", most=MAX_LAYERS)
     layers_per_chunk: int = _option("Sets --vpp, as Megatron's flag does.", 0, 0, MAX_LAYERS)
     chunk_layers: tuple[int, ...] = _option(

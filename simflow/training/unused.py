@@ -8,9 +8,9 @@ from simflow.training.job import Job
 from simflow.training.names import (
     ContextAlgorithm,
     Norm,
+    PipelineSchedule,
     Positions,
     Recompute,
-    Schedule,
     Sharding,
 )
 from simflow.training.options import JOB_OPTIONS
@@ -75,7 +75,11 @@ def _needs(job: Job) -> Iterator[tuple[str, object, str]]:
     yield "layers_per_chunk", pipeline.layers_per_chunk, "leaving out --vpp"
     yield "split_strategy", pipeline.sp_splits > 1, "--schedule seq1f1b"
     yield "nanopipe", not pipeline.schedule.is_zero_bubble, "a schedule other than zero-bubble"
-    yield "recompute_in_bubble", pipeline.schedule is Schedule.INTERLEAVED, "--schedule interleaved"
+    yield (
+        "recompute_in_bubble",
+        pipeline.schedule is PipelineSchedule.INTERLEAVED,
+        "--schedule interleaved",
+    )
     is_full = kernels.recompute is Recompute.FULL
     yield "recompute_early", pipeline.recompute_early, "--recompute full"
     yield "recompute_layers recompute_every distribute_checkpoints", is_full, "--recompute full"

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from simflow.errors import InputError
 from simflow.names import Group
-from simflow.workload.trace import Communication
+from simflow.workload.simai.layers import GroupCollective
 from simflow_native.jit import Flags, Floats, Ints, Longs
 
 MAX_OPS = 10_000_000
@@ -100,7 +100,7 @@ class OpGraph:
     """
 
     ops: Ops
-    communications: Sequence[Communication]
+    communications: Sequence[GroupCollective]
     stage: Ints
     waits: tuple[Longs, Longs]
     """Op waits[1][i] also waits for op waits[0][i]."""
@@ -110,7 +110,7 @@ class OpGraph:
     """Above 1, each run of this many stages is one pipeline stage. See `unfolded`."""
 
     @classmethod
-    def in_turn(cls, communications: Sequence[Communication]) -> "OpGraph":
+    def in_turn(cls, communications: Sequence[GroupCollective]) -> "OpGraph":
         ops, none = ops_table(communication=np.arange(len(communications))), np.empty(0, np.int64)
         return cls(ops, communications, np.zeros(len(communications), np.int32), (none, none))
 

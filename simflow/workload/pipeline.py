@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from simflow.workload.graph import Lane, OpGraph, Ops, check_op_count, joined_ops, ops_table
-from simflow.workload.trace import Communication
+from simflow.workload.simai.layers import GroupCollective
 from simflow_native.jit import Longs
 
 _MARK = ops_table()
@@ -31,7 +31,7 @@ class Program:
 
 def program_of(
     blocks: Sequence[Ops],
-    communications: Sequence[Communication],
+    communications: Sequence[GroupCollective],
     passes: Passes,
     newest_first: bool = False,
     sends_block: bool = False,

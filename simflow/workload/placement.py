@@ -12,8 +12,8 @@ from simflow.names import Name, folded
 from simflow.topology.connectivity import name_ids
 from simflow.topology.fabric import Fabric, NodeKind
 from simflow.topology.faults import DamagedFabric, healthy
+from simflow.topology.formats.host_file import Hosts, read_hosts
 from simflow.units import counted
-from simflow.workload.host_file import Hosts, read_hosts
 from simflow_native.jit import Ints, Longs
 
 

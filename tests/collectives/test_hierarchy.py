@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import simflow
-from simflow.collectives.binary_tree import tree_parents
+from simflow.collectives.tree import tree_parents
 from simflow.names import Algorithm
 
 SIZE = 3 << 28

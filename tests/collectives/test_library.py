@@ -1,9 +1,9 @@
 import pytest
 
 import simflow
-from simflow.collectives.split import split_ranks
 from simflow.collectives.tuning import Tuning, allowed_by_collective
 from simflow.names import Algorithm, Collective, Protocol
+from simflow.workload.benchmark import split_ranks
 
 
 def bench(collective, gpus, sizes, options=None, **settings):

@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 
 from simflow.errors import InputError
 from simflow.hardware.gpus import Architecture, GpuType, load_gpu_type
-from simflow.hardware.profile_text import profile_text
-from simflow.hardware.profiles import DEFAULT_PROFILE, load_profile, value_range
+from simflow.hardware.profiles import DEFAULT_PROFILE, load_profile, profile_text, value_range
 from simflow.names import Intra, NicKind
 from tests.damage import QUICK, damaged, result_or_clear_error
 

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from simflow.measure.reading import read_measurements
+from simflow.measure.logs.reading import read_measurements
 
 MIB = 1 << 20
 PROGRAMS = {

@@ -2,7 +2,7 @@ import pytest
 
 from simflow.engine.settings import Settings
 from simflow.measure.curve import curve_of
-from simflow.measure.measurement import InfoLine, MeasuredSize, Measurement
+from simflow.measure.logs.measurement import InfoLine, MeasuredSize, Measurement
 from simflow.measure.setup import setup_of
 from simflow.names import Algorithm, Collective
 from simflow.topology.summary import summarize

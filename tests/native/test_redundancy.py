@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from simflow.engine.solving import finish_times, independent_messages
+from simflow.engine.messages import finish_times, independent_messages
 from simflow_native import events
 from simflow_native.maxmin import Streams
 from simflow_native.redundancy import without_redundant_links

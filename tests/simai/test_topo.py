@@ -7,8 +7,8 @@ import pytest
 import simflow
 from simflow.simai.topo import fabric_for
 from simflow.simai.topo_flags import FLAGS
-from simflow.topology.sidecar import sidecar_path
-from tests.topology.test_simai_file import contents
+from simflow.topology.formats.sidecar import sidecar_path
+from tests.topology.formats.test_simai import contents
 
 TABLE = Path(__file__).with_name("topo_hashes.csv").read_text().splitlines()
 SIMAI_FILES = {row["arguments"]: row for row in csv.DictReader(TABLE[1:])}

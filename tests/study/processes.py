@@ -19,7 +19,7 @@ _PRELOAD = """
 import os, pathlib, time
 
 def dask_setup(worker):
-    from simflow.study import workers
+    from simflow.study.sweep import workers
 
     folder, run_task = pathlib.Path.cwd(), workers.run_task
 

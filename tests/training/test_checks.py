@@ -7,7 +7,7 @@ import pytest
 
 from simflow.errors import InputError
 from simflow.training.job import job_of
-from simflow.training.models import model_request
+from simflow.training.launch.catalogue import model_request
 from tests.jobs import trained
 
 DENSE = model_request("llama3-70b").options | {"seq": 8192}

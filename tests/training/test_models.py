@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 
 from simflow.errors import InputError
-from simflow.training.models import catalogue, model_request
+from simflow.training.launch.catalogue import catalogue, model_request
 from simflow.training.options import JOB_OPTIONS
 from tests.damage import QUICK, damaged, result_or_clear_error
 

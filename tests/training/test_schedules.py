@@ -5,13 +5,12 @@ from itertools import product
 import numpy as np
 import pytest
 
-from simflow.engine.activity import pass_times_us
-from simflow.engine.streams import replayed
+from simflow.analysis.activity import pass_times_us
+from simflow.engine.backends.streams import replayed
 from simflow.errors import InputError
 from simflow.training.job import job_of
-from simflow.training.program import Programs
-from simflow.training.schedules import PassKind, fixed_order
-from simflow.training.zero_bubble import Costs, zero_bubble_order
+from simflow.training.pipeline.programs import Programs
+from simflow.training.pipeline.schedules import PassCosts, PassKind, fixed_order, zero_bubble_order
 from simflow.workload.graph import NONE, Lane
 from tests.jobs import chunks_of
 
@@ -81,7 +80,7 @@ def test_a_stage_stores_one_unit_more_than_its_warm_up(shape, schedule, expected
 def test_zero_bubble(p, m, stored, times, bubble):
     """zb-1p idles for (p - 1) (F + Bi - Bw), and zb-2p not at all when the three are equal."""
     chunks, _ = pipeline(p, m, schedule=f"zb-{stored}p")
-    order = zero_bubble_order(Costs([times] * p, 0.0, 1.0), m, stored * p)
+    order = zero_bubble_order(PassCosts([times] * p, 0.0, 1.0), m, stored * p)
     start, end = starts_and_ends(chunks, order, dict(zip(SPLIT_KINDS, times, strict=True)))
     spans = end.reshape(p, -1).max(axis=1) - start.reshape(p, -1).min(axis=1)
     assert spans.max() == m * sum(times) + (p - 1) * bubble

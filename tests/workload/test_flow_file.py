@@ -10,7 +10,7 @@ from simflow.errors import InputError
 from simflow.report.csv_file import write_csv
 from simflow.workload import flow_file
 from simflow.workload.flow_file import read_flows
-from simflow.workload.flow_list import COLUMNS, checked_flows
+from simflow.workload.flows import COLUMNS, checked_flows
 from tests.damage import QUICK, damaged, result_or_clear_error
 
 HEADER = "src,dst,bytes,start_us\n"

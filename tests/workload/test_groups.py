@@ -3,7 +3,7 @@ import pytest
 from simflow.errors import InputError
 from simflow.names import Group
 from simflow.workload.groups import ParallelLayout
-from simflow.workload.trace import ROW_GROUPS
+from simflow.workload.simai.layers import ROW_GROUPS
 
 TP, EP, DP, PP = 2, 3, 6, 2
 

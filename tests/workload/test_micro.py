@@ -2,9 +2,9 @@ import pytest
 
 from simflow.errors import InputError
 from simflow.names import Collective, Group, Phase
-from simflow.workload.micro import collective_workload, default_workload_name
-from simflow.workload.simai_file import read_workload, write_workload
-from simflow.workload.trace import Communication, Layer, LayerPhase, Workload
+from simflow.workload.simai.file import read_workload, write_workload
+from simflow.workload.simai.generate import collective_workload, default_workload_name
+from simflow.workload.simai.layers import GroupCollective, RowPhase, Workload, WorkloadRow
 
 
 def test_a_row_a_size_in_the_order_given():
@@ -17,8 +17,8 @@ def test_a_row_a_size_in_the_order_given():
         "0B",
         "1536KiB",
     ]
-    sent = Communication(Collective.ALLREDUCE, Group.DP, 16 << 20)
-    assert workload.layers[0] == Layer("allreduce_16MiB", weight_gradient=LayerPhase(0, sent))
+    sent = GroupCollective(Collective.ALLREDUCE, Group.DP, 16 << 20)
+    assert workload.layers[0] == WorkloadRow("allreduce_16MiB", weight_gradient=RowPhase(0, sent))
 
 
 @pytest.mark.parametrize(
@@ -96,7 +96,7 @@ def test_errors(options, words):
             collective_workload("alltoall", tp=2, dp=8, ep=4, group="ep"),
             "alltoall_ep_tp2_dp8_ep4.txt",
         ),
-        (Workload((Layer("idle"),), gpus=None), "workload_tp1.txt"),
+        (Workload((WorkloadRow("idle"),), gpus=None), "workload_tp1.txt"),
     ],
 )
 def test_default_name(workload, name):

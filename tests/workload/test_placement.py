@@ -4,8 +4,8 @@ from hypothesis import given
 import simflow
 from simflow import InputError, Settings
 from simflow.engine.cluster import Cluster
-from simflow.workload import host_file
-from simflow.workload.host_file import read_hosts
+from simflow.topology.formats import host_file
+from simflow.topology.formats.host_file import read_hosts
 from tests.damage import QUICK, damaged, result_or_clear_error
 
 # Two servers under each of four leaves.

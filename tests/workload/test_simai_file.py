@@ -7,9 +7,15 @@ from hypothesis import strategies as st
 from simflow.errors import InputError
 from simflow.names import Collective, Group
 from simflow.units import MAX_SIZE_BYTES
-from simflow.workload import simai_file
-from simflow.workload.simai_file import read_workload, write_workload
-from simflow.workload.trace import ROW_GROUPS, Communication, Layer, LayerPhase, Workload
+from simflow.workload.simai import file as simai_file
+from simflow.workload.simai.file import read_workload, write_workload
+from simflow.workload.simai.layers import (
+    ROW_GROUPS,
+    GroupCollective,
+    RowPhase,
+    Workload,
+    WorkloadRow,
+)
 from tests.damage import QUICK, damaged, result_or_clear_error
 
 KIND = "HYBRID_TRANSFORMER_FWD_IN_BCKWD"
@@ -30,22 +36,22 @@ OTHER_KINDS = [
 
 
 def phase(compute_ns, collective, group, size_bytes):
-    return LayerPhase(compute_ns, Communication(Collective(collective), Group(group), size_bytes))
+    return RowPhase(compute_ns, GroupCollective(Collective(collective), Group(group), size_bytes))
 
 
 EXPECTED = Workload(
     layers=(
-        Layer(
+        WorkloadRow(
             "dense",
             phase(10, "allgather", "tp", 4),
             phase(20, "reducescatter", "tp", 0),
             phase(30, "allreduce", "dp", 1 << 33),
             100,
         ),
-        Layer(
+        WorkloadRow(
             "experts",
             phase(11, "alltoall", "ep", 1024),
-            LayerPhase(21),
+            RowPhase(21),
             phase(31, "allgather", "dp-ep", 2048),
         ),
     ),
@@ -167,7 +173,9 @@ def test_sizes_are_kept_as_given(read, size_bytes):
 )
 def test_a_suffix_names_one_group_in_every_column(read, token, collective, groups):
     workload = read(f"{KIND} model_parallel_NPU_group: 1\n1\na -1" + f" 0 {token} 8" * 3 + " 0")
-    assert workload.layers == (Layer("a", *(phase(0, collective, group, 8) for group in groups)),)
+    assert workload.layers == (
+        WorkloadRow("a", *(phase(0, collective, group, 8) for group in groups)),
+    )
 
 
 @pytest.mark.parametrize(
@@ -271,10 +279,14 @@ def test_other_files_are_named(read, text, words):
 @pytest.mark.parametrize(
     ("layer", "written", "words"),
     [
-        (Layer("a", phase(0, "broadcast", "ep", 8)), "\tBROADCAST_EP\t", "SimAI ignores BROADCAST"),
-        (Layer("a", phase(0, "allreduce", "dp", 8)), "\tALLREDUCE_DP\t", "ALLREDUCE_DP"),
-        (Layer("a", weight_gradient=phase(0, "alltoall", "tp", 8)), "L_TP\t", "ALLTOALL_TP"),
-        (Layer("#my layer"), "\n_#my_layer\t", "one word"),
+        (
+            WorkloadRow("a", phase(0, "broadcast", "ep", 8)),
+            "\tBROADCAST_EP\t",
+            "SimAI ignores BROADCAST",
+        ),
+        (WorkloadRow("a", phase(0, "allreduce", "dp", 8)), "\tALLREDUCE_DP\t", "ALLREDUCE_DP"),
+        (WorkloadRow("a", weight_gradient=phase(0, "alltoall", "tp", 8)), "L_TP\t", "ALLTOALL_TP"),
+        (WorkloadRow("#my layer"), "\n_#my_layer\t", "one word"),
     ],
 )
 def test_writing_what_simai_cannot_read_gets_a_warning(path, layer, written, words):
@@ -291,10 +303,10 @@ def test_an_empty_workload_is_not_written(tmp_path):
 
 counts, sizes, times = st.integers(1, 1 << 20), st.integers(0, 1 << 50), st.integers(0, 10**15)
 communications = st.builds(
-    Communication, st.sampled_from(Collective), st.sampled_from(ROW_GROUPS), sizes
+    GroupCollective, st.sampled_from(Collective), st.sampled_from(ROW_GROUPS), sizes
 )
-phases = st.builds(LayerPhase, times, st.none() | communications)
-layers = st.builds(Layer, st.text("az09_-.`é", min_size=1), phases, phases, phases, times)
+phases = st.builds(RowPhase, times, st.none() | communications)
+layers = st.builds(WorkloadRow, st.text("az09_-.`é", min_size=1), phases, phases, phases, times)
 
 
 def workloads_of(rows):

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 import simflow
-from simflow.cli.options import Json, option
+from simflow.cli.options.common import Json, option
 from simflow.cli.output import html_of, lines_of, progress, show, write_files
 from simflow.errors import InputError, quoted
 from simflow.files import check_outputs

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 import simflow
-from simflow.cli.options import FlowsFile, HtmlFile, Json, TraceFile, option, simai_variables
+from simflow.cli.options.common import FlowsFile, HtmlFile, Json, TraceFile, option, simai_variables
 from simflow.cli.output import csv_of, html_of, lines_of, progress, show, trace_of, write_files
 from simflow.files import check_outputs
 

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 import simflow
-from simflow.cli.options import Json, option
+from simflow.cli.options.common import Json, option
 from simflow.cli.output import show
 from simflow.files import check_outputs
 from simflow.simai.topo_flags import FLAGS, SWITCHES
@@ -17,8 +17,7 @@ EXAMPLE = "simflow simai topo -topo Spectrum-X -g 128 -gt A100 -bw 100Gbps -nvbw
 def main(as_json: bool, **values: str | bool | None) -> None:
     """Stand in for gen_Topo_Template.py: write its file into the working directory."""
     from simflow.report.text import fabric_text
-    from simflow.simai.topo import requested_fabric, write_requested
-    from simflow.simai.topo_request import request_of
+    from simflow.simai.topo import request_of, requested_fabric, write_requested
 
     # argparse reads `-g=16` as 16, where typer keeps the sign after a one-letter flag.
     request = request_of(

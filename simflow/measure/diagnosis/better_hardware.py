@@ -13,7 +13,7 @@ from simflow.measure.curve import Curve
 from simflow.measure.diagnosis.candidates import nics_per_server
 from simflow.measure.diagnosis.faults import rebuilt
 from simflow.measure.diagnosis.verdict import judged_part
-from simflow.measure.measurement import Measurement
+from simflow.measure.logs.measurement import Measurement
 from simflow.measure.setup import Setup
 from simflow.names import Intra, NicKind, Routing, flag
 from simflow.topology.generate import build_fabric

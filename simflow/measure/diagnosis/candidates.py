@@ -7,7 +7,7 @@ from functools import cache, partial
 import numpy as np
 
 from simflow.measure.curve import Curve
-from simflow.measure.diagnosis import rewiring
+from simflow.measure.diagnosis import faults as rewiring
 from simflow.measure.diagnosis.faults import (
     over_sockets,
     rebuilt,

@@ -3,7 +3,7 @@
 from simflow.measure.curve import Curve
 from simflow.measure.diagnosis.advice import ADVICE
 from simflow.measure.diagnosis.clues import Clues
-from simflow.measure.diagnosis.search import Fit, Search
+from simflow.measure.diagnosis.search import FaultFit, FaultSearch
 from simflow.results.comparison import Cause
 
 _MOST_MISFIT = 0.3
@@ -12,7 +12,7 @@ _ALIKE_RATIO, _ALIKE_MARGIN = 1.25, 0.02
 _LISTED_RATIO, _LISTED_MARGIN = 2, 0.05
 
 
-def rank_causes(curve: Curve, search: Search, clues: Clues) -> list[Cause]:
+def rank_causes(curve: Curve, search: FaultSearch, clues: Clues) -> list[Cause]:
     """Those that the log shows and that can slow a run this much; then the curve's; then the rest
     of the log's."""
     fits = {fit.cause: fit for fit in search.fits(curve.measured_us, clues.ruled_out)}
@@ -43,12 +43,12 @@ def rank_causes(curve: Curve, search: Search, clues: Clues) -> list[Cause]:
     return causes
 
 
-def _are_alike(one: Fit, other: Fit) -> bool:
+def _are_alike(one: FaultFit, other: FaultFit) -> bool:
     better, worse = sorted((one.misfit, other.misfit))
     return one is not other and worse <= better * _ALIKE_RATIO + _ALIKE_MARGIN
 
 
-def _match(fit: Fit) -> str:
+def _match(fit: FaultFit) -> str:
     return f"With {fit.description}, the simulation is {fit.misfit:.0%} off the curve."
 
 

@@ -8,7 +8,7 @@ from simflow.measure.diagnosis.advice import ADVICE
 from simflow.measure.diagnosis.better_hardware import better_hardware
 from simflow.measure.diagnosis.clues import Clues, excerpt, named
 from simflow.measure.diagnosis.verdict import Judgement, reaches_plateau
-from simflow.measure.measurement import Measurement
+from simflow.measure.logs.measurement import Measurement
 from simflow.measure.setup import Setup
 from simflow.names import Algorithm, Collective
 from simflow.results.comparison import ComparedSize

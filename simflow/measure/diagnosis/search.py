@@ -24,7 +24,7 @@ _MISFIT_FLOOR = 0.01
 _MOST_PLATEAU_ERROR = 0.14
 
 
-class Fit(NamedTuple):
+class FaultFit(NamedTuple):
     cause: str
     description: str
     misfit: float
@@ -35,7 +35,7 @@ class Fit(NamedTuple):
     """Lower is likelier. A fault that can take many levels pays for that freedom."""
 
 
-class Search:
+class FaultSearch:
     """For runs of one set-up, collective and sizes, which share their simulations."""
 
     def __init__(self, curve: Curve, network_is_known: bool = False) -> None:
@@ -47,23 +47,23 @@ class Search:
         self._candidates = list(candidates_for(curve, network_is_known))
         self._times_us: dict[tuple[Candidate, int, int], NDArray[np.float64]] = {}
 
-    def fits(self, measured_us: NDArray[np.float64], skipped: set[str]) -> list[Fit]:
+    def fits(self, measured_us: NDArray[np.float64], skipped: set[str]) -> list[FaultFit]:
         """The best for each cause, likeliest first."""
-        fits: list[Fit] = []
+        fits: list[FaultFit] = []
         starts: dict[Hashable, int] = {}
         for candidate in self._candidates:
             # A fault that cuts a user's fabric in two would have stopped the run.
             with suppress(InputError):
                 if candidate.cause not in skipped:
                     fits.append(self._best(candidate, measured_us[self._chosen], starts))
-        best: dict[str, Fit] = {}
+        best: dict[str, FaultFit] = {}
         for fit in sorted(fits, key=lambda fit: (not fit.reaches_plateau, fit.cost)):
             best.setdefault(fit.cause, fit)
         return list(best.values())
 
     def _best(
         self, candidate: Candidate, measured_us: NDArray[np.float64], starts: dict[Hashable, int]
-    ) -> Fit:
+    ) -> FaultFit:
         """Laying out a fault is the cost, so levels are first tried on the largest sizes alone."""
         levels, curve_at = candidate.levels, cache(candidate.curve_at)
 
@@ -75,12 +75,14 @@ class Search:
         def plateau_error(index: int) -> float:
             return float(median_high(errors(index, -self._judged)))
 
-        def fit_at(index: int) -> Fit:
+        def fit_at(index: int) -> FaultFit:
             misfit = float(np.average(np.abs(errors(index)), weights=self._weights))
             # The negative log likelihood of Laplace errors of unknown scale, under a flat prior.
             cost = self._weights.sum() * math.log(misfit + _MISFIT_FLOOR) + math.log(len(levels))
             reaches = abs(plateau_error(index)) < _MOST_PLATEAU_ERROR
-            return Fit(candidate.cause, candidate.describe(levels[index]), misfit, reaches, cost)
+            return FaultFit(
+                candidate.cause, candidate.describe(levels[index]), misfit, reaches, cost
+            )
 
         if candidate.proportional:
             tried = [starts.get(levels, len(levels) // 3)]

@@ -6,9 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from simflow.report.html.axes import SizeAxis, time_unit
 from simflow.report.html.case_table import CaseTable
-from simflow.report.html.plotting import BLUE, PALETTE, VERMILION, Json, literal, plotted
+from simflow.report.html.plotting import (
+    BLUE,
+    PALETTE,
+    VERMILION,
+    Json,
+    SizeAxis,
+    literal,
+    plotted,
+    time_unit,
+)
 
 MOST_POINTS = 3000
 """In a trace. A browser draws that many at once, and more would only cover each other."""

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from simflow.report.text import total_speed
-from simflow.topology.outline import LAST_TIER, Bundle, Layer
+from simflow.topology.outline import LAST_TIER, Bundle, OutlineLayer
 from simflow.units import counted
 
 _MOST_ICONS = 8
@@ -31,7 +31,7 @@ def wires(upper: list[Icon], lower: list[Icon]) -> list[tuple[Icon, Icon]]:
     return [(top, end) for top in upper for end in lower if end.colour in (None, top.colour)]
 
 
-def switches_label(layer: Layer, tiers: int) -> str:
+def switches_label(layer: OutlineLayer, tiers: int) -> str:
     if tiers == 1:
         return counted(layer.switches, "switch", "switches")
     if layer.tier == LAST_TIER:

@@ -13,8 +13,7 @@ from simflow.report.html import fabric_picture
 from simflow.report.html.case_plots import case_plots
 from simflow.report.html.case_table import CaseTable
 from simflow.report.html.plotting import time_text
-from simflow.report.html.size_plots import size_plots
-from simflow.report.html.sweep import Sweep, sweeps_of_ops
+from simflow.report.html.size_plots import Sweep, size_plots, sweeps_of_ops
 from simflow.report.html.timeline import pipeline_timeline, timeline
 from simflow.report.html.training_plots import breakdown_plot, memory_plot
 from simflow.report.network_text import seeds_heading
@@ -23,7 +22,7 @@ from simflow.report.text import fabric_rows, total_speed
 from simflow.results.base import Result
 from simflow.results.collectives import BenchResult, RunResult
 from simflow.results.comparison import Comparison
-from simflow.results.sharing import ShareResult
+from simflow.results.network import ShareResult
 from simflow.results.study import SweepResult
 from simflow.results.training import TrainResult
 from simflow.topology.summary import COPPER_REACH_GPUS, FabricSummary

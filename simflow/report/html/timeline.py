@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from simflow.names import Collective, Group, Phase
-from simflow.report.html.axes import time_unit
-from simflow.report.html.plotting import GREY, PALETTE, Json, literal, plotted, time_text
+from simflow.report.html.plotting import GREY, PALETTE, Json, literal, plotted, time_text, time_unit
 from simflow.results.activity import Activity, Pass
 from simflow.results.collectives import OpResult, RunResult
 from simflow.units import format_size

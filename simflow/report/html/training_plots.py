@@ -1,7 +1,6 @@
 """Where a training step's time and memory go."""
 
-from simflow.report.html.axes import time_unit
-from simflow.report.html.plotting import GREY, PALETTE, Json, plotted
+from simflow.report.html.plotting import GREY, PALETTE, Json, plotted, time_unit
 from simflow.report.training_summary import memory_parts_gb, time_parts_s
 from simflow.results.training import TrainResult
 from simflow.units import format_seconds

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from simflow.training.launch.flags import Flags
+from simflow.training.launch.request import Request
 from simflow.training.options import JOB_OPTIONS
-from simflow.training.request import Request
 
 
 @dataclass

@@ -5,8 +5,8 @@ from typing import Any
 from simflow.errors import InputError, quoted
 from simflow.files import StrPath
 from simflow.training.launch.json_file import Section, read_json
+from simflow.training.launch.request import Request
 from simflow.training.names import Norm, Positions
-from simflow.training.request import Request
 
 _LAYERS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 _HIDDEN = ("hidden_size", "n_embd", "n_embed", "d_model")

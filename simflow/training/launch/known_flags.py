@@ -5,7 +5,7 @@ import tomllib
 from fnmatch import translate
 from importlib import resources
 
-_TABLES = tomllib.loads(resources.files(__package__).joinpath("flags.toml").read_text("utf-8"))
+_TABLES = tomllib.loads(resources.files(__package__).joinpath("data/flags.toml").read_text("utf-8"))
 
 
 def _names(table: str) -> frozenset[str]:

@@ -5,13 +5,13 @@ import os
 import re
 
 from simflow.errors import InputError, quoted
+from simflow.training.launch.catalogue import find_model, model_request
 from simflow.training.launch.draft import Draft
 from simflow.training.launch.finding import Launch
 from simflow.training.launch.flags import Flag
 from simflow.training.launch.json_file import Section, parse_json, read_json
 from simflow.training.launch.shell.script import find_beside
 from simflow.training.launch.unknown import first_mark, is_known, known_part, require_known
-from simflow.training.models import find_model, model_request
 
 _JSON_TOKEN = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|[^\s,:{}\[\]"]++')
 

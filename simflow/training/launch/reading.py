@@ -6,6 +6,7 @@ from typing import Any
 from simflow.errors import InputError
 from simflow.files import StrPath
 from simflow.names import folded
+from simflow.training.launch.catalogue import model_request
 from simflow.training.launch.deepspeed import read_deepspeed
 from simflow.training.launch.draft import Draft
 from simflow.training.launch.finding import Launch, find_launch
@@ -15,11 +16,10 @@ from simflow.training.launch.known_flags import MEGATRON, MINDSPEED, SHAPE, TRAI
 from simflow.training.launch.launcher import count_ranks
 from simflow.training.launch.megatron import assume_megatron, read_megatron
 from simflow.training.launch.named_files import named_json, read_named_model, shown_path
+from simflow.training.launch.request import Request
 from simflow.training.launch.trainer import assume_trainer, read_trainer
 from simflow.training.launch.unknown import is_known, known_part, without_unset
-from simflow.training.models import model_request
 from simflow.training.names import Sharding
-from simflow.training.request import Request
 
 _DIMENSIONS = {"layers": "num-layers", "hidden": "hidden-size", "heads": "num-attention-heads"}
 _ONLY_MEGATRON = ("num-layers", "micro-batch-size", "tensor-model-parallel-size")

@@ -5,16 +5,16 @@ from collections.abc import Mapping
 from itertools import groupby
 from typing import Any
 
-from simflow.training.launch.megatron_parallel import CP_TYPES, DISPATCHERS, FSDP_STAGES
+from simflow.training.launch.megatron import CP_TYPES, DISPATCHERS, FSDP_STAGES
 from simflow.training.names import (
     Attention,
     ContextAlgorithm,
     Dispatcher,
     Norm,
+    PipelineSchedule,
     Positions,
     Precision,
     Recompute,
-    Schedule,
     Stack,
 )
 
@@ -124,7 +124,7 @@ def _layout(job: _Options) -> _Arguments:
 
 
 def _pipeline(job: _Options) -> _Arguments:
-    schedule, is_sliced = Schedule(job["schedule"]), job["sp_splits"] > 1
+    schedule, is_sliced = PipelineSchedule(job["schedule"]), job["sp_splits"] > 1
     pending = schedule.most_stored(job["pp"])
     return _split(list(job["chunk_layers"]), job["vpp"]) | {
         "no-overlap-p2p-communication": job["vpp"] > 1 and not job["p2p_overlap"],

@@ -7,12 +7,13 @@ import pytest
 import simflow
 from simflow.engine.cluster import Cluster
 from simflow.measure.curve import Curve
-from simflow.measure.diagnosis import faults, rewiring
+from simflow.measure.diagnosis import faults
+from simflow.measure.diagnosis import faults as rewiring
 from simflow.measure.diagnosis.advice import ADVICE
 from simflow.measure.diagnosis.candidates import candidates_for, nics_per_server
 from simflow.measure.diagnosis.causes import rank_causes
 from simflow.measure.diagnosis.clues import Clues
-from simflow.measure.diagnosis.search import Search
+from simflow.measure.diagnosis.search import FaultSearch
 from simflow.names import Collective
 from tests.measure.simulated_logs import SIZES, compared, log_text, nic_list
 
@@ -28,7 +29,7 @@ def healthy(gpus=32, collective=Collective.ALLGATHER, **options):
 
 @cache
 def search():
-    return Search(healthy())
+    return FaultSearch(healthy())
 
 
 def causes_of(times_us):

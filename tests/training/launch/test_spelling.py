@@ -1,9 +1,9 @@
 import pytest
 
 from simflow.training.job import job_of
+from simflow.training.launch.catalogue import model_request
 from simflow.training.launch.reading import launch_request
 from simflow.training.launch.spelling import megatron_arguments
-from simflow.training.models import model_request
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from simflow.training.launch.shell.expansion import fields, joined
 from simflow.training.launch.shell.state import State
 from simflow.training.launch.shell.syntax import (
     Block,
-    Case,
+    CaseStatement,
     For,
     Function,
     If,
@@ -53,7 +53,7 @@ class Flow:
                 case If():
                     truth = self.follow(node.condition)
                     return self._branch(truth, node.then, node.otherwise, node.line)
-                case Case():
+                case CaseStatement():
                     return self._case(node)
                 case For():
                     self._for(node)
@@ -106,13 +106,13 @@ class Flow:
             raise (breaks or jumps)[0]
         return truths.pop() if len(truths) == 1 else None
 
-    def _case(self, node: Case) -> Truth:
+    def _case(self, node: CaseStatement) -> Truth:
         subject = joined(node.subject, self.state)
         for index, (patterns, body) in enumerate(node.arms):
             texts = [joined(pattern, self.state, as_pattern=True) for pattern in patterns]
             truth = any_true(matches(subject, text) for text in texts)
             if truth is not False:
-                rest = Case(node.line, node.subject, node.arms[index + 1 :])
+                rest = CaseStatement(node.line, node.subject, node.arms[index + 1 :])
                 return self._branch(truth, body, rest, node.line)
         return True
 

@@ -7,7 +7,7 @@ from simflow.training.launch.shell.commands import CommandScanner
 from simflow.training.launch.shell.scanner import unclosed
 from simflow.training.launch.shell.syntax import (
     Block,
-    Case,
+    CaseStatement,
     For,
     Function,
     If,
@@ -152,9 +152,9 @@ class _Parser(CommandScanner):
             self.skip_blanks()
         return words
 
-    def _case(self, line: int) -> Case:
+    def _case(self, line: int) -> CaseStatement:
         self.skip_blanks()
-        node = Case(line, self.word(), [])
+        node = CaseStatement(line, self.word(), [])
         self.skip_lines()
         self.close("in", "case", line)
         self.skip_lines()

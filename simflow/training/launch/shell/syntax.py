@@ -102,7 +102,7 @@ class While:
 
 
 @dataclass
-class Case:
+class CaseStatement:
     line: int
     subject: Word
     arms: list[tuple[list[Word], "Node"]]
@@ -114,4 +114,4 @@ class Function:
     body: "Node"
 
 
-Node = Simple | Block | If | Not | For | While | Case | Function
+Node = Simple | Block | If | Not | For | While | CaseStatement | Function

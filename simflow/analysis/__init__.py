@@ -1,0 +1,1 @@
+"""Reads a simulation's timeline: bottlenecks, breakdowns, bounds and confidence."""

@@ -1,0 +1,163 @@
+"""Turns a collective's timing into a result that says why."""
+
+from functools import cache, cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from simflow.analysis.bounds import bound_us_per_byte, send_bounds_us_per_byte
+from simflow.analysis.confidence import expected_error
+from simflow.collectives.communicator import Communicator
+from simflow.collectives.library import Library
+from simflow.engine.cluster import Cluster
+from simflow.engine.loads import LoadedPattern
+from simflow.engine.transfer import Transfer
+from simflow.names import Engine, Group, Intra, Phase
+from simflow.results.collectives import OpResult, TierLoad
+from simflow.topology.links import Tier
+from simflow.topology.regions import switch_tiers
+from simflow.units import bandwidth_gbs, counted
+from simflow.workload.simai.layers import GroupCollective
+from simflow.workload.stragglers import slow_gpus_text
+from simflow_native.jit import Flags, Ints, Longs
+
+_ROUNDING = 1 + 1e-9
+_NOTABLE = 1.1  # A limit is named in place of another when it costs this much more.
+
+
+class Occasion(NamedTuple):
+    """One time that a collective ran."""
+
+    name: str
+    phase: Phase
+    stage: int
+    part: int
+    start_us: float
+    wait_us: float
+    time_us: float
+
+
+def _members(communicator: Communicator, part: int) -> Ints:
+    members: Ints = communicator.members.reshape(communicator.parts, -1)[part]
+    return members
+
+
+class Explainer:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._tier_loads = cache(self._tier_loads_per_byte)
+        self._bound_us_per_byte = cache(bound_us_per_byte)
+        self._send_bounds = cache(send_bounds_us_per_byte)
+        self._busiest_link = cache(self._describe_busiest_link)
+
+    @cached_property
+    def _tier_and_upward(self) -> tuple[Longs, Flags]:
+        fabric, links = self._cluster.fabric, self._cluster.router.links
+        height, tail = switch_tiers(fabric, links), links.tail
+        lower = np.minimum(height[tail], height[links.head])
+        tier = np.where(links.tier == Tier.INTRA, 0, 1 + lower.clip(0))
+        return tier, np.where(tier, height[tail] < height[links.head], tail < fabric.gpus)
+
+    def result(
+        self,
+        communication: GroupCollective,
+        library: Library,
+        transfer: Transfer | None,
+        occasion: Occasion,
+    ) -> OpResult:
+        """A send is one stage's. Any other collective stands for those of all stages."""
+        collective, size_bytes = communication.collective, communication.size_bytes
+        communicator, time_us = library.communicator, occasion.time_us
+        algbw_gbs, is_send = bandwidth_gbs(size_bytes, time_us), communication.group is Group.PP
+        idle = (
+            "none: the group has one rank" if communicator.ranks == 1 else "none: nothing to send"
+        )
+        tiers = (
+            self._tiers(transfer, occasion.part if is_send else None, time_us) if transfer else []
+        )
+        is_validated = transfer and not self._cluster.simai
+        if is_send:
+            least_us_per_byte = float(self._send_bounds(communicator)[occasion.part])
+        else:
+            least_us_per_byte = self._bound_us_per_byte(library, collective)
+        return OpResult(
+            name=occasion.name,
+            phase=occasion.phase,
+            collective=collective,
+            group=communication.group,
+            group_size=communicator.ranks,
+            groups=communicator.groups // (communicator.parts if is_send else 1),
+            servers_spanned=communicator.servers_spanned,
+            stage=occasion.stage,
+            bytes=size_bytes,
+            start_us=occasion.start_us,
+            wait_us=occasion.wait_us,
+            time_us=time_us,
+            algbw_gbs=algbw_gbs,
+            busbw_gbs=algbw_gbs * collective.bus_factor(communicator.ranks),
+            algorithm=str(transfer.schedule.algorithm) if transfer else "none",
+            protocol=str(transfer.schedule.protocol) if transfer else "none",
+            channels=transfer.schedule.channels if transfer else 0,
+            bottleneck=self.bottleneck(communicator, transfer, occasion.part, time_us)
+            if transfer
+            else idle,
+            network_bytes=sum(tier.bytes for tier in tiers if tier.tier == "NIC"),
+            bound_us=size_bytes * least_us_per_byte if transfer else 0.0,
+            expected_error=expected_error(library, collective, size_bytes)
+            if is_validated
+            else None,
+            tiers=tiers,
+        )
+
+    def bottleneck(
+        self, communicator: Communicator, transfer: Transfer, part: int, time_us: float
+    ) -> str:
+        link, lead_us = self._busiest_link(communicator, transfer, part), transfer.lead_us[part]
+        alone_us = lead_us + transfer.alone_us[part]
+        link_us, channel_us = transfer.link_bound_us[part], transfer.channel_bound_us[part]
+        if time_us > _NOTABLE * alone_us and self._cluster.settings.engine is Engine.STREAMS:
+            limit = "links shared with an overlapping collective"
+        elif lead_us > transfer.schedule.costs.fixed_us:
+            limit = "the host's launches"
+        elif max(link_us, channel_us) < alone_us / 2:
+            limit = "latency"
+        elif channel_us > _ROUNDING * link_us and (
+            slow := slow_gpus_text(self._cluster.fabric, _members(communicator, part))
+        ):
+            limit = f"the copies of {slow}"
+        elif channel_us > _NOTABLE * link_us:
+            limit = f"the speed of {counted(transfer.schedule.channels, 'channel')}"
+        else:
+            return link
+        return f"{limit}; the busiest link is {link}"
+
+    def _describe_busiest_link(
+        self, communicator: Communicator, transfer: Transfer, part: int
+    ) -> str:
+        link = transfer.loaded.busiest_link(transfer.schedule.costs, part)
+        senders = _members(communicator, part) if communicator.spans_domains else None
+        return self._cluster.blame.link(link, senders)
+
+    def _tiers(self, transfer: Transfer, part: int | None, time_us: float) -> list[TierLoad]:
+        sent = transfer.hop_bytes
+        return [
+            TierLoad(tier=name, bytes=sent * load, peak_utilization=sent * peak_us / time_us)
+            for name, load, peak_us in self._tier_loads(transfer.loaded, part)
+        ]
+
+    def _tier_loads_per_byte(
+        self, loaded: LoadedPattern, part: int | None
+    ) -> list[tuple[str, float, float]]:
+        own = loaded.links_of(part)
+        load, link = loaded.link_load[own], loaded.fabric_link[own]
+        tiers, upward = (each[link] for each in self._tier_and_upward)
+        busy_us = load / loaded.capacity[own]
+        inside = "PCIe" if self._cluster.fabric.intra is Intra.PCIE else "NVLink"
+        return [
+            (
+                (inside, "NIC")[tier] if tier < 2 else f"tier {tier - 1}-{tier}",
+                float(load[(tiers == tier) & upward].sum()),
+                float(busy_us[tiers == tier].max()),
+            )
+            for tier in np.flatnonzero(np.bincount(tiers, load))
+        ]

@@ -1,0 +1,217 @@
+"""Where a training step's time goes, on the stage that is busiest.
+
+Turns a simulated training step into a result that says why.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from simflow.analysis.activity import passes_of, spans_of
+from simflow.analysis.bottlenecks import Explainer
+from simflow.analysis.breakdown import exposed_per_op
+from simflow.analysis.hot_links import hot_links, loads_of
+from simflow.engine.backends.streams import replayed
+from simflow.names import Group
+from simflow.results.activity import Activity, Pass, Span
+from simflow.results.network import HotLink
+from simflow.results.training import StageMemory, TrainMessage, TrainResult
+from simflow.training.launch.request import Request
+from simflow.training.model.actions import Message
+from simflow.training.model.arithmetic import model_flops, parameters
+from simflow.training.model.roofline import Constants
+from simflow.training.pipeline.memory import GIB, held_bytes
+from simflow.training.pipeline.passes import SLOWED_BY_DP
+from simflow.training.pipeline.schedules import PassKind
+from simflow.training.step import TrainingStep
+from simflow.workload.graph import NONE, Lane, OpGraph
+from simflow_native.jit import Flags, Floats
+
+_PARTS = ("compute", "bubble", "tp", "cp", "ep", "pp", "dp")
+_CHARGED_TO = {
+    Group.TP: "tp",
+    Group.EXPERT_TP: "tp",
+    Group.CP: "cp",
+    Group.CP_HEADS: "cp",
+    Group.EP: "ep",
+    Group.TP_EP: "ep",
+    Group.PP: "pp",
+    Group.DP: "dp",
+    Group.DP_EP: "dp",
+    Group.EMBEDDING: "dp",
+}
+_ROUNDING = 1e-9
+
+
+def busiest_stage(step: TrainingStep) -> int:
+    in_front_us = step.simulation.timeline.time_us * (step.graph.ops.lane == Lane.FOREGROUND)
+    return int(np.bincount(step.graph.stage, in_front_us).argmax())
+
+
+def breakdown_us(step: TrainingStep, stage: int) -> dict[str, float]:
+    """Of the stage's waiting for others, DP is charged what the step would gain if DP cost nothing,
+    and PP what it would then gain if sends took no time. The rest is the bubble."""
+    graph, timeline, probe = step.graph, step.simulation.timeline, step.probe.graph
+    spelled = _by_part(step, graph, exposed_per_op(graph, timeline, stage))
+    once_us = exposed_per_op(probe, step.probed.timeline, stage // graph.copies)
+    folded = _by_part(step, probe, once_us * step.uses_of_probe)
+    parts = {name: spelled[name] + folded[name] for name in _PARTS}
+    parts["compute"] -= sum(folded.values())  # In the step, a folded pass is one computation.
+    idle_us = step.time_us - sum(parts.values())
+    if idle_us <= _ROUNDING * step.time_us:
+        return parts
+
+    def without_us(is_free: Flags) -> float:
+        return step.length_us(replayed(graph, np.where(is_free, 0.0, timeline.time_us)))
+
+    is_dp = graph.spans_copies | _is_slowed_by_dp(step, graph)
+    without_dp_us = without_us(is_dp) if is_dp.any() else step.time_us
+    without_both_us = without_us(is_dp | (graph.ops.lane >= Lane.SEND_FORWARD))
+    for name, gain_us in (
+        ("dp", step.time_us - without_dp_us - spelled["dp"]),
+        ("pp", without_dp_us - without_both_us),
+    ):
+        charged_us = min(max(gain_us, 0.0), idle_us)
+        parts[name] += charged_us
+        idle_us -= charged_us
+    return parts | {"bubble": idle_us}
+
+
+def _by_part(step: TrainingStep, graph: OpGraph, op_us: Floats) -> dict[str, float]:
+    names = [*(_CHARGED_TO[each.group] for each in graph.communications), "compute"]
+    part = np.array([*map(_PARTS.index, names)])[graph.ops.communication]
+    part[_is_slowed_by_dp(step, graph)] = _PARTS.index("dp")
+    return dict(zip(_PARTS, np.bincount(part, op_us, len(_PARTS)).tolist(), strict=True))
+
+
+def _is_slowed_by_dp(step: TrainingStep, graph: OpGraph) -> Flags:
+    is_slowed: Flags = graph.ops.label == step.programs.tape.label(SLOWED_BY_DP)
+    return is_slowed
+
+
+_MOST_MEASURED_GPUS = 3072
+_MEASURED_GPU_TYPES = ("A100", "A100-40", "H100", "H200", "B200", "GB200", "910B")
+
+
+def result_of(
+    step: TrainingStep, constants: Constants, request: Request, warnings: Sequence[str]
+) -> TrainResult:
+    job, gpu, time_s = step.job, step.cluster.fabric.gpu_type, step.time_us / 1e6
+    assert gpu.bf16_tflops is not None
+    assert gpu.memory_gib is not None
+    held = held_bytes(step.chunks, step.order)
+    per_stage_gb, needed_gb = (held.total / GIB).tolist(), held.needed(constants.memory).max() / GIB
+    tflops = model_flops(job) / time_s / job.layout.gpus / 1e12
+    notes = [*warnings, *step.probed.warnings([]), *step.simulation.warnings([])]
+    notes += [*step.cluster.placed(job.layout.gpus).notes, *step.pace.notes]
+    notes += _beyond_measured(job.layout.gpus, gpu.name)
+    stage = busiest_stage(step)
+    return TrainResult(
+        model=request.model,
+        gpus=job.layout.gpus,
+        gpu_type=gpu.name,
+        parameters=parameters(job),
+        step_time_s=time_s,
+        tokens_per_s=job.batch.global_batch * job.batch.seq / time_s,
+        tflops_per_gpu=tflops,
+        mfu=tflops / gpu.bf16_tflops,
+        breakdown_s={name: time_us / 1e6 for name, time_us in breakdown_us(step, stage).items()},
+        busiest_stage=stage,
+        peak_memory_gb=max(per_stage_gb),
+        memory_per_stage_gb=per_stage_gb,
+        memory_parts=[
+            StageMemory(**dict(zip(StageMemory.model_fields, parts, strict=True)))
+            for parts in (np.transpose(held) / GIB).tolist()
+        ],
+        needed_memory_gb=needed_gb,
+        gpu_memory_gb=gpu.memory_gib,
+        oom=needed_gb > gpu.memory_gib,
+        messages=list(_messages(step)),
+        hot_links=_hot_links(step),
+        job=job.options,
+        not_modelled=list(request.not_modelled),
+        warnings=list(dict.fromkeys(notes)),
+        activity=_activity(step),
+    )
+
+
+def _beyond_measured(gpus: int, gpu_type: str) -> list[str]:
+    gaps = [f"at most {_MOST_MEASURED_GPUS:,} GPUs"] * (gpus > 2 * _MOST_MEASURED_GPUS)
+    gaps += [f"none on the {gpu_type}"] * (gpu_type not in _MEASURED_GPU_TYPES)
+    note = (
+        f"This goes beyond the published training runs ({'; '.join(gaps)}). "
+        "`simflow calibrate` fits to one measured step."
+    )
+    return [note] if gaps else []
+
+
+def _hot_links(step: TrainingStep) -> list[HotLink]:
+    spelled = loads_of(step.simulation, np.full(len(step.graph.stage), 1 / step.time_us))
+    folded = loads_of(step.probed, step.uses_of_probe / step.time_us)
+    return hot_links(step.cluster, [*spelled, *folded])
+
+
+def _messages(step: TrainingStep) -> Iterator[TrainMessage]:
+    labels, explainer = step.programs.tape.labels, Explainer(step.cluster)
+    shape = (len(labels) + 1, step.graph.stages)
+    counts = np.zeros(shape[0] * shape[1])
+    for graph, uses in ((step.graph, None), (step.probe.graph, step.uses_of_probe)):
+        counts += np.bincount((graph.ops.label - NONE) * shape[1] + graph.stage, uses, len(counts))
+    per_stage = counts.reshape(shape)[1:].round().astype(np.int64).tolist()
+    for each, own in zip(labels, per_stage, strict=True):
+        if isinstance(each, Message) and any(own):
+            sent = each.communication
+            transfer, communicator = (
+                step.transfer_of(sent),
+                step.library_of(sent.group).communicator,
+            )
+            time_us = step.alone_us(sent)
+            slowest = int((transfer.lead_us + transfer.alone_us).argmax())
+            yield TrainMessage(
+                name=each.name,
+                collective=sent.collective,
+                group=sent.group,
+                group_size=communicator.ranks,
+                servers_spanned=communicator.servers_spanned,
+                bytes=sent.size_bytes,
+                why=each.why,
+                count=max(own),
+                count_per_stage=own,
+                time_us=time_us,
+                algorithm=str(transfer.schedule.algorithm),
+                bottleneck=explainer.bottleneck(communicator, transfer, slowest, time_us),
+            )
+
+
+def _activity(step: TrainingStep) -> Activity:
+    program, pass_of, folded = step.step
+    order, graph, timeline = step.order, step.graph, step.simulation.timeline
+    probe, probed = step.probe, step.probed.timeline
+    titles = [
+        each.name if isinstance(each, Message) else each for each in step.programs.tape.labels
+    ]
+
+    def passes() -> Iterator[Pass]:
+        kinds = (PassKind(kind).title for kind in order.kind.tolist())
+        listed = zip(pass_of.tolist(), kinds, order.micro_batch.tolist(), strict=True)
+        places = zip(order.chunk.tolist(), order.slice.tolist(), strict=True)
+        has_chunks, has_slices = step.job.pipeline.vpp > 1, step.job.pipeline.sp_splits > 1
+        for each, (chunk, piece) in zip(passes_of(program, timeline, listed), places, strict=True):
+            yield each._replace(
+                chunk=chunk if has_chunks else None, slice=piece if has_slices else None
+            )
+
+    def spans() -> Iterator[Span]:
+        spelled = np.flatnonzero(graph.ops.label != NONE)
+        yield from spans_of(graph, timeline, spelled, lambda op: titles[graph.ops.label[op]])
+        for index in np.unique(folded[folded != NONE]):
+            ops = np.arange(*probe.first_op[index : index + 2])
+            once = [
+                *spans_of(probe.graph, probed, ops, lambda op: titles[probe.graph.ops.label[op]])
+            ]
+            starts_us = timeline.start_us[program.first_op[pass_of[folded == index]]]
+            for shift_us in (starts_us - probed.start_us[ops[0]]).tolist():
+                yield from (each._replace(start_us=each.start_us + shift_us) for each in once)
+
+    count = np.count_nonzero(timeline.time_us) + step.uses_of_probe[probed.time_us > 0].sum()
+    return Activity(passes, spans, int(count))

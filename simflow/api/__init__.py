@@ -1,0 +1,1 @@
+"""The public functions that simulate: each builds a task graph, runs it and analyses it."""

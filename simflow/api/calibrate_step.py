@@ -1,0 +1,147 @@
+"""Fits a profile to one measured training step."""
+
+import math
+from collections.abc import Iterator
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from simflow.api.train import Setting, predicted, setting_of
+from simflow.engine.settings import OnProgress, Settings, ignore_progress
+from simflow.errors import InputError, quoted
+from simflow.files import StrPath, atomic_write, check_outputs
+from simflow.hardware.profiles import changes_from_built_in, check_can_calibrate, profile_text
+from simflow.measure.calibration.training import efficiency_key, fitted_efficiency, with_efficiency
+from simflow.measure.logs.megatron_log import read_megatron_log
+from simflow.results.calibration import SiteConstant, StepCalibration
+from simflow.results.training import TrainResult
+from simflow.topology.fabric import Fabric
+from simflow.training.names import Precision
+from simflow.units import counted, format_seconds
+
+_USUAL_EFFICIENCY = (0.7, 1.3)
+_LEAST_COMPUTE_SHARE = 0.4
+
+
+def calibrate_step(
+    measured: float | StrPath,
+    output: StrPath,
+    fabric: Fabric | None = None,
+    settings: Settings | None = None,
+    *,
+    on_progress: OnProgress = ignore_progress,
+    **options: Any,
+) -> StepCalibration:
+    """Fit the compute efficiency to a step, and write it to `output` as a profile.
+
+    `measured` is the step's time in seconds, or a Megatron log, whose arguments supply the options
+    that are left out. The others are those of `train`. The profile in `settings` is kept otherwise.
+    """
+    settings = settings or Settings()
+    check_can_calibrate(settings.profile, output)
+    options = {name: value for name, value in options.items() if value is not None}
+    if isinstance(measured, str | PathLike):
+        check_outputs([output], [measured])
+        setting, measured_s, origin = _logged(measured, fabric, settings, options, on_progress)
+    elif 0 < measured < math.inf:
+        setting, measured_s = setting_of(fabric, settings, options, on_progress), float(measured)
+        origin = ""
+    else:
+        raise InputError(f"the step time is {quoted(measured)}", "Give a time above 0")
+    named = [settings.profile, options.get("gpu_type"), setting.cluster.fabric.path]
+    check_outputs([output], [*setting.request.inputs, *named])
+
+    key, before = efficiency_key(setting), predicted(setting)
+    efficiency = float(f"{fitted_efficiency(setting, measured_s):.4g}")
+    fitted = with_efficiency(setting, efficiency)
+    after = predicted(fitted)
+    _check_under_peak(setting, after)
+    was = setting.cluster.profile.value(key)
+    result = StepCalibration(
+        path=str(output),
+        measured_s=measured_s,
+        predicted_s=before.step_time_s,
+        error_before=abs(before.step_time_s / measured_s - 1),
+        error_after=abs(after.step_time_s / measured_s - 1),
+        constants=[SiteConstant(key=key, before=was, after=efficiency, determined=True)],
+        job=after.job,
+        warnings=[*before.warnings, *_fit_warnings(after, efficiency)],
+    )
+    heading = (
+        f"A simflow profile, calibrated on a training step of {format_seconds(measured_s)} on "
+        f"{after.gpus:,} x {after.gpu_type}{origin}. Use it with --profile. A constant that is not "
+        "named here has its built-in value."
+    )
+    values = changes_from_built_in(setting.cluster.profile) | {key: efficiency}
+    with atomic_write(output) as file:
+        file.write(profile_text(heading, values, {key: f"Was {was:g}."}))
+    return result
+
+
+def _logged(
+    path: StrPath,
+    fabric: Fabric | None,
+    settings: Settings,
+    options: dict[str, Any],
+    on_progress: OnProgress,
+) -> tuple[Setting, float, str]:
+    """The job of a log, its step time, and where that is from."""
+    log = read_megatron_log(path)
+    notes = list(log.warnings)
+    if "script" in options:
+        if log.arguments:
+            notes.append("The script describes the job, so the log's arguments are not used.")
+    elif log.arguments or "megatron_args" in options:
+        # Later flags win. The iterations' own batch is smaller than the table's during a ramp-up.
+        batch = f"--global-batch-size {log.global_batch}" if log.global_batch else None
+        words = (log.arguments, batch, options.get("megatron_args"))
+        options = options | {"megatron_args": " ".join(filter(None, words))}
+    elif "micro_batches" not in options:
+        options = {"global_batch": log.global_batch} | options
+    if not (log.arguments or options.keys() & {"model", "layers", "script", "megatron_args"}):
+        raise InputError(
+            "it has no table of arguments, which only the first rank prints",
+            "Put that rank's log before it in one file, or give --from or job options",
+            path,
+        )
+    setting = setting_of(fabric, settings, options, on_progress)
+    if log.global_batch not in (None, setting.job.batch.global_batch):
+        notes.append(
+            f"The log's global batch is {log.global_batch}, but the job's is "
+            f"{setting.job.batch.global_batch}, so the fit is probably to another job."
+        )
+    origin = f", the median of {counted(log.iterations, 'iteration')} in {Path(path).name}"
+    return setting._replace(warnings=[*notes, *setting.warnings]), log.step_time_s, origin
+
+
+def _check_under_peak(setting: Setting, step: TrainResult) -> None:
+    gpu, is_fp8 = setting.cluster.fabric.gpu_type, setting.job.kernels.precision is Precision.FP8
+    peak_tflops = (gpu.fp8_tflops if is_fp8 else gpu.bf16_tflops) or math.inf
+    if step.tflops_per_gpu > peak_tflops:
+        raise InputError(
+            f"a step of {format_seconds(step.step_time_s)} needs {step.tflops_per_gpu:,.0f} "
+            f"TFLOP/s on each GPU, over the {gpu.name}'s peak of {peak_tflops:,.0f}",
+            "Check that the time is of a whole step, and that the job and the GPUs are the run's",
+        )
+
+
+def _fit_warnings(step: TrainResult, efficiency: float) -> Iterator[str]:
+    if not _USUAL_EFFICIENCY[0] <= efficiency <= _USUAL_EFFICIENCY[1]:
+        other = "a slow network, data loading or a slow GPU" if efficiency < 1 else "more overlap"
+        yield (
+            f"A compute efficiency of {efficiency:g} is unusual. Check the job's options, above "
+            f"all --gpu-type, --stack and --recompute. If the cause is {other}, the profile will "
+            "mislead for other layouts."
+        )
+    computing_s = step.breakdown_s["compute"] + step.breakdown_s["bubble"]
+    if (share := computing_s / step.step_time_s) < _LEAST_COMPUTE_SHARE:
+        yield (
+            f"Communication is {1 - share:.0%} of this step, so any error in it has gone into the "
+            "efficiency. Calibrate on nccl-tests logs first, or on a job that computes more."
+        )
+    if step.oom:
+        yield (
+            f"This job ran, but is predicted to need {step.needed_memory_gb:,.1f} of "
+            f"{step.gpu_memory_gb:,.1f} GiB. Its options may be incomplete: check --recompute and "
+            "--zero."
+        )

@@ -1,0 +1,1 @@
+"""The ways to put a task graph's communications on the links."""

@@ -1,0 +1,1 @@
+"""Fits a profile's constants to measurements."""

@@ -1,0 +1,1 @@
+"""Reads the logs of nccl-tests and of Megatron."""

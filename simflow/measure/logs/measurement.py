@@ -1,0 +1,94 @@
+"""The most that the readers of measurements accept. All are far above real use.
+
+What one run of nccl-tests states about itself.
+"""
+
+from dataclasses import dataclass, field
+
+from simflow.errors import InputError
+from simflow.names import Collective
+
+MAX_FILE_MIB = 256
+MAX_FILES_IN_FOLDER = 10_000
+MAX_LINES = 5_000_000
+MAX_ROWS = 100_000
+MAX_RUNS = 10_000
+MAX_JSON_VALUES = 10_000_000
+MAX_GPUS = 1 << 20
+MIN_TIME_US, MAX_TIME_US = 1e-3, 1e12
+
+
+def check_count(count: int, limit: int, plural_noun: str, line: int | None = None) -> None:
+    if count > limit:
+        cause = f"it holds over {limit:,} {plural_noun}, which is the limit"
+        raise InputError(cause, "Split it, or keep only the runs you need", line=line)
+
+
+def is_valid_time(time_us: float) -> bool:
+    """False for NaN, infinite, zero and negative times too."""
+    return MIN_TIME_US <= time_us <= MAX_TIME_US
+
+
+@dataclass(frozen=True)
+class MeasuredSize:
+    size_bytes: int
+    out_of_place_us: float | None
+    in_place_us: float | None = None
+
+    @property
+    def time_us(self) -> float:
+        """The smaller of the two times: single out-of-place rows often spike."""
+        return min(time for time in (self.out_of_place_us, self.in_place_us) if time is not None)
+
+
+@dataclass(frozen=True)
+class InfoLine:
+    """One `NCCL INFO` or `NCCL WARN` line."""
+
+    host: str
+    """Empty where the line does not start with one."""
+    message: str
+    """What follows `NCCL INFO` or `NCCL WARN`."""
+    is_warning: bool = False
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One sweep over sizes. A field is None or empty where the file does not tell."""
+
+    path: str
+    line: int | None
+    """Where the run starts in its file."""
+    sizes: tuple[MeasuredSize, ...]
+    """In increasing order, each size once, none of size 0."""
+    collective: Collective | None = None
+    gpus: int | None = None
+    """All ranks of the run, over all groups."""
+    groups: int = 1
+    """Communicators that ran at once, under a split mask."""
+    group_of_rank: tuple[int, ...] = ()
+    """Each rank's group, counted from 0, where `groups` is above 1."""
+    host_of_rank: tuple[str, ...] = ()
+    """Each rank's host, where the log lists all ranks."""
+    device_name: str | None = None
+    """As the driver names the GPU: `NVIDIA H100 80GB HBM3`."""
+    gpus_per_thread: int | None = None
+    threads_per_process: int | None = None
+    cuda_graph: bool = False
+    nccl_version: str | None = None
+    nccl_settings: dict[str, str] = field(default_factory=dict)
+    """The `NCCL_*` variables that the file shows as set."""
+    info_lines: tuple[InfoLine, ...] = ()
+    fabric_options: dict[str, str] = field(default_factory=dict)
+    """Fabric options that a CSV states in its comments, by their Python names."""
+    wrong_results: bool = False
+    """Whether nccl-tests' own check of the data failed."""
+    crashes: tuple[str, ...] = ()
+    """On the first measurement of a file or folder: where a log says that nccl-tests failed."""
+    assumptions: tuple[str, ...] = ()
+    """What was inferred rather than read, each with its evidence."""
+    warnings: tuple[str, ...] = ()
+    data_type: str | None = None
+    reduction: str | None = None
+    root: int | None = None
+    """With the two fields above, what tells the sweeps of `-d all`, `-o all` or `-r all` apart."""

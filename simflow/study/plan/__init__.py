@@ -1,0 +1,1 @@
+"""Searches the parallel layouts of a training job."""

@@ -1,0 +1,148 @@
+"""Finds the fastest layouts that fit in memory, by branch and bound.
+
+A family is opened into its layouts. A layout is checked for memory, bounded more and more closely,
+and then simulated. Whatever has the lowest bound takes its next step, until no bound is below the
+plans in hand.
+"""
+
+import heapq
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from functools import partial
+from itertools import count
+from math import inf
+from operator import itemgetter
+from typing import Any
+
+from simflow.engine.cluster import Cluster
+from simflow.engine.settings import OnProgress, ignore_progress
+from simflow.errors import InputError
+from simflow.study.plan.bounds import (
+    LayerTimes,
+    LayoutFamily,
+    MessageTimes,
+    PipelineBound,
+    Staging,
+    step_bound_us,
+)
+from simflow.study.plan.candidates import Candidates
+from simflow.study.plan.layouts import Space, Values
+from simflow.training.model.roofline import Constants
+from simflow.training.pipeline.chunks import Chunks
+from simflow.training.step import TrainingStep
+
+_ROUNDING = 1 - 1e-9
+_USUAL_RISE = 0.2  # From the lowest bound to the plans. It only paces the progress bar.
+# Layouts that differ only in recompute and ZeRO stage are kin, and only the fastest is listed.
+_kin_of = itemgetter("tp", "cp", "ep", "pp", "vpp", "schedule", "micro_batch")
+_staged_by = itemgetter("pp", "vpp", "schedule", "sp_splits", "recompute")
+
+
+class LayoutSearch:
+    def __init__(self, cluster: Cluster, space: Space, constants: Constants) -> None:
+        self._cluster, self._space, self._constants = cluster, space, constants
+        self._candidates, self._times = Candidates(cluster, space, constants), MessageTimes(cluster)
+        self._stagings: dict[Hashable, Staging] = {}
+        self._known: dict[Hashable, Any] = {}
+        self._waiting: list[tuple[float, int, Callable[[], None]]] = []
+        self._turn = count()
+        self._found: dict[Hashable, TrainingStep] = {}
+        self._refusal: InputError | None = None
+        self.considered = self.simulated = 0
+        self.ran_out_of_memory = False
+
+    @property
+    def refusal(self) -> InputError | None:
+        """Why one layout cannot run."""
+        return self._refusal or self._candidates.first_refusal
+
+    def best(self, top: int, on_progress: OnProgress = ignore_progress) -> list[TrainingStep]:
+        for choices in self._space.families():
+            members = list(self._space.members(choices))
+            self.considered += len(members)
+            family = self.family_of(choices) if members else None
+            if family and any(self._having_room(family, members)):
+                self._wait(family.spread_evenly_us(), self._open, family, choices)
+            on_progress("Planning", 0.0)
+        limit_us, least_us = inf, self._waiting[0][0] if self._waiting else 0.0
+        risen_us = 0.0
+        while self._waiting and self._waiting[0][0] * _ROUNDING < limit_us:
+            bound_us, _, next_step = heapq.heappop(self._waiting)
+            risen_us = max(risen_us, bound_us - least_us)
+            left_us = min(limit_us - least_us - risen_us, _USUAL_RISE * least_us)
+            on_progress("Planning", risen_us / (risen_us + max(left_us, 1)))
+            next_step()
+            if len(self._found) >= top:
+                ranked = sorted(self._found.items(), key=lambda pair: pair[1].time_us)[:top]
+                self._found, limit_us = dict(ranked), ranked[-1][1].time_us
+        return sorted(self._found.values(), key=lambda step: step.time_us)
+
+    def family_of(self, choices: Values) -> LayoutFamily | None:
+        """None if `train` would refuse its layers."""
+        plain = self._candidates.unpipelined(choices)
+        return LayoutFamily(self._space, plain, self._times.rough, self._known) if plain else None
+
+    def staging_of(self, member: Values) -> Staging | None:
+        """Most layouts get no further than this, so a job is made only if it is new."""
+        key = _staged_by(member)
+        if key not in self._stagings and (chunks := self._candidates.chunks_of(member)):
+            self._stagings[key] = Staging.of(chunks)
+        return self._stagings.get(key)
+
+    def closer_bounds_us(self, chunks: Chunks, passes: PipelineBound) -> Iterator[float]:
+        """Each costs more to find than the one before."""
+        times, batches = self._times, chunks.job.batch.micro_batches
+        yield step_bound_us(chunks, passes, times.rough)
+        passes = LayerTimes(chunks, times.exact).pipeline_bound(Staging.of(chunks), batches)
+        yield step_bound_us(chunks, passes, times.rough)
+        yield step_bound_us(chunks, passes, times.exact)
+
+    def _wait(self, bound_us: float, step: Callable[..., None], *arguments: object) -> None:
+        next_step: Callable[[], None] = partial(step, *arguments)
+        heapq.heappush(self._waiting, (bound_us, next(self._turn), next_step))
+
+    def _having_room(
+        self, family: LayoutFamily, members: Iterable[Values]
+    ) -> Iterator[tuple[Values, Staging]]:
+        for member in members:
+            if staging := self.staging_of(member):
+                if family.least_bytes(staging, member) <= self._candidates.room_bytes:
+                    yield member, staging
+                else:
+                    self.ran_out_of_memory = True
+
+    def _open(self, family: LayoutFamily, choices: Values) -> None:
+        bounds: dict[Hashable, PipelineBound] = {}  # The ZeRO stage makes no difference yet.
+        for member, staging in self._having_room(family, self._space.members(choices)):
+            if (key := _staged_by(member)) not in bounds:
+                bounds[key] = family.pipeline_bound(staging, member["micro_batches"])
+            self._wait(max(bounds[key]), self._check, member, bounds[key])
+
+    def _check(self, member: Values, passes: PipelineBound) -> None:
+        if (chunks := self._candidates.chunks_of(member)) is None:
+            return
+        if self._candidates.may_fit(chunks):
+            closer_us = self.closer_bounds_us(chunks, passes)
+            self._narrow(_kin_of(member), chunks, max(passes), closer_us)
+        else:
+            self.ran_out_of_memory = True
+
+    def _narrow(
+        self, kin: Hashable, chunks: Chunks, bound_us: float, closer_us: Iterator[float]
+    ) -> None:
+        rival_us = self._found[kin].time_us if kin in self._found else inf
+        if bound_us * _ROUNDING >= rival_us:
+            return
+        try:
+            if (next_us := next(closer_us, None)) is not None:
+                bound_us = max(bound_us, next_us)
+                self._wait(bound_us, self._narrow, kin, chunks, bound_us, closer_us)
+                return
+            step = TrainingStep(self._cluster, chunks.job, self._constants)
+        except InputError as error:  # It is over one of the engine's limits, or a fault cuts it.
+            self._refusal = self._refusal or error
+            return
+        self.simulated += 1
+        if not self._candidates.fits(step.chunks, step.order):
+            self.ran_out_of_memory = True
+        elif step.time_us < rival_us:
+            self._found[kin] = step

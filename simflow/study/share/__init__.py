@@ -1,0 +1,1 @@
+"""Runs several jobs on one fabric."""

@@ -1,0 +1,132 @@
+"""One case as it travels to whoever runs it, and its outcome. A task names no file."""
+
+import os
+import socket
+import time
+from collections.abc import Callable
+from enum import StrEnum
+from typing import Any, NamedTuple, TypeVar
+
+from simflow.api.bench import bench_on
+from simflow.api.run import WorkloadRun
+from simflow.api.train import Setting, predicted
+from simflow.engine.cluster import Cluster
+from simflow.engine.kept import kept_cluster
+from simflow.engine.settings import Settings
+from simflow.errors import InputError
+from simflow.names import Collective
+from simflow.training.job import Job
+from simflow.training.launch.request import Request
+from simflow.training.model.roofline import built_in_constants
+
+T = TypeVar("T")
+Fetch = Callable[[str], Any]
+"""Gives the fabric, profile or workload with a key."""
+
+_BENCH_COLUMNS = {
+    "bytes",
+    "time_us",
+    "algbw_gbs",
+    "busbw_gbs",
+    "algorithm",
+    "protocol",
+    "bottleneck",
+}
+_RUN_COLUMNS = {"total_us", "compute_us", "bubble_us"}
+_TRAIN_COLUMNS = {"gpus", "step_time_s", "tokens_per_s", "tflops_per_gpu", "mfu", "peak_memory_gb"}
+_JOB_COLUMNS = (
+    *("tp", "pp", "vpp", "cp", "ep", "dp", "seq", "micro_batch", "micro_batches", "global_batch"),
+    *("recompute", "zero", "sequence_parallel", "schedule", "sp_splits", "split_strategy"),
+    *("attention", "stack"),
+)
+
+
+class Status(StrEnum):
+    OK = "ok"
+    OOM = "oom"
+    INVALID = "invalid"
+    """The case cannot run, as on a real cluster."""
+    FAILED = "failed"
+    """simflow or its worker broke. Such a case is tried again by the next run."""
+
+
+class Training(NamedTuple):
+    job: Job
+    not_modelled: list[str]
+
+
+class Benchmark(NamedTuple):
+    collective: Collective
+    size_bytes: int
+
+
+class PreparedCase(NamedTuple):
+    work: Training | Benchmark | str
+    """A text is a workload's key."""
+    fabric: str
+    profile: str | None
+    settings: Settings
+    notes: list[str]
+
+    @property
+    def shared(self) -> list[str]:
+        return [key for key in (self.work, self.fabric, self.profile) if isinstance(key, str)]
+
+
+class CaseOutcome(NamedTuple):
+    status: Status
+    reason: str
+    values: dict[str, Any]
+    worker: str = ""
+    seconds: float = 0.0
+
+
+def run_task(task: PreparedCase, fetch: Fetch) -> CaseOutcome:
+    began = time.perf_counter()
+    outcome = guarded(lambda: _simulated(task, fetch))
+    worker = f"{socket.gethostname()}:{os.getpid()}"
+    return outcome._replace(worker=worker, seconds=time.perf_counter() - began)
+
+
+def guarded(work: Callable[[], T]) -> T | CaseOutcome:
+    """One bad case never stops the rest."""
+    try:
+        return work()
+    except InputError as error:
+        return CaseOutcome(Status.INVALID, str(error), {})
+    except Exception as error:
+        return CaseOutcome(Status.FAILED, f"{type(error).__name__}: {error}", {})
+
+
+def _simulated(task: PreparedCase, fetch: Fetch) -> CaseOutcome:
+    def make() -> Cluster:
+        profile = fetch(task.profile) if task.profile else None
+        return Cluster(fetch(task.fabric), task.settings, profile=profile)
+
+    cluster = kept_cluster((task.fabric, task.profile, task.settings.model_dump_json()), make)
+    if isinstance(task.work, Training):
+        return _trained(cluster, task.work, task.notes)
+    if isinstance(task.work, Benchmark):
+        bench = bench_on(cluster, task.work.collective, [task.work.size_bytes])
+        values = bench.rows[0].model_dump(mode="json", include=_BENCH_COLUMNS)
+        gpus, notes = bench.gpus, bench.warnings
+    else:
+        run = WorkloadRun(fetch(task.work), cluster).result()
+        values = run.model_dump(include=_RUN_COLUMNS)
+        values["exposed_us"] = float(sum(run.exposed_us.values()))
+        gpus, notes = run.gpus, run.warnings
+    return CaseOutcome(Status.OK, "", values | {"gpus": gpus, "warnings": " ".join(notes)})
+
+
+def _trained(cluster: Cluster, work: Training, notes: list[str]) -> CaseOutcome:
+    request, notes = Request(not_modelled=work.not_modelled), [*notes, *cluster.fabric.warnings]
+    step = predicted(Setting(work.job, cluster, request, notes, built_in_constants()))
+    values = step.model_dump(include=_TRAIN_COLUMNS)
+    values |= {name: step.job[name] for name in _JOB_COLUMNS}
+    values |= {f"{name}_s": time_s for name, time_s in step.breakdown_s.items()}
+    values["memory_per_stage_gb"] = "/".join(f"{each:.2f}" for each in step.memory_per_stage_gb)
+    values |= {"not_modelled": " ".join(step.not_modelled), "warnings": " ".join(step.warnings)}
+    if not step.oom:
+        return CaseOutcome(Status.OK, "", values)
+    reason = f"It needs {step.needed_memory_gb:.1f} GiB, and a GPU has {step.gpu_memory_gb:g}."
+    return CaseOutcome(Status.OOM, reason, values)

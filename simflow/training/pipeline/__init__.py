@@ -1,0 +1,1 @@
+"""The passes of a training step, and their order on each stage."""

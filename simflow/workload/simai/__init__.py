@@ -1,0 +1,1 @@
+"""SimAI's workloads: their rows, their file and their task graph."""
