@@ -16,7 +16,7 @@ import numpy as np
 
 import simflow
 from simflow.simai.end_to_end import EndToEnd
-from simflow.simai.simulator import simulate
+from simflow.simai.simulator import run_simulator
 from simflow.simai.topo import fabric_for
 
 COLUMNS = ("fwd", "wg", "ig")
@@ -33,7 +33,7 @@ class Compared(NamedTuple):
 def table_for(workload_file: Path, generator_args: str, env: str) -> EndToEnd:
     variables = dict(setting.split("=") for setting in env.split())
     fabric = fabric_for(generator_args.split())
-    return simulate(simflow.read_workload(workload_file), fabric, variables).table
+    return run_simulator(simflow.read_workload(workload_file), fabric, variables).table
 
 
 def compared(folder: Path, row: dict[str, str]) -> Compared:

@@ -9,7 +9,6 @@ uses the built-in profile, which was fitted to the healthy runs.
 import sys
 from collections import Counter
 from collections.abc import Callable
-from copy import copy
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,13 +21,13 @@ from simflow.engine.cluster import Cluster
 from simflow.hardware.profiles import DEFAULT_PROFILE, Profile, load_profile
 from simflow.measure.curve import Curve
 from simflow.measure.diagnosis import faults
-from simflow.measure.diagnosis import faults as rewiring
 from simflow.measure.diagnosis.causes import rank_causes
 from simflow.measure.diagnosis.clues import Clues
 from simflow.measure.diagnosis.search import FaultSearch
 from simflow.measure.diagnosis.verdict import judge
 from simflow.names import Collective
 from simflow.results.comparison import Cause
+from simflow.workload.benchmark import benchmark_members
 
 NOISE, SEEDS, MOST_DRAWS = 0.05, 20, 100
 SIZES = 2 ** np.arange(10, 34)
@@ -61,9 +60,7 @@ def report(runs: list[Run], profile_of: Callable[[Run], Profile]) -> None:
 
 
 def under(curve: Curve, profile: Profile) -> Curve:
-    cluster = copy(curve.cluster)
-    cluster.profile = profile
-    return replace(curve, cluster=cluster)
+    return replace(curve, cluster=curve.cluster.with_profile(profile))
 
 
 def print_table(title: str, header: list[str], rows: list[list[str]]) -> None:
@@ -122,7 +119,7 @@ def injected(cause: str, healthy: Curve, random: np.random.Generator) -> Curve:
             # One server under each leaf, or two where that leaves traffic between leaves.
             ports = int(random.choice([16, 32][: fabric.servers // 2]))
             if fabric.servers * 8 <= ports:
-                leaves = rewiring.with_a_leaf_a_server(fabric, int(random.integers(4, 9)), gpu.nic)
+                leaves = faults.with_a_leaf_a_server(fabric, int(random.integers(4, 9)), gpu.nic)
                 return faults.rebuilt(healthy, leaves, seed=int(random.integers(100, 1 << 30)))
             return built(
                 int(random.integers(100, 1 << 30)),
@@ -133,7 +130,7 @@ def injected(cause: str, healthy: Curve, random: np.random.Generator) -> Curve:
         case "slow_server":
             # Not the first, from which the model reads what NCCL plans for.
             server = int(random.integers(1, fabric.servers))
-            slower = rewiring.with_slower_server(fabric, server, between(0.1, 0.8))
+            slower = faults.with_slower_server(fabric, server, between(0.1, 0.8))
             return faults.rebuilt(healthy, slower)
         case "slow_nvlink":
             return built(nvlink=gpu.nvlink * between(0.2, 0.8))
@@ -162,8 +159,8 @@ def report_injected() -> None:
     ahead = {cause: Counter() for cause in cells}
     for gpu_type, gpus, collective in SETUPS:
         cluster = Cluster(simflow.build_fabric(gpus, gpu_type=gpu_type), simflow.Settings())
-        library = cluster.library(np.arange(gpus, dtype=np.int32)[None])
-        healthy = Curve(cluster, library, collective, SIZES, np.ones(len(SIZES)))
+        members = benchmark_members(np.arange(gpus, dtype=np.int32)[None])
+        healthy = Curve(cluster, members, collective, SIZES, np.ones(len(SIZES)))
         search = FaultSearch(healthy)
         causes = SERVER_CAUSES if gpus == 8 else NETWORK_CAUSES + ["nvls_off"] * (gpus == 16)
         for cause, row in cells.items():

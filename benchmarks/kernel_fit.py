@@ -15,10 +15,10 @@ import numpy as np
 from scipy.optimize import least_squares
 from training_runs import Run
 
-from simflow.api.train import setting_of
 from simflow.hardware.profiles import flattened
 from simflow.training.model.roofline import Constants
-from simflow.training.step import TrainingStep
+from simflow.training.setup import training_setup
+from simflow.training.step import simulate_step
 
 Values = dict[str, float]
 
@@ -52,11 +52,11 @@ class Slope(NamedTuple):
 
 
 def slope_of(values: Values, run: Run) -> Slope:
-    job, cluster, *_ = setting_of(None, None, run.options)
+    job, cluster, *_ = training_setup(None, None, run.options)
     own = ("common", cluster.fabric.gpu_type.architecture, job.kernels.stack)
 
     def log_time(changes: Values) -> float:
-        return np.log(TrainingStep(cluster, job, constants_of(values | changes)).time_us / 1e6)
+        return np.log(simulate_step(job, cluster, constants_of(values | changes)).time_us / 1e6)
 
     here = log_time({})
     gradient = [

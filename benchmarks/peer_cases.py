@@ -10,8 +10,8 @@ from math import log
 import numpy as np
 
 import simflow
+from simflow.engine.cluster import Cluster
 from simflow.engine.messages import finish_times, independent_messages
-from simflow.names import Routing
 from simflow.routing.router import Router, connect
 from simflow_native import events
 from simflow_native.connections import Routes
@@ -35,7 +35,7 @@ class Flows:
     def router(self) -> Router:
         fabric = simflow.build_fabric(self.hosts, family="non-rail", switch_ports=64, nvlink=3600)
         cables = replace(fabric.cables, latency_us=np.zeros_like(fabric.cables.latency_us))
-        return Router(replace(fabric, cables=cables), Routing.ECMP, 0, gpus_relay=False)
+        return Cluster(replace(fabric, cables=cables), simflow.Settings()).wire_router
 
     @cached_property
     def routes(self) -> Routes:

@@ -15,6 +15,7 @@ from simflow.collectives.tuning import Tuning, tuning_from
 from simflow.engine.cluster import Cluster
 from simflow.measure.curve import Curve
 from simflow.names import Collective
+from simflow.workload.benchmark import benchmark_members
 
 _INTRA = {"nvswitch": "switch", "nvlink-mesh": "mesh", "pcie": "pcie"}
 
@@ -94,9 +95,9 @@ class Run:
         fabric = simflow.build_fabric(int(self.row["total_gpus"]), **self.options)
         tuning = Tuning(gpus_per_thread=self.gpus_per_thread).for_version(self.row["nccl_version"])
         cluster = Cluster(fabric, simflow.Settings(), tuning=tuning_from(self.variables, tuning)[0])
-        library = cluster.library(np.arange(fabric.gpus, dtype=np.int32)[None])
+        members = benchmark_members(np.arange(fabric.gpus, dtype=np.int32)[None])
         return Curve(
-            cluster, library, self.collective, np.array(self.sizes), np.array(self.times_us)
+            cluster, members, self.collective, np.array(self.sizes), np.array(self.times_us)
         )
 
 

@@ -19,8 +19,9 @@ from kernel_fit import KEYS, START, Values, constants_of, improved, kernels_text
 from training_runs import Run, read_runs
 
 import simflow.training
-from simflow.api.train import Setting, predicted, setting_of
+from simflow.analysis.training import train_result
 from simflow.measure.calibration.training import fitted_efficiency, with_efficiency
+from simflow.training.setup import TrainingSetup, training_setup
 
 ROUNDS = 3
 CALIBRATIONS = 5
@@ -57,22 +58,22 @@ def fitted(runs: Sequence[Run], pool: Executor) -> tuple[Values, dict[str, Value
 def outcomes_of(runs: Sequence[Run], values: Values) -> list[Outcome]:
     """Of one source and GPU."""
 
-    def setting(run: Run) -> Setting:
-        return setting_of(None, None, run.options)._replace(constants=constants_of(values))
+    def setup_of(run: Run) -> TrainingSetup:
+        return training_setup(None, None, run.options)._replace(constants=constants_of(values))
 
-    results = [predicted(setting(run)) for run in runs]
+    results = [train_result(each, each.simulate()) for each in map(setup_of, runs)]
     timed = [index for index, run in enumerate(runs) if run.step_time_s]
     by_error = sorted(timed, key=lambda index: results[index].step_time_s / runs[index].step_time_s)
     typical = by_error[len(timed) // 2]
     spaced = {timed[int((turn + 0.5) * len(timed) / CALIBRATIONS)] for turn in range(CALIBRATIONS)}
     efficiency = {
-        i: fitted_efficiency(setting(runs[i]), runs[i].step_time_s) for i in {*spaced, typical}
+        i: fitted_efficiency(setup_of(runs[i]), runs[i].step_time_s) for i in {*spaced, typical}
     }
     outcomes = []
     for index, (run, result) in enumerate(zip(runs, results, strict=True)):
-        own = setting(run)
+        own = setup_of(run)
         after_s = {
-            other: predicted(with_efficiency(own, each)).step_time_s
+            other: with_efficiency(own, each).simulate().time_us / 1e6
             for other, each in efficiency.items()
             if other != index and run.step_time_s
         }

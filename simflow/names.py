@@ -129,6 +129,14 @@ class Routing(Name):
     ADAPTIVE = "adaptive"
 
 
+class Policy(Name):
+    """How a job's servers are chosen."""
+
+    PACKED = "packed"
+    SPREAD = "spread"
+    RANDOM = "random"
+
+
 class Engine(Name):
     STREAMS = "streams"
     STEPS = "steps"

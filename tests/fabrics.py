@@ -6,8 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from simflow.hardware.gpus import catalogue
-from simflow.names import Intra, NicKind
+from simflow.names import Intra, NicKind, Routing
+from simflow.routing.router import Router
 from simflow.topology.fabric import Cables, Fabric
+from simflow.topology.links import links_of
 
 
 def wired(gpus, nvswitches, switches, links, gpus_per_server=8):
@@ -49,3 +51,7 @@ def random_fabric(seed, extra_links):
         for pair in sorted(pairs)
     ]
     return wired(gpus, servers, switches, links, gpus_per_server=2)
+
+
+def router_of(fabric, routing=Routing.ECMP, seed=0, gpus_relay=False):
+    return Router(fabric, links_of(fabric), routing, seed, gpus_relay)

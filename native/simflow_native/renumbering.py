@@ -34,3 +34,39 @@ def _renumber(link: Ints, first_entry: Longs, number_after: Ints, result: Renumb
                 number_after[link[entry]] = count
             result.link[entry] = number_after[link[entry]] - 1
         result.first_link[part + 1] = count
+
+
+def link_classes(first_link: Longs, links: Ints) -> tuple[Longs, Ints]:
+    """Sets of links, with one number for all the links that are in just the same sets.
+
+    Set s is links[first_link[s] : first_link[s + 1]], and so it is in the result. Two sets share a
+    class exactly if they shared a link, and a collective's million links become a few classes.
+    """
+    first_class, classes = np.zeros_like(first_link), np.empty_like(links)
+    class_of, scratch = np.zeros(links.max(initial=0) + 1, np.int32), np.zeros(len(links) + 1, "i4")
+    _classify(first_link, links, class_of, scratch, first_class, classes)
+    return first_class, np.unique(classes[: first_class[-1]], return_inverse=True)[1].astype("i4")
+
+
+@kernel
+def _classify(
+    first_link: Longs, links: Ints, class_of: Ints, scratch: Ints, first_class: Longs, classes: Ints
+) -> None:
+    # Each set in turn splits its links off their classes. scratch[c] is where it moves those of c.
+    count = 0
+    for each in range(len(first_link) - 1):
+        count_before = count
+        for link in links[first_link[each] : first_link[each + 1]]:
+            if scratch[class_of[link]] <= count_before:
+                count += 1
+                scratch[class_of[link]] = count
+            class_of[link] = scratch[class_of[link]]
+    # Now scratch[c] is negative, and names the last set that listed c.
+    count = 0
+    for each in range(len(first_link) - 1):
+        for link in links[first_link[each] : first_link[each + 1]]:
+            if scratch[class_of[link]] != -1 - each:
+                scratch[class_of[link]] = -1 - each
+                classes[count] = class_of[link]
+                count += 1
+        first_class[each + 1] = count

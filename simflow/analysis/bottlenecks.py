@@ -1,40 +1,26 @@
-"""Turns a collective's timing into a result that says why."""
+"""Turns a collective's timing into a result that says what limits it."""
 
 from functools import cache, cached_property
-from typing import NamedTuple
 
 import numpy as np
 
 from simflow.analysis.bounds import bound_us_per_byte, send_bounds_us_per_byte
 from simflow.analysis.confidence import expected_error
 from simflow.collectives.communicator import Communicator
-from simflow.collectives.library import Library
 from simflow.engine.cluster import Cluster
-from simflow.engine.loads import LoadedPattern
+from simflow.engine.patterns import LoadedPattern
+from simflow.engine.simulate import Simulation
 from simflow.engine.transfer import Transfer
 from simflow.names import Engine, Group, Intra, Phase
 from simflow.results.collectives import OpResult, TierLoad
 from simflow.topology.links import Tier
 from simflow.topology.regions import switch_tiers
 from simflow.units import bandwidth_gbs, counted
-from simflow.workload.simai.layers import GroupCollective
 from simflow.workload.stragglers import slow_gpus_text
 from simflow_native.jit import Flags, Ints, Longs
 
 _ROUNDING = 1 + 1e-9
 _NOTABLE = 1.1  # A limit is named in place of another when it costs this much more.
-
-
-class Occasion(NamedTuple):
-    """One time that a collective ran."""
-
-    name: str
-    phase: Phase
-    stage: int
-    part: int
-    start_us: float
-    wait_us: float
-    time_us: float
 
 
 def _members(communicator: Communicator, part: int) -> Ints:
@@ -52,55 +38,57 @@ class Explainer:
 
     @cached_property
     def _tier_and_upward(self) -> tuple[Longs, Flags]:
-        fabric, links = self._cluster.fabric, self._cluster.router.links
+        fabric, links = self._cluster.fabric, self._cluster.links
         height, tail = switch_tiers(fabric, links), links.tail
         lower = np.minimum(height[tail], height[links.head])
         tier = np.where(links.tier == Tier.INTRA, 0, 1 + lower.clip(0))
         return tier, np.where(tier, height[tail] < height[links.head], tail < fabric.gpus)
 
     def result(
-        self,
-        communication: GroupCollective,
-        library: Library,
-        transfer: Transfer | None,
-        occasion: Occasion,
+        self, simulation: Simulation, task: int, name: str, phase: Phase, wait_us: float = 0.0
     ) -> OpResult:
         """A send is one stage's. Any other collective stands for those of all stages."""
+        tasks, timeline = simulation.graph.tasks, simulation.timeline
+        index, part = tasks.communication[task], int(tasks.part[task])
+        communication, transfer = (
+            simulation.graph.communications[index],
+            simulation.transfers[index],
+        )
         collective, size_bytes = communication.collective, communication.size_bytes
-        communicator, time_us = library.communicator, occasion.time_us
-        algbw_gbs, is_send = bandwidth_gbs(size_bytes, time_us), communication.group is Group.PP
+        library, time_us = (
+            simulation.libraries[communication.members],
+            float(timeline.time_us[task]),
+        )
+        communicator = library.communicator
+        algbw_gbs, is_send = bandwidth_gbs(size_bytes, time_us), communication.members.one_way
         idle = (
             "none: the group has one rank" if communicator.ranks == 1 else "none: nothing to send"
         )
-        tiers = (
-            self._tiers(transfer, occasion.part if is_send else None, time_us) if transfer else []
-        )
+        tiers = self._tiers(transfer, part if is_send else None, time_us) if transfer else []
         is_validated = transfer and not self._cluster.simai
         if is_send:
-            least_us_per_byte = float(self._send_bounds(communicator)[occasion.part])
+            least_us_per_byte = float(self._send_bounds(communicator)[part])
         else:
             least_us_per_byte = self._bound_us_per_byte(library, collective)
         return OpResult(
-            name=occasion.name,
-            phase=occasion.phase,
+            name=name,
+            phase=phase,
             collective=collective,
-            group=communication.group,
+            group=Group(communication.members.name),
             group_size=communicator.ranks,
             groups=communicator.groups // (communicator.parts if is_send else 1),
             servers_spanned=communicator.servers_spanned,
-            stage=occasion.stage,
+            stage=int(tasks.program[task]),
             bytes=size_bytes,
-            start_us=occasion.start_us,
-            wait_us=occasion.wait_us,
+            start_us=float(timeline.start_us[task]),
+            wait_us=wait_us,
             time_us=time_us,
             algbw_gbs=algbw_gbs,
             busbw_gbs=algbw_gbs * collective.bus_factor(communicator.ranks),
             algorithm=str(transfer.schedule.algorithm) if transfer else "none",
             protocol=str(transfer.schedule.protocol) if transfer else "none",
             channels=transfer.schedule.channels if transfer else 0,
-            bottleneck=self.bottleneck(communicator, transfer, occasion.part, time_us)
-            if transfer
-            else idle,
+            bottleneck=self.bottleneck(communicator, transfer, part, time_us) if transfer else idle,
             network_bytes=sum(tier.bytes for tier in tiers if tier.tier == "NIC"),
             bound_us=size_bytes * least_us_per_byte if transfer else 0.0,
             expected_error=expected_error(library, collective, size_bytes)
@@ -114,7 +102,10 @@ class Explainer:
     ) -> str:
         link, lead_us = self._busiest_link(communicator, transfer, part), transfer.lead_us[part]
         alone_us = lead_us + transfer.alone_us[part]
-        link_us, channel_us = transfer.link_bound_us[part], transfer.channel_bound_us[part]
+        link_us, channel_us = (
+            transfer.timing.link_bound_us[part],
+            transfer.timing.channel_bound_us[part],
+        )
         if time_us > _NOTABLE * alone_us and self._cluster.settings.engine is Engine.STREAMS:
             limit = "links shared with an overlapping collective"
         elif lead_us > transfer.schedule.costs.fixed_us:
@@ -122,7 +113,7 @@ class Explainer:
         elif max(link_us, channel_us) < alone_us / 2:
             limit = "latency"
         elif channel_us > _ROUNDING * link_us and (
-            slow := slow_gpus_text(self._cluster.fabric, _members(communicator, part))
+            slow := slow_gpus_text(self._cluster.gpu_speed, _members(communicator, part))
         ):
             limit = f"the copies of {slow}"
         elif channel_us > _NOTABLE * link_us:

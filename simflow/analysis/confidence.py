@@ -1,19 +1,38 @@
-"""How far to trust a prediction: its validated error, and where it goes beyond measurements.
-
-Notes on what a collective library does where a fabric is not as it expects.
-"""
+"""How far to trust a simulation: its validated error, and notes on where it goes beyond the
+measurements, on what it approximates, and on what the library does with an unusual fabric."""
 
 from collections.abc import Iterator, Sequence
+from operator import itemgetter
 
 import numpy as np
 
 from simflow.collectives.library import Library
 from simflow.collectives.tuning import MAX_CHANNELS
+from simflow.engine.cluster import Cluster
+from simflow.engine.flow_transfer import FlowTransfer
+from simflow.engine.simulate import Simulation
 from simflow.hardware.accuracy import BAND_NAMES, Validation, band_of, cluster_kind, validation_of
 from simflow.names import Collective
+from simflow.notes import Note, NoteKind
 from simflow.results.collectives import OpResult
 from simflow.topology.connectivity import name_gpus
+from simflow.topology.links import describe_link
 from simflow.units import counted
+
+
+def simulation_notes(simulation: Simulation, ops: Sequence[OpResult] = ()) -> list[str]:
+    """`ops` are those that the result lists."""
+    cluster, communications = simulation.cluster, simulation.graph.communications
+    notes = list(cluster.notes)
+    for members, library in simulation.libraries.items():
+        used = {each.collective for each in communications if each.members == members}
+        notes += (note for kind, note in sorted(library.notes.items()) if kind in used)
+        notes += _library_notes(library, used)
+        if not cluster.simai:
+            own = [op for op in ops if op.group == members.name and op.channels]
+            notes += _beyond_measured(library, own)
+    by_flows = [each for each in simulation.transfers if isinstance(each, FlowTransfer)]
+    return [*dict.fromkeys([*notes, *_simai_notes(by_flows, cluster)])]
 
 
 def kind_of(library: Library) -> str:
@@ -29,7 +48,7 @@ def expected_error(library: Library, collective: Collective, size_bytes: int) ->
     return known.errors[band_of(size_bytes)] if is_alike else None
 
 
-def beyond_measured(library: Library, ops: Sequence[OpResult]) -> Iterator[str]:
+def _beyond_measured(library: Library, ops: Sequence[OpResult]) -> Iterator[str]:
     """For ops of one library that send anything."""
     kind = kind_of(library)
     for collective in dict.fromkeys(op.collective for op in ops):
@@ -56,7 +75,28 @@ def _gaps(library: Library, known: Validation, ops: Sequence[OpResult]) -> Itera
         yield f"no run of {' or '.join(algorithms)}"
 
 
-def library_notes(library: Library, used: set[Collective]) -> Iterator[str]:
+def _simai_notes(transfers: Sequence[FlowTransfer], cluster: Cluster) -> Iterator[str]:
+    if worst := max(
+        filter(None, (each.overdriven_link() for each in transfers)),
+        key=itemgetter(0),
+        default=None,
+    ):
+        speedup, link = worst
+        yield (
+            "As in SimAI, each packet's time is cut to whole nanoseconds. That lets "
+            f"{describe_link(cluster.fabric, cluster.links, link)} carry {speedup - 1:.1%} more "
+            "than its rate, so times may be below what the links allow. The nccl profile does not "
+            "cut."
+        )
+    for each in (transfer.schedule for transfer in transfers if transfer.schedule.listed):
+        what, how = "an all-to-all", "on its links' summed loads"
+        if each.repeats > 1:
+            what, how = "a ring", "on its first steps, which overstates hash collisions"
+        text = f"With this many flows, {what} is timed {how}. --engine steps simulates each flow."
+        yield Note(text, NoteKind.APPROXIMATION)
+
+
+def _library_notes(library: Library, used: set[Collective]) -> Iterator[str]:
     communicator = library.communicator
     router, members = communicator.router, np.unique(communicator.members)
     without_nic, relaying = members[router.nics.borrows[members]], router.nvlink.forwards[members]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from simflow.engine.cluster import Cluster
-from simflow.engine.loads import LoadedPattern
+from simflow.engine.patterns import LoadedPattern
 from simflow.engine.simulate import Simulation
 from simflow.results.network import HotLink
 from simflow.topology.links import Tier
@@ -24,16 +24,16 @@ class Load(NamedTuple):
 
 
 def loads_of(simulation: Simulation, uses: Floats, who: str | None = None) -> Iterator[Load]:
-    """`uses` is how often each op runs in a microsecond. By default, `who` is its collective."""
-    graph, parts = simulation.graph, 2 * simulation.graph.stages
-    key = (graph.ops.communication.astype(np.int64) + 1) * parts + graph.part
+    """`uses` is how often each task runs in a microsecond. By default, `who` is its collective."""
+    graph, parts = simulation.graph, int(simulation.graph.tasks.part.max()) + 1
+    key = (graph.tasks.communication.astype(np.int64) + 1) * parts + graph.tasks.part
     counts = np.bincount(key, uses)[parts:]
     sent: dict[tuple[str, LoadedPattern, int], float] = defaultdict(float)
     for each in np.flatnonzero(counts).tolist():
         index, part = divmod(each, parts)
         if transfer := simulation.transfers[index]:
             communication = graph.communications[index]
-            name = who or f"{communication.group} {communication.collective}"
+            name = who or f"{communication.members.name} {communication.collective}"
             sent[name, transfer.loaded, part] += counts[each] * transfer.hop_bytes
     for (name, loaded, part), hop_bytes in sent.items():
         own = loaded.links_of(part)
@@ -42,7 +42,7 @@ def loads_of(simulation: Simulation, uses: Floats, who: str | None = None) -> It
 
 def hot_links(cluster: Cluster, loads: Iterable[Load]) -> list[HotLink]:
     """A few between switches and a few of NICs, which would otherwise crowd each other out."""
-    links, loads = cluster.router.links, list(loads)
+    links, loads = cluster.links, list(loads)
     utilization = np.zeros(len(links.tier))
     for load in loads:
         utilization[load.link] += load.bytes_per_us

@@ -1,30 +1,29 @@
-"""Where a training step's time goes, on the stage that is busiest.
+"""Turns a simulated training step into a result that says where its time and memory go."""
 
-Turns a simulated training step into a result that says why.
-"""
-
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
 from simflow.analysis.activity import passes_of, spans_of
 from simflow.analysis.bottlenecks import Explainer
-from simflow.analysis.breakdown import exposed_per_op
+from simflow.analysis.breakdown import exposed_per_task
+from simflow.analysis.confidence import simulation_notes
 from simflow.analysis.hot_links import hot_links, loads_of
-from simflow.engine.backends.streams import replayed
+from simflow.engine.simulate import retimed
+from simflow.graph.tasks import NONE
 from simflow.names import Group
 from simflow.results.activity import Activity, Pass, Span
 from simflow.results.network import HotLink
 from simflow.results.training import StageMemory, TrainMessage, TrainResult
-from simflow.training.launch.request import Request
 from simflow.training.model.actions import Message
 from simflow.training.model.arithmetic import model_flops, parameters
-from simflow.training.model.roofline import Constants
 from simflow.training.pipeline.memory import GIB, held_bytes
 from simflow.training.pipeline.passes import SLOWED_BY_DP
 from simflow.training.pipeline.schedules import PassKind
-from simflow.training.step import TrainingStep
-from simflow.workload.graph import NONE, Lane, OpGraph
+from simflow.training.setup import TrainingSetup
+from simflow.training.step import TrainingStep, estimated_us
+from simflow.workload.groups import ACROSS_REPLICAS
+from simflow.workload.pipeline import Lane, PipelineGraph
 from simflow_native.jit import Flags, Floats
 
 _PARTS = ("compute", "bubble", "tp", "cp", "ep", "pp", "dp")
@@ -43,69 +42,22 @@ _CHARGED_TO = {
 _ROUNDING = 1e-9
 
 
-def busiest_stage(step: TrainingStep) -> int:
-    in_front_us = step.simulation.timeline.time_us * (step.graph.ops.lane == Lane.FOREGROUND)
-    return int(np.bincount(step.graph.stage, in_front_us).argmax())
-
-
-def breakdown_us(step: TrainingStep, stage: int) -> dict[str, float]:
-    """Of the stage's waiting for others, DP is charged what the step would gain if DP cost nothing,
-    and PP what it would then gain if sends took no time. The rest is the bubble."""
-    graph, timeline, probe = step.graph, step.simulation.timeline, step.probe.graph
-    spelled = _by_part(step, graph, exposed_per_op(graph, timeline, stage))
-    once_us = exposed_per_op(probe, step.probed.timeline, stage // graph.copies)
-    folded = _by_part(step, probe, once_us * step.uses_of_probe)
-    parts = {name: spelled[name] + folded[name] for name in _PARTS}
-    parts["compute"] -= sum(folded.values())  # In the step, a folded pass is one computation.
-    idle_us = step.time_us - sum(parts.values())
-    if idle_us <= _ROUNDING * step.time_us:
-        return parts
-
-    def without_us(is_free: Flags) -> float:
-        return step.length_us(replayed(graph, np.where(is_free, 0.0, timeline.time_us)))
-
-    is_dp = graph.spans_copies | _is_slowed_by_dp(step, graph)
-    without_dp_us = without_us(is_dp) if is_dp.any() else step.time_us
-    without_both_us = without_us(is_dp | (graph.ops.lane >= Lane.SEND_FORWARD))
-    for name, gain_us in (
-        ("dp", step.time_us - without_dp_us - spelled["dp"]),
-        ("pp", without_dp_us - without_both_us),
-    ):
-        charged_us = min(max(gain_us, 0.0), idle_us)
-        parts[name] += charged_us
-        idle_us -= charged_us
-    return parts | {"bubble": idle_us}
-
-
-def _by_part(step: TrainingStep, graph: OpGraph, op_us: Floats) -> dict[str, float]:
-    names = [*(_CHARGED_TO[each.group] for each in graph.communications), "compute"]
-    part = np.array([*map(_PARTS.index, names)])[graph.ops.communication]
-    part[_is_slowed_by_dp(step, graph)] = _PARTS.index("dp")
-    return dict(zip(_PARTS, np.bincount(part, op_us, len(_PARTS)).tolist(), strict=True))
-
-
-def _is_slowed_by_dp(step: TrainingStep, graph: OpGraph) -> Flags:
-    is_slowed: Flags = graph.ops.label == step.programs.tape.label(SLOWED_BY_DP)
-    return is_slowed
-
-
 _MOST_MEASURED_GPUS = 3072
 _MEASURED_GPU_TYPES = ("A100", "A100-40", "H100", "H200", "B200", "GB200", "910B")
 
 
-def result_of(
-    step: TrainingStep, constants: Constants, request: Request, warnings: Sequence[str]
-) -> TrainResult:
+def train_result(setup: TrainingSetup, step: TrainingStep) -> TrainResult:
+    request, constants = setup.request, setup.constants
     job, gpu, time_s = step.job, step.cluster.fabric.gpu_type, step.time_us / 1e6
     assert gpu.bf16_tflops is not None
     assert gpu.memory_gib is not None
     held = held_bytes(step.chunks, step.order)
     per_stage_gb, needed_gb = (held.total / GIB).tolist(), held.needed(constants.memory).max() / GIB
     tflops = model_flops(job) / time_s / job.layout.gpus / 1e12
-    notes = [*warnings, *step.probed.warnings([]), *step.simulation.warnings([])]
-    notes += [*step.cluster.placed(job.layout.gpus).notes, *step.pace.notes]
+    notes = [*setup.notes, *step.cluster.fabric.warnings, *simulation_notes(step.probed)]
+    notes += [*simulation_notes(step.simulation), *step.notes]
     notes += _beyond_measured(job.layout.gpus, gpu.name)
-    stage = busiest_stage(step)
+    stage = _busiest_stage(step)
     return TrainResult(
         model=request.model,
         gpus=job.layout.gpus,
@@ -115,7 +67,7 @@ def result_of(
         tokens_per_s=job.batch.global_batch * job.batch.seq / time_s,
         tflops_per_gpu=tflops,
         mfu=tflops / gpu.bf16_tflops,
-        breakdown_s={name: time_us / 1e6 for name, time_us in breakdown_us(step, stage).items()},
+        breakdown_s={name: time_us / 1e6 for name, time_us in _breakdown_us(step, stage).items()},
         busiest_stage=stage,
         peak_memory_gb=max(per_stage_gb),
         memory_per_stage_gb=per_stage_gb,
@@ -130,7 +82,9 @@ def result_of(
         hot_links=_hot_links(step),
         job=job.options,
         not_modelled=list(request.not_modelled),
-        warnings=list(dict.fromkeys(notes)),
+        warnings=[*dict.fromkeys(notes)],
+        notes=notes,
+        inputs=request.inputs,
         activity=_activity(step),
     )
 
@@ -145,27 +99,75 @@ def _beyond_measured(gpus: int, gpu_type: str) -> list[str]:
     return [note] if gaps else []
 
 
+def _busiest_stage(step: TrainingStep) -> int:
+    in_front_us = step.simulation.timeline.time_us * (step.graph.lane == Lane.FOREGROUND)
+    return int(np.bincount(step.graph.stage, in_front_us).argmax())
+
+
+def _breakdown_us(step: TrainingStep, stage: int) -> dict[str, float]:
+    """Of the stage's waiting for others, DP is charged what the step would gain if DP cost nothing,
+    and PP what it would then gain if sends took no time. The rest is the bubble."""
+    graph, timeline, probe = step.graph, step.simulation.timeline, step.probe
+    spelled = _by_part(step, graph, exposed_per_task(graph, timeline, stage))
+    once_us = exposed_per_task(probe, step.probed.timeline, stage)
+    folded = _by_part(step, probe, once_us * step.uses_of_probe)
+    parts = {name: spelled[name] + folded[name] for name in _PARTS}
+    parts["compute"] -= sum(folded.values())  # In the step, a folded pass is one computation.
+    idle_us = step.time_us - sum(parts.values())
+    if idle_us <= _ROUNDING * step.time_us:
+        return parts
+
+    def without_us(is_free: Flags) -> float:
+        return step.length_us(retimed(graph, np.where(is_free, 0.0, timeline.time_us)))
+
+    is_dp = graph.runs_on(ACROSS_REPLICAS) | _is_slowed_by_dp(step, graph)
+    without_dp_us = without_us(is_dp) if is_dp.any() else step.time_us
+    without_both_us = without_us(is_dp | (graph.lane >= Lane.SEND_FORWARD))
+    for name, gain_us in (
+        ("dp", step.time_us - without_dp_us - spelled["dp"]),
+        ("pp", without_dp_us - without_both_us),
+    ):
+        charged_us = min(max(gain_us, 0.0), idle_us)
+        parts[name] += charged_us
+        idle_us -= charged_us
+    return parts | {"bubble": idle_us}
+
+
+def _by_part(step: TrainingStep, graph: PipelineGraph, task_us: Floats) -> dict[str, float]:
+    charged = [_PARTS.index(_CHARGED_TO[group]) for group in graph.groups]
+    part = graph.per_task(charged, _PARTS.index("compute"))
+    part[_is_slowed_by_dp(step, graph)] = _PARTS.index("dp")
+    return dict(zip(_PARTS, np.bincount(part, task_us, len(_PARTS)).tolist(), strict=True))
+
+
+def _is_slowed_by_dp(step: TrainingStep, graph: PipelineGraph) -> Flags:
+    is_slowed: Flags = graph.tasks.label == step.programs.writer.label(SLOWED_BY_DP)
+    return is_slowed
+
+
 def _hot_links(step: TrainingStep) -> list[HotLink]:
-    spelled = loads_of(step.simulation, np.full(len(step.graph.stage), 1 / step.time_us))
+    spelled = loads_of(step.simulation, np.full(len(step.graph), 1 / step.time_us))
     folded = loads_of(step.probed, step.uses_of_probe / step.time_us)
     return hot_links(step.cluster, [*spelled, *folded])
 
 
 def _messages(step: TrainingStep) -> Iterator[TrainMessage]:
-    labels, explainer = step.programs.tape.labels, Explainer(step.cluster)
+    labels, explainer = step.programs.writer.labels, Explainer(step.cluster)
     shape = (len(labels) + 1, step.graph.stages)
     counts = np.zeros(shape[0] * shape[1])
-    for graph, uses in ((step.graph, None), (step.probe.graph, step.uses_of_probe)):
-        counts += np.bincount((graph.ops.label - NONE) * shape[1] + graph.stage, uses, len(counts))
+    for graph, uses in ((step.graph, None), (step.probe, step.uses_of_probe)):
+        counts += np.bincount(
+            (graph.tasks.label - NONE) * shape[1] + graph.stage, uses, len(counts)
+        )
     per_stage = counts.reshape(shape)[1:].round().astype(np.int64).tolist()
     for each, own in zip(labels, per_stage, strict=True):
         if isinstance(each, Message) and any(own):
             sent = each.communication
-            transfer, communicator = (
-                step.transfer_of(sent),
-                step.library_of(sent.group).communicator,
-            )
-            time_us = step.alone_us(sent)
+            communication = step.ranks.communication(sent, step.graph.stages)
+            communicator = step.cluster.library(communication.members).communicator
+            transfer = step.cluster.transfer(communication)
+            assert transfer is not None
+            time_us = estimated_us(sent, step.ranks, step.cluster)
             slowest = int((transfer.lead_us + transfer.alone_us).argmax())
             yield TrainMessage(
                 name=each.name,
@@ -184,11 +186,11 @@ def _messages(step: TrainingStep) -> Iterator[TrainMessage]:
 
 
 def _activity(step: TrainingStep) -> Activity:
-    program, pass_of, folded = step.step
+    pass_of, folded = step.pass_of, step.folded
     order, graph, timeline = step.order, step.graph, step.simulation.timeline
     probe, probed = step.probe, step.probed.timeline
     titles = [
-        each.name if isinstance(each, Message) else each for each in step.programs.tape.labels
+        each.name if isinstance(each, Message) else each for each in step.programs.writer.labels
     ]
 
     def passes() -> Iterator[Pass]:
@@ -196,21 +198,19 @@ def _activity(step: TrainingStep) -> Activity:
         listed = zip(pass_of.tolist(), kinds, order.micro_batch.tolist(), strict=True)
         places = zip(order.chunk.tolist(), order.slice.tolist(), strict=True)
         has_chunks, has_slices = step.job.pipeline.vpp > 1, step.job.pipeline.sp_splits > 1
-        for each, (chunk, piece) in zip(passes_of(program, timeline, listed), places, strict=True):
+        for each, (chunk, piece) in zip(passes_of(graph, timeline, listed), places, strict=True):
             yield each._replace(
                 chunk=chunk if has_chunks else None, slice=piece if has_slices else None
             )
 
     def spans() -> Iterator[Span]:
-        spelled = np.flatnonzero(graph.ops.label != NONE)
-        yield from spans_of(graph, timeline, spelled, lambda op: titles[graph.ops.label[op]])
+        spelled = np.flatnonzero(graph.tasks.label != NONE)
+        yield from spans_of(graph, timeline, spelled, lambda task: titles[graph.tasks.label[task]])
         for index in np.unique(folded[folded != NONE]):
-            ops = np.arange(*probe.first_op[index : index + 2])
-            once = [
-                *spans_of(probe.graph, probed, ops, lambda op: titles[probe.graph.ops.label[op]])
-            ]
-            starts_us = timeline.start_us[program.first_op[pass_of[folded == index]]]
-            for shift_us in (starts_us - probed.start_us[ops[0]]).tolist():
+            tasks = np.arange(*probe.first_task[index : index + 2])
+            once = [*spans_of(probe, probed, tasks, lambda task: titles[probe.tasks.label[task]])]
+            starts_us = timeline.start_us[graph.first_task[pass_of[folded == index]]]
+            for shift_us in (starts_us - probed.start_us[tasks[0]]).tolist():
                 yield from (each._replace(start_us=each.start_us + shift_us) for each in once)
 
     count = np.count_nonzero(timeline.time_us) + step.uses_of_probe[probed.time_us > 0].sum()

@@ -1,4 +1,4 @@
-"""Fits a profile to a site's nccl-tests logs."""
+"""`simflow.calibrate`."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -42,9 +42,30 @@ def calibrate(
     on_progress: OnProgress = ignore_progress,
     **options: Unpack[FabricOptions],
 ) -> Calibration:
-    """Fit at most eight constants to some logs, and write them to `output` as a profile.
+    """Fit at most eight constants to a site's nccl-tests logs, and write them as a profile.
 
-    The other arguments are those of `compare`. The fit starts from the profile in `settings`.
+    Parameters
+    ----------
+    logs, fabric, collective, gpus, on_progress, **options : As for `compare`.
+    output : The TOML file to write, for `Settings(profile=output)`.
+    settings : As for `compare`. The fit starts from their profile.
+
+    Returns
+    -------
+    The constants, and the error before and after, on sizes that were left out of the fit.
+
+    Raises
+    ------
+    InputError
+        If a log is bad, the logs hold too few sizes, or they are from different hardware.
+
+    Examples
+    --------
+    >>> import pathlib, simflow
+    >>> rows = "bytes,time_us\\n1K,30\\n1M,45\\n64M,390\\n1G,4400\\n4G,17200"
+    >>> _ = pathlib.Path("run.csv").write_text(rows)
+    >>> simflow.calibrate("run.csv", "site.toml", collective="allreduce", gpus=8).path
+    'site.toml'
     """
     check_can_calibrate((settings or Settings()).profile, output)
     runs = judged_runs(logs, fabric, settings, collective, gpus, options, on_progress)
@@ -60,7 +81,11 @@ def calibrate(
                 measurement.line,
             )
         notes = [*measurement.warnings, *setup.assumptions, *_fault_warning(judgement)]
-        warnings += [*(f"{measurement.path}: {note}" for note in notes), *curve.cluster.warnings]
+        warnings += [
+            *(f"{measurement.path}: {note}" for note in notes),
+            *curve.cluster.notes,
+            *curve.notes,
+        ]
     curves = [run.curve for run in runs if run.curve.library.communicator.ranks > 1]
     _check_one_site(curves)
 

@@ -1,4 +1,4 @@
-"""Fits a profile to one measured training step."""
+"""`simflow.calibrate_step`."""
 
 import math
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from simflow.api.train import Setting, predicted, setting_of
+from simflow.analysis.training import train_result
 from simflow.engine.settings import OnProgress, Settings, ignore_progress
 from simflow.errors import InputError, quoted
 from simflow.files import StrPath, atomic_write, check_outputs
@@ -17,6 +17,7 @@ from simflow.results.calibration import SiteConstant, StepCalibration
 from simflow.results.training import TrainResult
 from simflow.topology.fabric import Fabric
 from simflow.training.names import Precision
+from simflow.training.setup import TrainingSetup, training_setup
 from simflow.units import counted, format_seconds
 
 _USUAL_EFFICIENCY = (0.7, 1.3)
@@ -32,31 +33,51 @@ def calibrate_step(
     on_progress: OnProgress = ignore_progress,
     **options: Any,
 ) -> StepCalibration:
-    """Fit the compute efficiency to a step, and write it to `output` as a profile.
+    """Fit the GPUs' compute efficiency to one measured training step, and write it as a profile.
 
-    `measured` is the step's time in seconds, or a Megatron log, whose arguments supply the options
-    that are left out. The others are those of `train`. The profile in `settings` is kept otherwise.
+    Parameters
+    ----------
+    measured : The step's time in seconds, or a Megatron log, whose arguments supply the options
+        that are left out.
+    output : The TOML file to write. It keeps the other constants of the profile in `settings`.
+    fabric, settings, on_progress, **options : As for `train`.
+
+    Returns
+    -------
+    The fitted constant, and the error before and after.
+
+    Raises
+    ------
+    InputError
+        If the log or an option is bad, or no plausible efficiency explains the time.
+
+    Examples
+    --------
+    >>> import simflow
+    >>> job = {"model": "llama3-8b", "gpus": 16, "tp": 4, "seq": 8192, "global_batch": 64}
+    >>> simflow.calibrate_step(6.5, "site.toml", **job).error_after < 0.01
+    True
     """
     settings = settings or Settings()
     check_can_calibrate(settings.profile, output)
     options = {name: value for name, value in options.items() if value is not None}
     if isinstance(measured, str | PathLike):
         check_outputs([output], [measured])
-        setting, measured_s, origin = _logged(measured, fabric, settings, options, on_progress)
+        setup, measured_s, origin = _logged(measured, fabric, settings, options, on_progress)
     elif 0 < measured < math.inf:
-        setting, measured_s = setting_of(fabric, settings, options, on_progress), float(measured)
+        setup, measured_s = training_setup(fabric, settings, options, on_progress), float(measured)
         origin = ""
     else:
         raise InputError(f"the step time is {quoted(measured)}", "Give a time above 0")
-    named = [settings.profile, options.get("gpu_type"), setting.cluster.fabric.path]
-    check_outputs([output], [*setting.request.inputs, *named])
+    named = [settings.profile, options.get("gpu_type"), setup.cluster.fabric.path]
+    check_outputs([output], [*setup.request.inputs, *named])
 
-    key, before = efficiency_key(setting), predicted(setting)
-    efficiency = float(f"{fitted_efficiency(setting, measured_s):.4g}")
-    fitted = with_efficiency(setting, efficiency)
-    after = predicted(fitted)
-    _check_under_peak(setting, after)
-    was = setting.cluster.profile.value(key)
+    key, before = efficiency_key(setup), train_result(setup, setup.simulate())
+    efficiency = float(f"{fitted_efficiency(setup, measured_s):.4g}")
+    fitted = with_efficiency(setup, efficiency)
+    after = train_result(fitted, fitted.simulate())
+    _check_under_peak(setup, after)
+    was = setup.cluster.profile.value(key)
     result = StepCalibration(
         path=str(output),
         measured_s=measured_s,
@@ -72,7 +93,7 @@ def calibrate_step(
         f"{after.gpus:,} x {after.gpu_type}{origin}. Use it with --profile. A constant that is not "
         "named here has its built-in value."
     )
-    values = changes_from_built_in(setting.cluster.profile) | {key: efficiency}
+    values = changes_from_built_in(setup.cluster.profile) | {key: efficiency}
     with atomic_write(output) as file:
         file.write(profile_text(heading, values, {key: f"Was {was:g}."}))
     return result
@@ -84,7 +105,7 @@ def _logged(
     settings: Settings,
     options: dict[str, Any],
     on_progress: OnProgress,
-) -> tuple[Setting, float, str]:
+) -> tuple[TrainingSetup, float, str]:
     """The job of a log, its step time, and where that is from."""
     log = read_megatron_log(path)
     notes = list(log.warnings)
@@ -104,18 +125,18 @@ def _logged(
             "Put that rank's log before it in one file, or give --from or job options",
             path,
         )
-    setting = setting_of(fabric, settings, options, on_progress)
-    if log.global_batch not in (None, setting.job.batch.global_batch):
+    setup = training_setup(fabric, settings, options, on_progress)
+    if log.global_batch not in (None, setup.job.batch.global_batch):
         notes.append(
             f"The log's global batch is {log.global_batch}, but the job's is "
-            f"{setting.job.batch.global_batch}, so the fit is probably to another job."
+            f"{setup.job.batch.global_batch}, so the fit is probably to another job."
         )
     origin = f", the median of {counted(log.iterations, 'iteration')} in {Path(path).name}"
-    return setting._replace(warnings=[*notes, *setting.warnings]), log.step_time_s, origin
+    return setup._replace(notes=[*notes, *setup.notes]), log.step_time_s, origin
 
 
-def _check_under_peak(setting: Setting, step: TrainResult) -> None:
-    gpu, is_fp8 = setting.cluster.fabric.gpu_type, setting.job.kernels.precision is Precision.FP8
+def _check_under_peak(setup: TrainingSetup, step: TrainResult) -> None:
+    gpu, is_fp8 = setup.cluster.fabric.gpu_type, setup.job.kernels.precision is Precision.FP8
     peak_tflops = (gpu.fp8_tflops if is_fp8 else gpu.bf16_tflops) or math.inf
     if step.tflops_per_gpu > peak_tflops:
         raise InputError(

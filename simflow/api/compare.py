@@ -1,11 +1,13 @@
-"""Simulated beside measured, with a diagnosis."""
+"""`simflow.compare`."""
 
 from collections.abc import Hashable, Sequence
 from statistics import median
 from typing import Unpack
 
-from simflow.api.bench import simulate_sizes
+from simflow.analysis.benchmark import size_rows
+from simflow.analysis.confidence import simulation_notes
 from simflow.engine.settings import OnProgress, Settings, ignore_progress
+from simflow.engine.simulate import simulate
 from simflow.files import StrPath
 from simflow.measure.curve import Curve
 from simflow.measure.diagnosis.causes import rank_causes
@@ -21,6 +23,7 @@ from simflow.results.comparison import ComparedRun, ComparedSize, Comparison, Su
 from simflow.topology.fabric import Fabric
 from simflow.topology.options import FabricOptions
 from simflow.units import bandwidth_gbs, counted
+from simflow.workload.benchmark import sizes_in_turn
 
 
 def compare(
@@ -33,10 +36,31 @@ def compare(
     on_progress: OnProgress = ignore_progress,
     **options: Unpack[FabricOptions],
 ) -> Comparison:
-    """Simulate and diagnose each run in some nccl-tests logs, JSON files or `bytes,time_us` tables.
+    """Set measured runs beside their simulations, with a verdict and likely causes for each.
 
-    Without `fabric`, each run gets one built from what its log states. `collective`, `gpus` and
-    the options of `build_fabric` fill in or override that.
+    Parameters
+    ----------
+    logs : Files or folders of nccl-tests text or JSON, or of `bytes,time_us` tables.
+    fabric : By default, each run gets one that is built from what its log states.
+    settings, on_progress : As for `bench`.
+    collective, gpus, **options : These fill in or override what a log states. The options are
+        those of `build_fabric`.
+
+    Returns
+    -------
+    A `runs` entry for each run, and the hosts that the slow runs have in common.
+
+    Raises
+    ------
+    InputError
+        If a log cannot be read, or leaves out something that no argument gives.
+
+    Examples
+    --------
+    >>> import pathlib, simflow
+    >>> _ = pathlib.Path("run.csv").write_text("bytes,time_us\\n1G,40000\\n4G,160000")
+    >>> simflow.compare("run.csv", collective="allreduce", gpus=8).runs[0].verdict
+    'slow'
     """
     judged = judged_runs(logs, fabric, settings, collective, gpus, options, on_progress)
     suspects = suspect_hosts([_trial(each) for each in judged])
@@ -73,7 +97,8 @@ def _rows(
     measurement: Measurement, setup: Setup, curve: Curve
 ) -> tuple[list[ComparedSize], list[str]]:
     communicator = curve.library.communicator
-    outcome = simulate_sizes(curve.cluster, curve.library, setup.collective, curve.sizes.tolist())
+    graph = sizes_in_turn(curve.collective, curve.members, curve.sizes.tolist())
+    ops = size_rows(simulation := simulate(graph, curve.cluster))
     factor = setup.collective.bus_factor(communicator.ranks)
     rows = [
         ComparedSize(
@@ -90,9 +115,9 @@ def _rows(
             expected_error=simulated.expected_error,
             tiers=simulated.tiers,
         )
-        for measured, simulated in zip(measurement.sizes, outcome.rows, strict=True)
+        for measured, simulated in zip(measurement.sizes, ops, strict=True)
     ]
-    return rows, outcome.warnings
+    return rows, [*curve.cluster.notes, *curve.notes, *simulation_notes(simulation, ops)]
 
 
 def _diagnosed(

@@ -1,24 +1,21 @@
-"""Simulates bare transfers at wire speed."""
+"""`simflow.run_flows`."""
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from simflow.engine.messages import independent_messages
+from simflow.engine.cluster import Cluster
 from simflow.engine.settings import OnProgress, Settings, ignore_progress
+from simflow.engine.simulate import simulate
 from simflow.errors import InputError
 from simflow.files import StrPath
 from simflow.results.flows import FlowsResult
-from simflow.routing.router import Router, connect
 from simflow.topology.blame import Blame
 from simflow.topology.fabric import Fabric
-from simflow.topology.faults import with_faults
 from simflow.units import counted
 from simflow.workload.flow_file import read_flows
-from simflow.workload.flows import checked_flows
-from simflow_native import events
+from simflow.workload.flows import checked_flows, flows_graph
 from simflow_native.jit import Ints
-from simflow_native.maxmin import Streams
 
 
 def run_flows(
@@ -30,11 +27,33 @@ def run_flows(
 ) -> FlowsResult:
     """Simulate transfers that share links max-min fairly, with no library overhead.
 
-    `flows` is a frame or a CSV file with `src`, `dst`, `bytes` and optionally `start_us`. A flow
-    ends its path's latency after its last byte is sent.
+    Parameters
+    ----------
+    flows : A frame or a CSV file with `src`, `dst`, `bytes` and optionally `start_us`.
+    fabric, settings, on_progress : As for `bench`. Only routing and faults of links matter.
+
+    Returns
+    -------
+    The frame `flows`, in input order, with `finish_us` and `bottleneck` added. A flow ends its
+    path's latency after its last byte is sent.
+
+    Raises
+    ------
+    InputError
+        If a row is bad, or two GPUs have no route.
+
+    Examples
+    --------
+    Two flows of 50 MB share the 50 GB/s of one NIC:
+
+    >>> import pandas as pd, simflow
+    >>> flows = pd.DataFrame({"src": [8, 16], "dst": [0, 0], "bytes": [50e6, 50e6]})
+    >>> round(simflow.run_flows(flows, simflow.build_fabric(24)).total_us, -2)
+    2000.0
     """
     settings = settings or Settings()
-    fabric = with_faults(fabric, settings, settings.seed)
+    cluster = Cluster(fabric, settings, on_progress)
+    warnings = list(cluster.fabric.warnings)
     if isinstance(flows, pd.DataFrame):
         given = checked_flows(flows, fabric.gpus)
     else:
@@ -42,21 +61,8 @@ def run_flows(
     for gpu in settings.fail_gpu:
         if gpu in given.source or gpu in given.destination:
             raise InputError(f"a flow uses GPU {gpu}, which --fail-gpu has failed", "Remove one")
-    router = Router(
-        fabric, settings.routing, settings.seed, False, 1, lambda done: on_progress("Routing", done)
-    )
-    routes = router.route(connect(given.source, given.destination))
-    to_itself, count = given.source == given.destination, len(given.source)
-    outcome = events.simulate(
-        router.links.bytes_per_us,
-        Streams(
-            routes.first_entry, routes.link, routes.load, np.ones(count), np.full(count, np.inf)
-        ),
-        independent_messages(np.where(to_itself, 0.0, given.size_bytes), routes.latency),
-        given.start_us,
-        lambda done: on_progress("Simulating", done),
-    )
-    warnings = list(fabric.warnings)
+    simulation, to_itself = simulate(flows_graph(given), cluster), given.source == given.destination
+    assert simulation.tightest_link is not None
     if to_itself.any():
         warnings.append(
             f"No time is taken by {counted(int(to_itself.sum()), 'flow')} from a GPU to itself."
@@ -73,14 +79,15 @@ def run_flows(
         "dst": given.destination,
         "bytes": given.size_bytes.astype(np.int64) if whole_bytes else given.size_bytes,
         "start_us": given.start_us,
-        "finish_us": outcome.arrival,
-        "bottleneck": _link_names(router, outcome.tightest_link),
+        "finish_us": simulation.timeline.end_us,
+        "bottleneck": _link_names(cluster.blame, simulation.tightest_link),
     }
-    return FlowsResult(flows=pd.DataFrame(table), total_us=outcome.arrival.max(), warnings=warnings)
+    return FlowsResult(
+        flows=pd.DataFrame(table), total_us=simulation.timeline.total_us, warnings=warnings
+    )
 
 
-def _link_names(router: Router, links: Ints) -> NDArray[np.object_]:
+def _link_names(blame: Blame, links: Ints) -> NDArray[np.object_]:
     distinct, index = np.unique(links, return_inverse=True)
-    blame = Blame(router.fabric, router.links)
     names = [blame.link(link) if link >= 0 else "none: nothing to send" for link in distinct]
     return np.array(names, object)[index]

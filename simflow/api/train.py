@@ -1,33 +1,17 @@
-"""Predicts a training step."""
+"""`simflow.train` and `simflow.training_workload`."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from simflow.analysis.seeds import over_seeds
-from simflow.analysis.training import result_of
+from simflow.analysis.training import train_result
 from simflow.engine.cluster import Cluster
-from simflow.engine.kept import cluster_of
 from simflow.engine.settings import OnProgress, Settings, ignore_progress
 from simflow.results.training import TrainResult
 from simflow.topology.fabric import Fabric
-from simflow.training.job import Job, job_of
-from simflow.training.launch.request import Request
-from simflow.training.model.roofline import Constants, built_in_constants
-from simflow.training.setup import brief_of
+from simflow.training.setup import training_setup
 from simflow.training.simai_workload import workload_of
-from simflow.training.step import TrainingStep, chunks_on
-from simflow.training.unused import unused_notes
+from simflow.training.step import chunks_on
 from simflow.workload.simai.layers import Workload
-
-
-class Setting(NamedTuple):
-    """A job on its cluster."""
-
-    job: Job
-    cluster: Cluster
-    request: Request
-    warnings: list[str]
-    constants: Constants
 
 
 def train(
@@ -38,49 +22,64 @@ def train(
     on_progress: OnProgress = ignore_progress,
     **options: Any,
 ) -> TrainResult:
-    """Simulate one training step.
+    """Predict the time and memory of one training step.
 
-    `options` are the job's and, with no `fabric`, those of `build_fabric` and `gpus`. `model`,
-    `script`, `megatron_args` and `deepspeed` supply what they leave out. `seeds` repeats
-    the step over that many seeds.
+    Parameters
+    ----------
+    fabric : Leave it out to have one built from `gpus` and the options of `build_fabric`.
+    settings, seeds, on_progress : As for `bench`.
+    **options : The job options of `simflow train --help`, with `_` for `-` and `script` for
+        `--from`. `model`, `script`, `megatron_args` and `deepspeed` supply those left out.
+
+    Returns
+    -------
+    The step's time and its breakdown, each stage's memory, and the messages. A job that does not
+    fit in memory is a result too, with `oom` set.
+
+    Raises
+    ------
+    InputError
+        If an option or a file is bad, or the layout does not divide the model or the GPUs.
+
+    Examples
+    --------
+    >>> import simflow
+    >>> step = simflow.train(model="llama3-8b", gpus=16, tp=4, seq=8192, global_batch=64)
+    >>> step.job["dp"], step.oom
+    (4, False)
     """
-    return predicted(setting_of(fabric, settings, options, on_progress), seeds)
+    setup = training_setup(fabric, settings, options, on_progress)
 
-
-def predicted(setting: Setting, seeds: int | None = None) -> TrainResult:
     def on(cluster: Cluster) -> TrainResult:
-        return _predicted(setting._replace(cluster=cluster))
+        return train_result(setup, setup._replace(cluster=cluster).simulate())
 
-    return over_seeds(setting.cluster, seeds, on)
-
-
-def _predicted(setting: Setting) -> TrainResult:
-    step = TrainingStep(setting.cluster, setting.job, setting.constants)
-    return result_of(step, setting.constants, setting.request, setting.warnings)
+    return over_seeds(setup.cluster, seeds, on)
 
 
 def training_workload(
     fabric: Fabric | None = None, settings: Settings | None = None, **options: Any
 ) -> Workload:
-    """The step of `train` as a SimAI workload. Its warnings say what that format cannot hold."""
-    return workload_for(setting_of(fabric, settings, options))
+    """Turn one training step into a SimAI workload.
 
+    Parameters
+    ----------
+    fabric, settings, **options : As for `train`.
 
-def workload_for(setting: Setting) -> Workload:
-    return workload_of(chunks_on(setting.cluster, setting.job, setting.constants), setting.warnings)
+    Returns
+    -------
+    A workload for `run` or `write_workload`. Its `warnings` say what the format cannot hold.
 
+    Raises
+    ------
+    InputError
+        As `train` does, or if the workload would have too many rows.
 
-def setting_of(
-    fabric: Fabric | None,
-    settings: Settings | None,
-    options: Mapping[str, Any],
-    on_progress: OnProgress = ignore_progress,
-) -> Setting:
-    brief = brief_of(fabric, settings, options)
-    job, assumed = job_of(brief.request.options, brief.gpus)
-    hardware, notes = brief.hardware(job.layout.gpus)
-    cluster = cluster_of(hardware, brief.settings)
-    cluster.on_progress = on_progress
-    unused = unused_notes(job, brief.request.given)
-    warnings = [*notes, *assumed, *unused, *cluster.fabric.warnings]
-    return Setting(job, cluster, brief.request, warnings, built_in_constants())
+    Examples
+    --------
+    >>> import simflow
+    >>> simflow.training_workload(model="llama3-8b", gpus=16, pp=2, seq=8192, global_batch=16).pp
+    2
+    """
+    job, cluster, request, notes, constants = training_setup(fabric, settings, options)
+    chunks = chunks_on(cluster, job, constants)
+    return workload_of(chunks, [*notes, *cluster.fabric.warnings], request.inputs)

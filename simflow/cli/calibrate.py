@@ -70,7 +70,7 @@ def main(
             )
             lines, users = calibration_text(result), "bench, run or compare"
         else:
-            options = {**job_flags.options, **fabric_flags.options, "gpus": fabric_flags.gpus}
+            options = job_flags.with_fabric(fabric_flags)
             result = simflow.calibrate_step(
                 step, output, fabric, settings, on_progress=report, **options
             )

@@ -54,9 +54,9 @@ def main(
         simulation_flags.settings(library_flags),
     )
     if fabric_flags.topo is None and fabric_flags.gpus is None:
-        from simflow.api.run import fabric_for_workload
+        from simflow.workload.simai.graph import fabric_for_workload
 
-        fabric = fabric_for_workload(workload, **fabric_flags.options)
+        fabric = fabric_for_workload(workload, fabric_flags.options)
     else:
         fabric = fabric_flags.fabric()
     record = bool(flows_file or matrix_file)

@@ -1,5 +1,6 @@
 """`simflow train`."""
 
+import simflow
 from simflow.cli.options.common import (
     HtmlFile,
     Json,
@@ -33,13 +34,14 @@ def main(
 
     Defaults are in brackets. A job that runs out of memory is an answer too, so it exits with 0.
     """
-    from simflow.api.train import predicted
     from simflow.report.training_text import training_text
 
     settings, outputs = simulation_flags.settings(library_flags), [html_file, trace_file]
-    check_outputs(outputs, simulation_flags.inputs)
+    check_outputs(outputs, [*fabric_flags.inputs, *simulation_flags.inputs])
+    fabric, options = fabric_flags.from_file(), job_flags.with_fabric(fabric_flags)
     with progress() as report:
-        result = predicted(job_flags.setting(fabric_flags, settings, outputs, report), seeds)
+        result = simflow.train(fabric, settings, seeds=seeds, on_progress=report, **options)
+    check_outputs(outputs, result.inputs)
     write_files({html_file: html_of(result), trace_file: trace_of(result)})
     lines = None if as_json else training_text(result) + network_lines(result, settings)
     show(result, result.warnings, lines)

@@ -1,7 +1,4 @@
-"""The NICs by which a group enters and leaves each of its NVLink domains.
-
-Where the ranks of some groups are, and which NICs they can use.
-"""
+"""Where the ranks of some groups are, and the NICs by which they leave their NVLink domains."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from simflow.names import Group
+from simflow.graph.tasks import Members
 from simflow.routing.router import Router
 from simflow.routing.routes import ranges
 from simflow_native.distances import offsets
@@ -95,6 +92,7 @@ def nics_of_segments(router: Router, members: Ints, segment_of_member: Longs) ->
     )
 
 
+@dataclass(frozen=True, eq=False)
 class Communicator:
     """Groups of one size that run the same collective at once.
 
@@ -102,30 +100,65 @@ class Communicator:
     Segments are numbered over all groups, and `members` keeps each one's GPUs together.
     """
 
-    def __init__(
-        self, router: Router, members: Ints, kind: Group | None = None, parts: int = 1
-    ) -> None:
-        self.router, self.kind = router, kind
-        self.parts = parts
-        """The groups are this many equal runs, such as pipeline stages, which start apart."""
-        self.by_rank = members
-        self.groups, self.ranks = members.shape
-        order = np.argsort(_domain_order(router.domain[members], kind), axis=1, kind="stable")
-        self.members: Ints = np.take_along_axis(members, order, axis=1).ravel()
-        starts = np.diff(router.domain[self.members], prepend=-1) != 0
+    router: Router
+    given: Members
+
+    @property
+    def by_rank(self) -> Ints:
+        return self.given.gpus
+
+    @property
+    def parts(self) -> int:
+        return self.given.parts
+
+    @property
+    def groups(self) -> int:
+        return len(self.by_rank)
+
+    @cached_property
+    def ranks(self) -> int:
+        return int(self.by_rank.shape[1])
+
+    @cached_property
+    def members(self) -> Ints:
+        domain = self.router.domain[self.by_rank]
+        key = domain if self.given.one_way else _domain_order(domain)
+        return np.take_along_axis(self.by_rank, np.argsort(key, axis=1, kind="stable"), 1).ravel()
+
+    @cached_property
+    def first_member(self) -> Longs:
+        starts = np.diff(self.router.domain[self.members], prepend=-1) != 0
         starts[:: self.ranks] = True
-        self.segment_of_member: Longs = np.cumsum(starts) - 1
-        self.first_member: Longs = np.flatnonzero(starts)
-        self.segment_size: Longs = np.diff(self.first_member, append=len(self.members))
-        self.group_of_segment: Longs = self.first_member // self.ranks
-        self.first_segment = offsets(self.group_of_segment, self.groups)
-        self.segments_in_group: Longs = np.diff(self.first_segment)
-        self.spans_domains = bool(self.segments_in_group.max() > 1)
+        return np.flatnonzero(starts)
+
+    @cached_property
+    def segment_size(self) -> Longs:
+        return np.diff(self.first_member, append=len(self.members))
+
+    @cached_property
+    def segment_of_member(self) -> Longs:
+        return np.arange(len(self.first_member)).repeat(self.segment_size)
+
+    @cached_property
+    def group_of_segment(self) -> Longs:
+        return self.first_member // self.ranks
+
+    @cached_property
+    def first_segment(self) -> Longs:
+        return offsets(self.group_of_segment, self.groups)
+
+    @cached_property
+    def segments_in_group(self) -> Longs:
+        return np.diff(self.first_segment)
+
+    @cached_property
+    def spans_domains(self) -> bool:
+        return bool(self.segments_in_group.max() > 1)
 
     @property
     def senders(self) -> Ints:
-        """Those of `by_rank` that send in a sendrecv: in a pipeline's pair, only the first."""
-        return self.by_rank[:, :1] if self.kind is Group.PP else self.by_rank
+        """Those of `by_rank` that send in a sendrecv: in a one-way pair, only the first."""
+        return self.by_rank[:, :1] if self.given.one_way else self.by_rank
 
     @cached_property
     def servers_spanned(self) -> int:
@@ -174,7 +207,7 @@ class Communicator:
         """
         fabric = self.router.fabric
         gpu = np.arange(fabric.gpus, dtype=np.int32)[:, None]
-        if not pxn or self.kind is Group.PP:
+        if not pxn or self.given.one_way:
             return gpu.repeat(fabric.gpus_per_server, axis=1)
         segment = np.full(fabric.servers * fabric.gpus_per_server, -1)
         segment[self.members] = self.segment_of_member
@@ -182,9 +215,9 @@ class Communicator:
         return np.where(segment[same_index] == segment[gpu], same_index, gpu).astype(np.int32)
 
 
-def _domain_order(domain: Ints, kind: Group | None) -> Ints:
+def _domain_order(domain: Ints) -> Ints:
     """Per member: a key that orders its group's domains by their first ranks, as NCCL does."""
-    if kind is Group.PP or (domain[:, 1:] >= domain[:, :-1]).all():
+    if (domain[:, 1:] >= domain[:, :-1]).all():
         return domain
     own = domain + np.arange(len(domain))[:, None] * (int(domain.max()) + 1)
     _, first, index = np.unique(own.ravel(), return_index=True, return_inverse=True)

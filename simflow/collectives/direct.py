@@ -5,6 +5,7 @@ offset at a time, so a GPU talks to a sliding window of servers: one *round*.
 """
 
 import math
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -24,7 +25,7 @@ from simflow.names import Collective, Protocol
 from simflow.routing.router import connect
 from simflow.routing.routes import ranges
 from simflow_native.connections import ANY_NIC
-from simflow_native.jit import Ints, Longs
+from simflow_native.jit import Floats, Ints, Longs
 
 DIRECT = "direct"
 _NIC_GBS_PER_CHANNEL = 14
@@ -33,11 +34,16 @@ _LEAST_PART_BYTES = 64 << 10
 _NVLINK_CHUNK_BYTES = 512 << 10
 
 
-def direct_schedule(context: Context) -> CollectiveSchedule:
+def direct_schedule(context: Context, sizes: Floats | None = None) -> CollectiveSchedule:
+    """With `sizes` for each pair, channels and protocol are those of the largest."""
     communicator, paths, pxn = context.communicator, context.paths, context.tuning.pxn
     all_to_all = context.collective is Collective.ALLTOALL
     peers = paths.ranks - 1 if all_to_all else 1
     pair_bytes = context.size_bytes / (paths.ranks if all_to_all else 1)
+    shares = None
+    if sizes is not None:
+        pair_bytes = max(float(sizes.max()), 1.0)
+        shares = sizes / pair_bytes
     parts = _channels_per_peer(context, pair_bytes)
     window = max(1, _power_of_two(paths.channels) // parts)
     rounds = max(1, math.ceil((paths.servers - 1) / window)) if all_to_all else 1
@@ -47,8 +53,8 @@ def direct_schedule(context: Context) -> CollectiveSchedule:
         DIRECT,
         Protocol.LL if uses_ll else Protocol.SIMPLE,
         parts,
-        (context.collective, parts, rounds, "listed"),
-        partial(_list_pairs, communicator, pxn, parts, rounds, all_to_all),
+        (context.collective, parts, rounds, "listed" if shares is None else shares.tobytes()),
+        partial(_list_pairs, communicator, pxn, parts, rounds, all_to_all, shares),
         communicator.senders.size * peers,
         1,
         1,
@@ -56,7 +62,7 @@ def direct_schedule(context: Context) -> CollectiveSchedule:
         _costs(context, uses_ll, pair_bytes, parts, peers, remote_peers * parts / rounds),
         connections_per_hop=parts,
     )
-    if not all_to_all:
+    if not all_to_all or shares is not None:
         return listed
     return listed._replace(
         pattern_key=(context.collective, parts, rounds),
@@ -129,14 +135,20 @@ def _sum_pairs(communicator: Communicator, pxn: bool, parts: int, rounds: int) -
 
 
 def _list_pairs(
-    communicator: Communicator, pxn: bool, parts: int, rounds: int, all_to_all: bool
+    communicator: Communicator,
+    pxn: bool,
+    parts: int,
+    rounds: int,
+    all_to_all: bool,
+    shares: Floats | None = None,
 ) -> Pattern:
     """One hop a connection. A transfer between servers is split over its destination's NICs."""
     router, members = communicator.router, communicator.by_rank
     offsets = _peer_offsets(communicator) if all_to_all else np.ones((1, 1), np.int64)
     peers = offsets.shape[1]
     source, sending = communicator.senders.repeat(peers), np.arange(communicator.senders.shape[1])
-    destination = members[:, (sending[:, None] + offsets) % communicator.ranks].ravel()
+    receiving = (sending[:, None] + offsets) % communicator.ranks
+    destination = members[:, receiving].ravel()
     nic_count, first_nic = np.diff(router.nics.first_nic), router.nics.first_nic
     remote = router.domain[source] != router.domain[destination]
     lanes = np.where(remote, np.maximum(nic_count[destination], 1), 1)
@@ -153,13 +165,35 @@ def _list_pairs(
     window = math.ceil((peers - local) / rounds) if rounds > 1 else peers
     waits = pair % peers - local >= window
     upstream: Ints = (np.cumsum(lanes) - 1)[pair[waits] - window].astype(np.int32)
-    return Pattern(
+    pattern = Pattern(
         Pairs(source, destination, connections.load),
         router.route(connections, parts),
         remote,
         np.r_[np.flatnonzero((pair % peers == 0) & (lane == 0)), len(pair)],
         np.r_[0, np.cumsum(waits)],
         upstream,
+    )
+    if shares is None:
+        return pattern
+    listed = shares[:, sending[:, None], receiving] if all_to_all else shares
+    return _scaled(pattern, connections.load, listed.ravel()[pair])
+
+
+def _scaled(pattern: Pattern, load: Floats, share: Floats) -> Pattern:
+    """With each hop's size scaled. One that sends nothing keeps a trace, since the solver divides
+    by loads."""
+    assert pattern.pairs is not None
+    routes, sends, kept = pattern.routes, share > 0, share.clip(1e-12)
+    return replace(
+        pattern,
+        pairs=pattern.pairs._replace(load=load * share),
+        routes=routes._replace(
+            load=routes.load * kept.repeat(np.diff(routes.first_entry)),
+            latency=routes.latency * sends,
+        ),
+        over_network=pattern.over_network & sends,
+        work=kept,
+        share=kept,
     )
 
 

@@ -1,15 +1,19 @@
 """Does what NCCL does with a collective: chooses an algorithm and protocol, and schedules it."""
 
+from functools import cached_property
+
 from simflow.collectives import pipelined
 from simflow.collectives.communicator import Communicator
 from simflow.collectives.context import Context
 from simflow.collectives.direct import direct_schedule
-from simflow.collectives.paths import search_paths
+from simflow.collectives.paths import Paths, search_paths
 from simflow.collectives.pattern import CollectiveSchedule
 from simflow.collectives.tuner import Choice, estimate_us, possible_choices
 from simflow.collectives.tuning import Tuning
+from simflow.errors import InputError
 from simflow.hardware.profiles import Profile
 from simflow.names import Algorithm, Collective, Protocol
+from simflow_native.jit import Floats
 
 _DIRECT_COLLECTIVES = (Collective.ALLTOALL, Collective.SENDRECV)
 
@@ -19,24 +23,33 @@ class Library:
 
     def __init__(self, communicator: Communicator, tuning: Tuning) -> None:
         self.communicator, self.tuning = communicator, tuning
-        self.paths = search_paths(communicator, tuning)
         self.notes: dict[Collective, str] = {}
         """For each collective that did not run as was asked: what was done, and why."""
         self._choices: dict[tuple[Collective, int], Choice] = {}
 
+    @cached_property
+    def paths(self) -> Paths:
+        return search_paths(self.communicator, self.tuning)
+
     def schedule(
-        self, collective: Collective, size_bytes: int, profile: Profile
+        self,
+        collective: Collective,
+        size_bytes: int,
+        profile: Profile,
+        pair_bytes: Floats | None = None,
     ) -> CollectiveSchedule | None:
-        """None if nothing is to be sent."""
+        """None if nothing is to be sent. See `Communication` for `pair_bytes`."""
         if self.communicator.ranks == 1 or size_bytes == 0:
             return None
+        if pair_bytes is not None and collective not in _DIRECT_COLLECTIVES:
+            raise InputError(f"{collective} has one size, not one for each pair")
         context = Context(
             self.communicator, self.paths, self.tuning, profile, collective, size_bytes
         )
         if collective in _DIRECT_COLLECTIVES:
             if collective in self.tuning.algorithms or collective in self.tuning.protocols:
                 self._note_unmet(collective, "it has no choice of algorithm or protocol")
-            return direct_schedule(context)
+            return direct_schedule(context, pair_bytes)
         algorithm, protocol = self.choose(collective, size_bytes)
         if collective in (Collective.BROADCAST, Collective.REDUCE):
             return pipelined.chain_schedule(context, protocol)

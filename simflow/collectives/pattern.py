@@ -41,6 +41,8 @@ class Pattern:
     """Whether each stream is a ring. If not, a hop is listed after its upstream hops."""
     work: Floats | float = 1.0
     """How many messages' worth of data each hop's busier GPU handles for each that it sends."""
+    share: Floats | float = 1.0
+    """Per hop: its size, relative to the schedule's payload. Its route's loads include that."""
 
     def order_among(self, hops: slice) -> tuple[Ints, Longs]:
         """Pairs of a hop and one that it feeds, counted from the first of these whole streams."""
@@ -54,7 +56,6 @@ class FlowPattern(Pattern):
     """Each hop is a connection of its own for one message, a *flow*. A group is one stream."""
 
     share: Floats
-    """Per hop: its size, relative to the schedule's payload."""
     follows: Longs
     """Per hop: how many hops back a flow is that must have left first, or 0. Upstream flows must
     have been acknowledged too."""
@@ -125,9 +126,7 @@ class CollectiveSchedule(NamedTuple):
     @property
     def key(self) -> Hashable:
         """Equal for schedules of one communicator that run alike."""
-        return tuple(
-            value for name, value in self._asdict().items() if name not in ("lay_out", "listed")
-        )
+        return self._replace(lay_out=Pattern, listed=None)  # type: ignore[arg-type]
 
     @property
     def messages(self) -> int:

@@ -1,7 +1,5 @@
-"""SimAI's algorithms. Nothing is pipelined: each step of each channel is a flow of its own.
-
-Does what SimAI does with a collective.
-"""
+"""Does what SimAI does with a collective. Nothing is pipelined: each algorithm step of each
+channel is a flow of its own."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import replace
@@ -25,7 +23,7 @@ from simflow.collectives.tuning import Tuning
 from simflow.errors import InputError
 from simflow.hardware.profiles import KernelKind, Profile
 from simflow.hardware.simai_profile import SimaiProfile
-from simflow.names import Algorithm, Collective, Group, Protocol
+from simflow.names import Algorithm, Collective, Protocol
 from simflow.routing.router import connect
 from simflow.routing.routes import ranges
 from simflow_native.connections import Routes
@@ -34,6 +32,10 @@ from simflow_native.jit import Flags, Floats, Ints, Longs
 from simflow_native.packets import Packets
 
 MAX_FLOWS_PER_STEP = 1 << 20
+# A longer ring is timed on its first steps, and a larger all-to-all on its summed loads.
+_MOST_FLOWS = 1 << 18
+_LEAST_STEPS = 4
+_MOST_ALL_TO_ALL_RANKS = 128
 
 
 class RingStep(NamedTuple):
@@ -65,7 +67,7 @@ def ring_step(communicator: Communicator, pxn: bool) -> RingStep:
     member, channel = np.arange(len(count)).repeat(count), ranges(np.zeros_like(count), count)
     segment, group = communicator.segment_of_member[member], member // communicator.ranks
     first, size = communicator.first_member[segment], communicator.segment_size[segment]
-    neighbour = first + (member - first + 1) % size
+    neighbour: Longs = first + (member - first + 1) % size
     segments, first_segment = communicator.segments_in_group, communicator.first_segment[group]
     leaves = (neighbour == first + channel) & (segments[group] > 1)
     next_segment = first_segment + (segment - first_segment + 1) % segments[group]
@@ -88,7 +90,7 @@ def ring_step(communicator: Communicator, pxn: bool) -> RingStep:
     )
 
 
-def lay_out_ring_steps(
+def _lay_out_ring_steps(
     communicator: Communicator, one: RingStep, steps: int, turn_share: float
 ) -> FlowPattern:
     first = offsets(one.group, communicator.groups)
@@ -120,7 +122,7 @@ def lay_out_ring_steps(
     )
 
 
-def lay_out_direct(communicator: Communicator, all_to_all: bool) -> FlowPattern:
+def _lay_out_direct(communicator: Communicator, all_to_all: bool) -> FlowPattern:
     """All flows are released at once."""
     ranks, senders = communicator.ranks, communicator.senders
     distance = np.arange(1, ranks if all_to_all else 2)
@@ -135,7 +137,7 @@ def lay_out_direct(communicator: Communicator, all_to_all: bool) -> FlowPattern:
     )
 
 
-def lay_out_summed_pairs(communicator: Communicator) -> FlowPattern:
+def _lay_out_summed_pairs(communicator: Communicator) -> FlowPattern:
     """An all-to-all whose one hop a group is the sum of all its flows."""
     groups, ranks = communicator.groups, communicator.ranks
     sender = communicator.sender_table(pxn=False)
@@ -151,7 +153,7 @@ def lay_out_summed_pairs(communicator: Communicator) -> FlowPattern:
     )
 
 
-def lay_out_nvls(communicator: Communicator, chunks: int) -> FlowPattern:
+def _lay_out_nvls(communicator: Communicator, chunks: int) -> FlowPattern:
     """Each GPU sends its chunks to the NVSwitch in turn. Once all copies of one are in, the switch
     sends the sum to each GPU."""
     router, ranks = communicator.router, communicator.ranks
@@ -197,41 +199,40 @@ def _flow_pattern(
     )
 
 
-# A longer ring is timed on its first steps, and a larger all-to-all on its summed loads.
-MOST_FLOWS = 1 << 18
-_LEAST_STEPS = 4
-_MOST_ALL_TO_ALL_RANKS = 128
-
-
 class SimaiLibrary(Library):
     def __init__(self, communicator: Communicator, simai: SimaiProfile) -> None:
         super().__init__(communicator, Tuning(nvls=simai.nvls))
         self._simai = simai
 
     def schedule(
-        self, collective: Collective, size_bytes: int, profile: Profile
+        self,
+        collective: Collective,
+        size_bytes: int,
+        profile: Profile,
+        pair_bytes: Floats | None = None,
     ) -> CollectiveSchedule | None:
         communicator = self.communicator
         if communicator.ranks == 1 or size_bytes == 0:
             return None
-        if collective in (Collective.BROADCAST, Collective.REDUCE):
-            self.notes[collective] = f"SimAI has no {collective}, so the nccl profile timed it."
-            return super().schedule(collective, size_bytes, profile)
+        if collective in (Collective.BROADCAST, Collective.REDUCE) or pair_bytes is not None:
+            what = collective if pair_bytes is None else f"uneven {collective}"
+            self.notes[collective] = f"SimAI has no {what}, so the nccl profile timed it."
+            return super().schedule(collective, size_bytes, profile, pair_bytes)
         if collective is Collective.SENDRECV:
-            lay_out = partial(lay_out_direct, communicator, all_to_all=False)
+            lay_out = partial(_lay_out_direct, communicator, all_to_all=False)
             return self._flows(DIRECT, collective, lay_out, communicator.senders.size, size_bytes)
         if collective is Collective.ALLTOALL:
             return self._all_to_all(size_bytes / communicator.ranks)
         if collective is Collective.ALLREDUCE and self._simai.nvls and self._can_use_nvls():
             chunks = self._simai.nvls_chunks
-            lay_out = partial(lay_out_nvls, communicator, chunks)
+            lay_out = partial(_lay_out_nvls, communicator, chunks)
             hops = 2 * chunks * communicator.members.size
             return self._flows(Algorithm.NVLS, chunks, lay_out, hops, size_bytes / chunks)
         return self._ring(collective, size_bytes / communicator.ranks)
 
     def _can_use_nvls(self) -> bool:
         communicator, least = self.communicator, self._simai.nvls_least_ranks
-        if communicator.kind not in (Group.TP, None):
+        if not communicator.given.allows_nvls:
             return False
         if communicator.spans_domains:
             reason = "NVLS cannot cross servers"
@@ -249,13 +250,13 @@ class SimaiLibrary(Library):
     def _all_to_all(self, pair_bytes: float) -> CollectiveSchedule:
         communicator = self.communicator
         hops = communicator.members.size * (communicator.ranks - 1)
-        lay_out = partial(lay_out_direct, communicator, all_to_all=True)
+        lay_out = partial(_lay_out_direct, communicator, all_to_all=True)
         listed = self._flows(DIRECT, Collective.ALLTOALL, lay_out, hops, pair_bytes)
-        if hops <= MOST_FLOWS and communicator.ranks <= _MOST_ALL_TO_ALL_RANKS:
+        if hops <= _MOST_FLOWS and communicator.ranks <= _MOST_ALL_TO_ALL_RANKS:
             return listed
         return listed._replace(
             pattern_key=(DIRECT, "summed"),
-            lay_out=partial(lay_out_summed_pairs, communicator),
+            lay_out=partial(_lay_out_summed_pairs, communicator),
             hops=communicator.groups,
             listed=listed,
         )
@@ -272,13 +273,13 @@ class SimaiLibrary(Library):
 
         def first_steps(count: int) -> CollectiveSchedule:
             lay_out = partial(
-                lay_out_ring_steps, self.communicator, one, count, self._simai.turn_share
+                _lay_out_ring_steps, self.communicator, one, count, self._simai.turn_share
             )
             hops = count * len(one.group)
             flows = self._flows(Algorithm.RING, count, lay_out, hops, share_bytes, reduction_us)
             return flows._replace(channels=int(one.channels.max()), repeats=steps / count)
 
-        timed = min(steps, max(MOST_FLOWS // len(one.group), _LEAST_STEPS))
+        timed = min(steps, max(_MOST_FLOWS // len(one.group), _LEAST_STEPS))
         return first_steps(timed)._replace(listed=first_steps(steps) if timed < steps else None)
 
     def _flows(

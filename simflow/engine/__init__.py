@@ -1,1 +1,1 @@
-"""Runs workloads, benchmarks and bare flows on a fabric."""
+"""Runs a task graph on a cluster."""

@@ -1,20 +1,19 @@
-"""A fabric ready to run collectives: its router, its library and what has been solved on it."""
+"""A fabric as a job finds it: with its faults, its routing and its collective library."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Mapping
 from copy import copy
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
+
+from cachetools import LRUCache
 
 from simflow.collectives.communicator import Communicator
 from simflow.collectives.library import Library
-from simflow.collectives.pattern import CollectiveSchedule
 from simflow.collectives.simai import SimaiLibrary
 from simflow.collectives.tuning import Tuning
-from simflow.engine.backends.streams import Sharing
 from simflow.engine.flow_transfer import FlowTransfer
-from simflow.engine.loads import LoadedPattern
+from simflow.engine.patterns import Patterns
 from simflow.engine.settings import (
     OnProgress,
     Settings,
@@ -23,30 +22,36 @@ from simflow.engine.settings import (
     tuning_of,
 )
 from simflow.engine.transfer import PipelinedTransfer, Transfer
+from simflow.graph.tasks import Communication, Members
 from simflow.hardware.profiles import DEFAULT_PROFILE, Profile, changes_from_built_in, load_profile
-from simflow.names import Collective, Group, NicKind
+from simflow.hardware.simai_profile import SimaiProfile
+from simflow.names import NicKind
 from simflow.routing.router import Router
 from simflow.topology.blame import Blame
 from simflow.topology.fabric import Fabric
-from simflow.topology.faults import healthy, with_faults
-from simflow.workload.graph import OpGraph, parts_of
-from simflow.workload.groups import ParallelLayout
-from simflow.workload.placement import Allocator, Placed
-from simflow.workload.stragglers import gpu_speeds, with_slow_copies
-from simflow_native.jit import Ints
+from simflow.topology.faults import DamagedFabric, healthy, with_faults
+from simflow.topology.links import Links, links_of
+from simflow_native.jit import Floats
 
-_MOST_LIBRARIES = 32
-_MOST_TRANSFERS = 256
+_MOST_COMMUNICATORS = 32  # Of the whole fabric's size; more of smaller ones are kept.
+_MOST_TRANSFERS = 256  # For each communicator.
+_MOST_SLOWDOWNS = 1 << 14
 
 
 class _Solved(NamedTuple):
-    layouts: dict[Hashable, LoadedPattern]
-    transfers: dict[Hashable, Transfer]
+    """What has been worked out for one communicator."""
+
+    library: Library
+    patterns: Patterns
+    transfers: LRUCache[Hashable, Transfer]
 
 
 class Cluster:
-    """`tuning` holds what a log shows of NCCL's settings; `settings` override it. `profile` is the
-    file that they name, if it has been read."""
+    """Each part is made when it is first needed, and serves every later graph on this cluster.
+
+    `tuning` holds what a log shows of NCCL's settings; `settings` override it. `profile` is the
+    file that they name, if it has been read.
+    """
 
     def __init__(
         self,
@@ -56,139 +61,144 @@ class Cluster:
         tuning: Tuning | None = None,
         profile: Profile | None = None,
     ) -> None:
-        fabric = with_faults(fabric, settings, settings.seed)
-        self.fabric, self.settings, self.on_progress = fabric, settings, on_progress
-        self.simai, simai_warnings = simai_profile_of(settings)
-        """Set under the `simai` profile, which leaves to `profile` only what SimAI cannot run."""
-        self.profile = profile or load_profile(DEFAULT_PROFILE if self.simai else settings.profile)
-        self.tuning, self.warnings = (Tuning(), []) if self.simai else tuning_of(settings, tuning)
-        self.warnings += simai_warnings
-        if not self.simai and str(settings.profile) != DEFAULT_PROFILE:
-            self.warnings += _other_hardware_warning(self.profile, fabric)
-        if self.tuning.sharp and fabric.nic_kind is not NicKind.IB:
-            self.tuning = replace(self.tuning, sharp=False)
-            self.warnings.append(f"SHARP needs InfiniBand, so it is off on {fabric.nic_kind}.")
-        if self.simai and gpu_speeds(fabric) is not None:
-            self.warnings.append(
-                "The simai profile has no kernels, so slow GPUs slow only compute."
-            )
-        self.router = Router(
-            fabric,
-            settings.routing,
-            settings.seed,
-            gpus_relay=True,
-            queue_pairs=self.tuning.queue_pairs,
-            on_progress=lambda done: self.on_progress("Routing", done),
+        self.settings, self.on_progress = settings, on_progress
+        self._given_fabric, self._given_tuning, self._given_profile = fabric, tuning, profile
+        self._tenants: Mapping[Members, Cluster] = {}
+        self._solved: LRUCache[Members, _Solved] = LRUCache(
+            _MOST_COMMUNICATORS * fabric.gpus,
+            lambda solved: min(solved.library.communicator.by_rank.size, fabric.gpus),
         )
-        self.sharing = Sharing(self.router.links.bytes_per_us)
-        self._libraries: dict[Hashable, Library] = {}
-        self._solved: WeakKeyDictionary[Library, _Solved] = WeakKeyDictionary()
-        self._placed: dict[int, Placed] = {}
+        self.slowdowns: LRUCache[Hashable, float] = LRUCache(_MOST_SLOWDOWNS)
+        """How much each transfer has been found to be slowed by each set of others."""
 
-    def with_seed(self, seed: int) -> "Cluster":
-        settings = self.settings.replace(seed=seed)
-        return Cluster(healthy(self.fabric), settings, profile=self.profile)
+    @cached_property
+    def fabric(self) -> Fabric:
+        return with_faults(self._given_fabric, self.settings, self.settings.seed)
 
-    @property
-    def job_gpus(self) -> int:
-        """For a job with no size of its own: all of the fabric or of the host file."""
-        settings = self.settings
-        return settings.job_gpus or Allocator(self.fabric, 0).offered_gpus(settings.placement)
+    @cached_property
+    def gpu_speed(self) -> Floats | None:
+        """Per GPU. None if no GPU is slow."""
+        if isinstance(self.fabric, DamagedFabric) and self.fabric.gpu_speed.min() < 1:
+            return self.fabric.gpu_speed
+        return None
 
-    def placed(self, gpus: int) -> Placed:
-        """Where a job of that many GPUs runs."""
-        if gpus not in self._placed:
-            allocator = Allocator(self.fabric, self.settings.seed)
-            self._placed[gpus] = allocator.take(self.settings.placement, gpus)
-        return self._placed[gpus]
-
-    def for_job(self, placed: Placed) -> "Cluster":
-        """The same fabric and router, for a job that has been given its place."""
-        own = copy(self)
-        own._placed, own._libraries = {len(placed.gpus): placed}, {}
-        own.settings = self.settings.replace(job_gpus=len(placed.gpus))
-        return own
+    @cached_property
+    def links(self) -> Links:
+        return links_of(self.fabric)
 
     @cached_property
     def blame(self) -> Blame:
-        return Blame(self.fabric, self.router.links)
+        return Blame(self.fabric, self.links)
 
-    def library(self, members: Ints, kind: Group | None = None, parts: int = 1) -> Library:
-        """For groups of the GPUs in each row of `members`."""
-        communicator = Communicator(self.router, members, kind, parts)
-        if self.simai:
-            return SimaiLibrary(communicator, self.simai)
-        return Library(communicator, self.tuning)
+    @cached_property
+    def simai(self) -> SimaiProfile | None:
+        """Set under the `simai` profile, which leaves to `profile` only what SimAI cannot run."""
+        return simai_profile_of(self.settings)[0]
 
-    def library_for(self, layout: ParallelLayout, group: Group, parts: int) -> Library:
-        key = (layout.identity(group), parts)
-        gpus = self.placed(layout.gpus).gpus
-        return self.kept_library(
-            key, lambda: self.library(gpus[layout.members(group)], group, parts)
+    @cached_property
+    def profile(self) -> Profile:
+        name = DEFAULT_PROFILE if self.simai else self.settings.profile
+        return self._given_profile or load_profile(name)
+
+    @cached_property
+    def tuning(self) -> Tuning:
+        asked = self._asked_tuning[0]
+        return asked if self.fabric.nic_kind is NicKind.IB else replace(asked, sharp=False)
+
+    @cached_property
+    def _asked_tuning(self) -> tuple[Tuning, list[str]]:
+        return (Tuning(), []) if self.simai else tuning_of(self.settings, self._given_tuning)
+
+    @cached_property
+    def router(self) -> Router:
+        """For the library, which may relay through GPUs."""
+        return replace(self.wire_router, gpus_relay=True, queue_pairs=self.tuning.queue_pairs)
+
+    @cached_property
+    def wire_router(self) -> Router:
+        """For bare flows."""
+        settings, on_progress = self.settings, partial(self.on_progress, "Routing")
+        return Router(
+            self.fabric, self.links, settings.routing, settings.seed, on_progress=on_progress
         )
 
-    def kept_library(self, key: Hashable, make: Callable[[], Library]) -> Library:
-        """Kept, with all that has been solved for it, for later work on the same groups."""
-        self._libraries[key] = library = self._libraries.pop(key, None) or make()
-        if len(self._libraries) > _MOST_LIBRARIES:
-            del self._libraries[next(iter(self._libraries))]
-            self.sharing.forget()
-        return library
+    @cached_property
+    def notes(self) -> list[str]:
+        """On settings that have no effect here."""
+        fabric, notes = self.fabric, [*self._asked_tuning[1], *simai_profile_of(self.settings)[1]]
+        if not self.simai and str(self.settings.profile) != DEFAULT_PROFILE:
+            notes += _other_hardware_notes(self.profile, fabric)
+        if self._asked_tuning[0].sharp and not self.tuning.sharp:
+            notes.append(f"SHARP needs InfiniBand, so it is off on {fabric.nic_kind}.")
+        if self.simai and self.gpu_speed is not None:
+            notes.append("The simai profile has no kernels, so slow GPUs slow only compute.")
+        return notes
 
-    def libraries(self, layout: ParallelLayout, graph: OpGraph) -> dict[Group, Library]:
-        groups = dict.fromkeys(each.group for each in graph.communications)
-        return {
-            group: self.library_for(layout, group, parts_of(group, graph.stages, graph.copies))
-            for group in groups
-        }
+    def with_seed(self, seed: int) -> "Cluster":
+        settings = self.settings.replace(seed=seed)
+        return Cluster(healthy(self._given_fabric), settings, profile=self.profile)
 
-    def loaded(self, library: Library, schedule: CollectiveSchedule) -> LoadedPattern:
-        layouts, parts = self._solved_for(library).layouts, library.communicator.parts
-        if schedule.pattern_key not in layouts:
-            layouts[schedule.pattern_key] = LoadedPattern(
-                with_slow_copies(schedule.lay_out(), library.communicator), self.router.links, parts
+    def with_profile(self, profile: Profile) -> "Cluster":
+        """Under other constants. Routes do not depend on them, so the two share those."""
+        own = copy(self)
+        own.profile, own.router = profile, self.router
+        return own
+
+    def for_tenant(self, settings: Settings, profile: Profile | None) -> "Cluster":
+        """The same links and routes, for a job with library settings of its own."""
+        own = Cluster(self._given_fabric, settings, self.on_progress, profile=profile)
+        own.fabric, own.links, own.blame = self.fabric, self.links, self.blame
+        own.router = self.router.with_queue_pairs(own.tuning.queue_pairs)
+        return own
+
+    def shared_by(self, tenants: Mapping[Members, "Cluster"]) -> "Cluster":
+        """With each of these communicators run as its tenant runs it."""
+        own = copy(self)
+        own._tenants = tenants
+        return own
+
+    def library(self, members: Members) -> Library:
+        return self._tenants.get(members, self)._solved_for(members).library
+
+    def transfer(self, communication: Communication) -> Transfer | None:
+        """What the library makes of a communication. None if it sends nothing."""
+        tenant = self._tenants.get(communication.members, self)
+        library, patterns, transfers = tenant._solved_for(communication.members)
+        schedule = library.schedule(
+            communication.collective,
+            communication.size_bytes,
+            tenant.profile,
+            communication.pair_bytes,
+        )
+        if schedule is None:
+            return None
+        if (transfer := transfers.get(key := schedule.key)) is None:
+            kind = FlowTransfer if schedule.packets else PipelinedTransfer
+            transfer = transfers[key] = kind(schedule, patterns)
+        return transfer
+
+    def _solved_for(self, members: Members) -> _Solved:
+        if (solved := self._solved.get(members)) is None:
+            communicator = Communicator(self.router, members)
+            if self.simai:
+                library: Library = SimaiLibrary(communicator, self.simai)
+            else:
+                library = Library(communicator, self.tuning)
+            solved = _Solved(
+                library, Patterns(communicator, self.gpu_speed), LRUCache(_MOST_TRANSFERS)
             )
-        return layouts[schedule.pattern_key]
-
-    def transfer(self, library: Library, schedule: CollectiveSchedule) -> Transfer:
-        kind = FlowTransfer if schedule.packets else PipelinedTransfer
-        return kind(self.loaded(library, schedule), schedule)
-
-    def kept_transfer(self, library: Library, schedule: CollectiveSchedule) -> Transfer:
-        transfers, key = self._solved_for(library).transfers, schedule.key
-        if key not in transfers:
-            if len(transfers) >= _MOST_TRANSFERS:
-                transfers.clear()
-            transfers[key] = self.transfer(library, schedule)
-        return transfers[key]
-
-    def _solved_for(self, library: Library) -> _Solved:
-        return self._solved.setdefault(library, _Solved({}, {}))
-
-    def times_us(
-        self,
-        library: Library,
-        collective: Collective,
-        sizes: Sequence[int],
-        profile: Profile | None = None,
-    ) -> list[float]:
-        """What a benchmark would measure, as streams and with no explanation: for fitting."""
-        times = [0.0] * len(sizes)
-        for index, size in enumerate(sizes):
-            if schedule := library.schedule(collective, size, profile or self.profile):
-                transfer = self.transfer(library, schedule)
-                times[index] = float(transfer.lead_us[0] + transfer.alone_us[0])
-        return times
+            self._solved[members] = solved
+        return solved
 
 
-def _other_hardware_warning(profile: Profile, fabric: Fabric) -> list[str]:
+def _other_hardware_notes(profile: Profile, fabric: Fabric) -> list[str]:
     changed = {tuple(key.split(".")[:2]) for key in changes_from_built_in(profile)}
-    warnings = []
+    notes = []
     for table, own in (("gpu", fabric.gpu_type.architecture), ("network", fabric.nic_kind)):
         named = sorted(name for kind, name in changed if kind == table)
         if named and own not in named:
-            warnings.append(
+            notes.append(
                 f"The profile has [{table}.{named[0]}] but no [{table}.{own}], which this fabric "
                 "needs, so built-in values were used for that."
             )
-    return warnings
+    return notes

@@ -1,6 +1,5 @@
 """A collective whose every flow is simulated, with the packet costs of the `simai` profile."""
 
-from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
@@ -8,9 +7,7 @@ import numpy as np
 
 from simflow.collectives.pattern import FlowPattern
 from simflow.engine.messages import MessageGraph
-from simflow.engine.transfer import Transfer
-from simflow.routing.router import Router
-from simflow.topology.links import describe_link
+from simflow.engine.transfer import Timing, Transfer
 from simflow.units import BYTES_PER_US_PER_GBPS
 from simflow_native import events, packets
 from simflow_native.jit import Flags, Floats, Ints
@@ -27,9 +24,6 @@ class _Wire(NamedTuple):
 
 
 class FlowTransfer(Transfer):
-    def first_gpu_us(self) -> float:
-        return self._first_gpu_us
-
     def overdriven_link(self) -> tuple[float, int] | None:
         """How much faster than its rate a link is made by whole nanoseconds, and which link."""
         loaded = self.loaded
@@ -68,7 +62,7 @@ class FlowTransfer(Transfer):
         assert isinstance(self.loaded.pattern, FlowPattern)
         return self.loaded.pattern
 
-    def _time_streams(self) -> Floats:
+    def _timed(self) -> Timing:
         loaded, pattern, wire = self.loaded, self._pattern, self._wire
         routes, ones, messages = pattern.routes, np.ones(len(pattern.share)), MessageGraph()
         answered = self.spell_out(messages, slice(0, len(ones)), 0, messages.add(0, 0.0, 0.0)[0])
@@ -76,14 +70,13 @@ class FlowTransfer(Transfer):
         outcome = events.simulate(loaded.capacity, streams, messages.messages())
         end_us = outcome.arrival[answered] * self.schedule.repeats
         busy_us = np.bincount(routes.link, wire.load) * self.hop_bytes / loaded.capacity
-        self.link_bound_us = np.maximum.reduceat(busy_us, loaded.first_link[:-1])
-        self.channel_bound_us = self.link_bound_us
+        link_us = np.maximum.reduceat(busy_us, loaded.first_link[:-1])
         own = np.arange(pattern.first_hop[1])
         if pattern.pairs is not None:
             own = own[(pattern.pairs.source[own] == 0) | (pattern.pairs.destination[own] == 0)]
-        self._first_gpu_us = float(end_us[own].max(initial=0))
         del self._wire  # It is large, and needed again only if another collective overlaps.
-        return np.maximum.reduceat(end_us, pattern.first_hop[:-1])
+        stream_us = np.maximum.reduceat(end_us, pattern.first_hop[:-1])
+        return Timing(stream_us, link_us, link_us, float(end_us[own].max(initial=0)))
 
     @cached_property
     def _wire(self) -> _Wire:
@@ -120,17 +113,3 @@ class FlowTransfer(Transfer):
         channels = np.add.reduceat(self._is_first, first_hop, dtype=np.float64)
         weights: Floats = channels / np.add.reduceat(pattern.share, first_hop)
         return weights
-
-    def _hop_weights(self) -> Floats:
-        return 1 / self._pattern.share
-
-
-def whole_ns_warning(router: Router, transfers: Iterable[Transfer | None]) -> Iterator[str]:
-    found = (each.overdriven_link() for each in transfers if isinstance(each, FlowTransfer))
-    if worst := max(filter(None, found), key=lambda each: each[0], default=None):
-        speedup, link = worst
-        yield (
-            "As in SimAI, each packet's time is cut to whole nanoseconds. That lets "
-            f"{describe_link(router.fabric, router.links, link)} carry {speedup - 1:.1%} more than "
-            "its rate, so times may be below what the links allow. The nccl profile does not cut."
-        )

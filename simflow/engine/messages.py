@@ -1,7 +1,4 @@
-"""Builds the event loop's table of messages.
-
-Small conveniences around the event loop.
-"""
+"""Builds tables of messages for the event loop."""
 
 from typing import Any
 
@@ -24,7 +21,7 @@ class MessageGraph:
         self._before: list[Ints] = []
         self._after: list[Ints] = []
 
-    def add(self, stream: ArrayLike, size_bytes: float, latency_us: ArrayLike) -> Ints:
+    def add(self, stream: ArrayLike, size_bytes: ArrayLike, latency_us: ArrayLike) -> Ints:
         """Returns the new messages' ids."""
         arrays = np.broadcast_arrays(np.asarray(stream, np.int32), size_bytes, latency_us)
         for column, array in zip(self._columns, arrays, strict=True):

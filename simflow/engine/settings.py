@@ -1,21 +1,54 @@
 """How to simulate."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import Field, PlainSerializer, PlainValidator, SerializationInfo
 
 from simflow.collectives.tuning import Tuning, tuning_from
+from simflow.errors import InputError, quoted
 from simflow.hardware.profiles import DEFAULT_PROFILE, is_simai
 from simflow.hardware.simai_profile import SimaiProfile, simai_profile
-from simflow.names import Algorithm, Engine, Routing
+from simflow.names import Algorithm, Engine, Policy, Routing, folded
 from simflow.topology.fabric import MAX_GPUS
 from simflow.topology.fault_options import Faults
-from simflow.workload.placement import Placement, Policy
+from simflow.topology.formats.host_file import Hosts, read_hosts
 
 OnProgress = Callable[[str, float], None]
 """Called during long work with what is being done, and the fraction of it that is done."""
+
+
+def _parsed_placement(given: Any) -> Policy | Hosts:
+    """A file is read at once, so that settings hold all that a result depends on."""
+    if isinstance(given, Hosts):
+        return given
+    if isinstance(given, str) and folded(given) in list(Policy):
+        return Policy(folded(given))
+    if not isinstance(given, str | os.PathLike) or not os.path.exists(given):  # noqa: PTH110
+        raise InputError(
+            f"{quoted(given)} is neither a placement nor a file",
+            "Give packed, spread, random or a host file",
+        )
+    try:
+        return read_hosts(given)
+    except InputError as error:  # A field's error keeps only the cause and the fix.
+        place = f"{error.path}, line {error.line}" if error.line else error.path
+        raise InputError(f"{place}: {error.cause}", error.fix) from None
+
+
+def _dumped_placement(placement: Policy | Hosts, info: SerializationInfo) -> str:
+    """JSON serves as a key of caches, so there a file stands for its content."""
+    if isinstance(placement, Policy):
+        return placement.value
+    return repr(placement) if info.mode_is_json() else placement.path
+
+
+Placement = Annotated[
+    Policy | Hosts, PlainValidator(_parsed_placement), PlainSerializer(_dumped_placement)
+]
 
 
 class Settings(Faults):

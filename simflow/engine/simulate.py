@@ -1,142 +1,85 @@
-"""Runs an op graph on a cluster, with either engine."""
+"""The engine's entry: runs a task graph on a cluster, with a backend."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cache, cached_property
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from simflow.analysis.bottlenecks import Explainer, Occasion
-from simflow.analysis.confidence import beyond_measured, library_notes
 from simflow.collectives.library import Library
-from simflow.collectives.pattern import CollectiveSchedule, Pairs
-from simflow.engine.backends.steps import check_message_count, run_as_steps
-from simflow.engine.backends.streams import Sends, run_as_streams
+from simflow.engine.backends.base import Backend, Timeline
+from simflow.engine.backends.steps import StepsBackend
+from simflow.engine.backends.streams import StreamsBackend, without_links
 from simflow.engine.cluster import Cluster
-from simflow.engine.flow_transfer import whole_ns_warning
-from simflow.engine.loads import LoadedPattern
 from simflow.engine.transfer import Transfer
-from simflow.names import Engine, Group, Phase
-from simflow.results.collectives import OpResult
-from simflow.results.traffic import OpTraffic, check_flow_count
-from simflow.workload.graph import NONE, OpGraph
-from simflow_native.jit import Floats
+from simflow.errors import InputError
+from simflow.graph.joining import with_collectives_joined
+from simflow.graph.tasks import Communication, Members, TaskGraph
+from simflow.names import Engine
+from simflow_native.jit import Floats, Ints, Longs
+
+BACKENDS: Mapping[Engine, Backend] = {
+    Engine.STREAMS: StreamsBackend(),
+    Engine.STEPS: StepsBackend(),
+}
 
 
+@dataclass(frozen=True, eq=False)
 class Simulation:
-    """Making one runs it. Its methods say what happened to an op, given by its index."""
+    """A graph that has been run."""
 
-    def __init__(
-        self,
-        cluster: Cluster,
-        graph: OpGraph,
-        libraries: Mapping[Group, Library],
-        record_traffic: bool = False,
-    ) -> None:
-        self.cluster, self.graph, self._libraries = cluster, graph, libraries
-        in_steps = cluster.settings.engine is Engine.STEPS
-        self._schedules = [
-            libraries[each.group].schedule(each.collective, each.size_bytes, cluster.profile)
-            for each in graph.communications
-        ]
-        if in_steps:
-            self._schedules = [each and _listed(each) for each in self._schedules]
-            check_message_count(self.message_count())
-        if record_traffic:
-            check_flow_count(max((_listed(s).hops for s in self._schedules if s), default=0))
-        self.transfers: list[Transfer | None] = []
-        """By communication. None where nothing is sent."""
-        for each, schedule in zip(graph.communications, self._schedules, strict=True):
-            self.transfers.append(
-                schedule and cluster.kept_transfer(libraries[each.group], schedule)
-            )
-            cluster.on_progress("Timing collectives", len(self.transfers) / len(self._schedules))
-        run = run_as_steps if in_steps else run_as_streams
-        self.timeline = run(graph, self.sends(), cluster.sharing, cluster.on_progress)
-        self.total_us = float(self.timeline.end_us.max())
-        self._pairs = cache(_pairs_of_part)
+    graph: TaskGraph
+    cluster: Cluster
+    timeline: Timeline
+    libraries: Mapping[Members, Library]
+    transfers: Sequence[Transfer | None]
+    """By communication. None where the library sends nothing."""
+    tightest_link: Ints | None
+    """Per task that is a bare flow: the link that held it back when it was slowest, or NONE."""
 
-    def message_count(self) -> int:
-        uses = np.bincount(self.graph.ops.communication + 1, minlength=len(self._schedules) + 1)
-        return sum(
-            schedule.hops
-            * schedule.messages
-            * count
-            // self._libraries[each.group].communicator.parts
-            for each, schedule, count in zip(
-                self.graph.communications, self._schedules, uses[1:].tolist(), strict=True
-            )
-            if schedule
+
+def simulate(graph: TaskGraph, cluster: Cluster, backend: Backend | None = None) -> Simulation:
+    """Run a graph. The backend defaults to the one that the cluster's settings name.
+
+    A bare flow is one message, so streams have nothing to save on it and leave it to steps.
+    """
+    backend = backend or BACKENDS[cluster.settings.engine]
+    if any(each.is_bare for each in graph.communications):
+        backend = backend if backend.sends_bare_flows else BACKENDS[Engine.STEPS]
+    by_library = (each.members for each in graph.communications if not each.is_bare)
+    libraries = {members: cluster.library(members) for members in by_library}
+    joined, worker = with_collectives_joined(graph)
+    timeline, transfers, tightest_link = backend.run(joined, cluster)
+    return Simulation(
+        graph,
+        cluster,
+        _own_timeline(timeline, worker),
+        libraries,
+        transfers,
+        None if tightest_link is None else tightest_link[worker],
+    )
+
+
+def collective_time_us(
+    communication: Communication, cluster: Cluster, backend: Backend | None = None
+) -> Floats:
+    """How long each part of a collective takes, if nothing else runs."""
+    return (backend or BACKENDS[cluster.settings.engine]).alone_us(communication, cluster)
+
+
+def retimed(graph: TaskGraph, time_us: Floats) -> Timeline:
+    """The timeline if each task took this long. No link is simulated."""
+    joined, worker = with_collectives_joined(graph)
+    duration_us = np.zeros(len(joined))
+    duration_us[worker] = time_us
+    return _own_timeline(without_links(joined, duration_us), worker)
+
+
+def _own_timeline(joined: Timeline, worker: Longs) -> Timeline:
+    """Each program's task for a collective gets the start and the time of the collective."""
+    if len(stuck := np.flatnonzero(~np.isfinite(joined.end_us))):
+        raise InputError(
+            f"task {stuck[0]} never starts, since tasks wait for each other in a cycle"
         )
-
-    def sends(self) -> Sends:
-        communication, most_parts = self.graph.ops.communication, 2 * self.graph.stages
-        sending = np.array([*(each is not None for each in self.transfers), False])[communication]
-        key = communication[sending].astype(np.int64) * most_parts + self.graph.part[sending]
-        distinct, index = np.unique(key, return_inverse=True)
-        of_op = np.full(len(communication), NONE, np.int32)
-        of_op[sending] = index
-        places = (divmod(each, most_parts) for each in distinct.tolist())
-        return Sends([(t, part) for each, part in places if (t := self.transfers[each])], of_op)
-
-    @cached_property
-    def wait_us(self) -> Floats:
-        return self.timeline.wait_us(self.graph)
-
-    @cached_property
-    def _explainer(self) -> Explainer:
-        return Explainer(self.cluster)
-
-    def result(self, op: int, name: str, phase: Phase) -> OpResult:
-        graph, timeline = self.graph, self.timeline
-        index = graph.ops.communication[op]
-        communication = graph.communications[index]
-        occasion = Occasion(
-            name,
-            phase,
-            int(graph.stage[op]),
-            int(graph.part[op]),
-            float(timeline.start_us[op]),
-            float(self.wait_us[op]),
-            float(timeline.time_us[op]),
-        )
-        library = self._libraries[communication.group]
-        return self._explainer.result(communication, library, self.transfers[index], occasion)
-
-    def traffic(self, op: int, name: str, phase: Phase) -> Iterator[OpTraffic]:
-        index = self.graph.ops.communication[op]
-        if schedule := self._schedules[index]:
-            library, listed = (
-                self._libraries[self.graph.communications[index].group],
-                _listed(schedule),
-            )
-            pairs = self._pairs(library, self.cluster.loaded(library, listed), self.graph.part[op])
-            start_us, hop_bytes = self.timeline.start_us[op], listed.messages * listed.payload_bytes
-            finish_us = start_us + self.timeline.time_us[op]
-            yield OpTraffic(name, phase, float(start_us), float(finish_us), *pairs, hop_bytes)
-
-    def warnings(self, results: Sequence[OpResult]) -> list[str]:
-        warnings = list(self.cluster.warnings)
-        for group, library in self._libraries.items():
-            used = {each.collective for each in self.graph.communications if each.group is group}
-            warnings += (note for kind, note in sorted(library.notes.items()) if kind in used)
-            warnings += library_notes(library, used)
-            if not self.cluster.simai:
-                sent = [op for op in results if op.group is group and op.channels]
-                warnings += beyond_measured(library, sent)
-        warnings += whole_ns_warning(self.cluster.router, self.transfers)
-        return [*dict.fromkeys(warnings)]
-
-
-def _listed(schedule: CollectiveSchedule) -> CollectiveSchedule:
-    return schedule.listed or schedule
-
-
-def _pairs_of_part(library: Library, loaded: LoadedPattern, part: int) -> Pairs:
-    communicator, pairs = library.communicator, loaded.pattern.pairs
-    assert pairs is not None
-    if communicator.parts == 1:
-        return pairs
-    if communicator.kind is Group.PP:  # A GPU is in several of its parts, and a pair is a hop.
-        return Pairs._make(column[loaded.hops_of(part)] for column in pairs)
-    own = np.isin(pairs.source, communicator.by_rank.reshape(communicator.parts, -1)[part])
-    return Pairs._make(column[own] for column in pairs)
+    if len(worker) == len(joined.end_us):
+        return joined
+    return Timeline(joined.start_us[worker], joined.time_us[worker], joined.end_us[: len(worker)])

@@ -1,44 +1,74 @@
 """One collective of one size on the links: how long each part of it takes, if nothing else runs."""
 
 from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from simflow.collectives.pattern import CollectiveSchedule
-from simflow.engine.loads import LoadedPattern
 from simflow.engine.messages import MessageGraph
+from simflow.engine.patterns import LoadedPattern, Patterns
 from simflow_native import pipelines
 from simflow_native.jit import Floats, Ints, Longs
 from simflow_native.maxmin import Streams
 
 
-class Transfer(ABC):
-    """Times are per part, unless they say otherwise."""
-
+class Timing(NamedTuple):
+    stream_us: Floats
+    """Per stream."""
     link_bound_us: Floats
-    """What the links alone need."""
+    """Per part: what the links alone need."""
     channel_bound_us: Floats
-    """What the slowest hop needs, by its links or by its channel's own speed."""
+    """Per part: what the slowest hop needs, by its links or by its channel's own speed."""
+    first_gpu_us: float
+    """The first part's time as its first GPU sees it."""
 
-    def __init__(self, loaded: LoadedPattern, schedule: CollectiveSchedule) -> None:
-        self.loaded, self.schedule = loaded, schedule
+
+class Transfer(ABC):
+    """It is routed and timed when that is first needed. Times are per part."""
+
+    def __init__(self, schedule: CollectiveSchedule, patterns: Patterns) -> None:
+        self.schedule, self._patterns = schedule, patterns
         self.hop_bytes = schedule.messages * schedule.payload_bytes * schedule.repeats
-        self._stream_us = self._time_streams()
-        self.alone_us = loaded.slowest_per_part(self._stream_us)
-        """From the first message to the end of the slowest stream."""
-        costs = schedule.costs
-        self.lead_us: Floats = np.maximum(costs.fixed_us, costs.least_us - self.alone_us)
-        """The time that is spent off the links."""
+        self.identity = object()
+        """Stands for it in keys, which then do not keep its arrays alive."""
 
-    def first_gpu_us(self) -> float:
-        """`alone_us` as the first GPU of the first part sees it."""
-        return float(self.alone_us[0])
+    @cached_property
+    def loaded(self) -> LoadedPattern:
+        return self._patterns.loaded(self.schedule)
+
+    @cached_property
+    def timing(self) -> Timing:
+        return self._timed()
+
+    @cached_property
+    def alone_us(self) -> Floats:
+        """From the first message to the end of the slowest stream."""
+        return self.loaded.slowest_per_part(self.timing.stream_us)
+
+    @cached_property
+    def lead_us(self) -> Floats:
+        """The time that is spent off the links."""
+        costs = self.schedule.costs
+        return np.maximum(costs.fixed_us, costs.least_us - self.alone_us)
+
+    @property
+    def listed(self) -> "Transfer":
+        """The same with every hop listed, where its pattern sums over pairs or leaves some out."""
+        return self._listed or self
+
+    @cached_property
+    def _listed(self) -> "Transfer | None":
+        return self.schedule.listed and type(self)(self.schedule.listed, self._patterns)
 
     def paced_streams(self, part: int) -> Streams:
         """Capped at their mean rates alone, so one that mostly waits takes little from others."""
         own = slice(*self.loaded.first_stream[part : part + 2])
         first_hop = self.loaded.pattern.first_hop[own.start : own.stop + 1]
-        return self._streams(first_hop, self._weights()[own], self.hop_bytes / self._stream_us[own])
+        return self._streams(
+            first_hop, self._weights()[own], self.hop_bytes / self.timing.stream_us[own]
+        )
 
     def stream_per_hop(self) -> Streams:
         with np.errstate(divide="ignore"):
@@ -66,8 +96,9 @@ class Transfer(ABC):
         )
 
     def _hop_weights(self) -> Floats:
-        hops = len(self.loaded.pattern.over_network)
-        return np.full(hops, float(self.schedule.connections_per_hop))
+        """Connections get equal rates in bytes, whatever the sizes of their messages."""
+        pattern = self.loaded.pattern
+        return np.full(len(pattern.over_network), self.schedule.connections_per_hop) / pattern.share
 
     @abstractmethod
     def spell_out(
@@ -76,8 +107,7 @@ class Transfer(ABC):
         """Add the messages of some hops, on `stream_per_hop`. Returns the last of each."""
 
     @abstractmethod
-    def _time_streams(self) -> Floats:
-        """Per stream. Also sets the two bounds."""
+    def _timed(self) -> Timing: ...
 
     @abstractmethod
     def _loads(self, entries: slice) -> Floats:
@@ -112,7 +142,7 @@ class PipelinedTransfer(Transfer):
         added = np.where(over_network, costs.network.latency_us, costs.nvlink.latency_us)
         return pattern.routes.latency[hops] + added
 
-    def _time_streams(self) -> Floats:
+    def _timed(self) -> Timing:
         loaded, schedule = self.loaded, self.schedule
         pattern, costs = loaded.pattern, schedule.costs
         least_us, latency_us = self._least_send_us(), self._hop_latency_us()
@@ -126,10 +156,11 @@ class PipelinedTransfer(Transfer):
             pipelines.exposed_in_cycles(hops, schedule.algorithm_steps, schedule.slices, exposed_us)
         else:
             exposed_us = self._exposed_in_graphs(least_us, latency_us, slowest_us)
-        self.link_bound_us = loaded.slowest_per_part(shared_us)
-        self.channel_bound_us = loaded.slowest_per_part(paced_us)
-        stream_us: Floats = np.maximum(paced_us, shared_us) + exposed_us
-        return stream_us
+        stream_us = np.maximum(paced_us, shared_us) + exposed_us
+        link_us, channel_us = map(loaded.slowest_per_part, (shared_us, paced_us))
+        return Timing(
+            stream_us, link_us, channel_us, float(stream_us[: loaded.first_stream[1]].max())
+        )
 
     def _exposed_in_graphs(
         self, least_us: Floats, latency_us: Floats, slowest_us: Floats
@@ -149,4 +180,4 @@ class PipelinedTransfer(Transfer):
         return self.loaded.entry_loads(self.schedule.costs, entries)
 
     def _weights(self) -> Floats:
-        return np.full(len(self._stream_us), float(self.schedule.connections_per_hop))
+        return np.full(len(self.timing.stream_us), float(self.schedule.connections_per_hop))

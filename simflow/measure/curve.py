@@ -12,28 +12,38 @@ from simflow.collectives.pattern import CollectiveSchedule
 from simflow.collectives.tuning import Tuning, tuning_from
 from simflow.engine.cluster import Cluster
 from simflow.engine.settings import Settings, not_modelled_warning
+from simflow.engine.simulate import collective_time_us
 from simflow.errors import InputError
+from simflow.graph.tasks import Communication, Members
 from simflow.hardware.profiles import Profile
 from simflow.measure.logs.measurement import Measurement
 from simflow.measure.setup import Setup
 from simflow.names import Collective
-from simflow.workload.benchmark import split_ranks
+from simflow.workload.benchmark import benchmark_members, split_ranks
+from simflow.workload.placement import place
 
 
 @dataclass(frozen=True, eq=False)
 class Curve:
     cluster: Cluster
-    library: Library
+    members: Members
     collective: Collective
     sizes: NDArray[np.int64]
     measured_us: NDArray[np.float64]
+    notes: tuple[str, ...] = ()
+    """On the log's settings and the placement."""
+
+    @property
+    def library(self) -> Library:
+        return self.cluster.library(self.members)
 
     def at(self, chosen: NDArray[np.bool_] | slice) -> "Curve":
         return replace(self, sizes=self.sizes[chosen], measured_us=self.measured_us[chosen])
 
     def simulated_us(self, profile: Profile | None = None) -> NDArray[np.float64]:
-        sizes = self.sizes.tolist()
-        return np.array(self.cluster.times_us(self.library, self.collective, sizes, profile))
+        cluster = self.cluster.with_profile(profile) if profile else self.cluster
+        sent = (Communication(self.collective, self.members, size) for size in self.sizes.tolist())
+        return np.array([collective_time_us(each, cluster)[0] for each in sent])
 
     def errors(self, profile: Profile | None = None) -> NDArray[np.float64]:
         """|simulated - measured| / measured, at each size."""
@@ -78,22 +88,20 @@ def curve_of(
     key = (fabric, setup.members.shape, setup.members.tobytes(), repr(tuning), *warnings)
     earlier = {} if earlier is None else earlier
     if key in earlier:
-        cluster, library = earlier[key].cluster, earlier[key].library
+        cluster, members, notes = earlier[key].cluster, earlier[key].members, earlier[key].notes
     else:
-        cluster, members = Cluster(setup.fabric, settings, tuning=tuning), setup.members
-        cluster.warnings += warnings
-        if len(members) == 1:
-            groups = split_ranks(members.size, settings.nccl, cluster.tuning.gpus_per_thread)
-            members = members[0][groups]
-        placed = cluster.placed(int(members.max()) + 1)
-        cluster.warnings += placed.notes
-        library = cluster.library(placed.gpus[members])
+        cluster, ranks = Cluster(setup.fabric, settings, tuning=tuning), setup.members
+        if len(ranks) == 1:
+            ranks = ranks[0][split_ranks(ranks.size, settings.nccl, cluster.tuning.gpus_per_thread)]
+        placed = place(cluster, int(ranks.max()) + 1)
+        members, notes = benchmark_members(placed.gpus[ranks]), (*warnings, *placed.notes)
     earlier[key] = Curve(
         cluster,
-        library,
+        members,
         setup.collective,
         np.array([row.size_bytes for row in measurement.sizes]),
         np.array([row.time_us for row in measurement.sizes]),
+        notes,
     )
     return earlier[key]
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field, SkipValidation
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -11,6 +11,11 @@ if TYPE_CHECKING:
 
 class Result(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True, arbitrary_types_allowed=True)
+
+
+class ResultWithNotes(Result):
+    notes: SkipValidation[Sequence[str]] = Field((), exclude=True, repr=False)
+    """Not public: the `warnings` with their kinds, which the public list of plain text drops."""
 
 
 def frame_of(rows: Sequence[Result], row_type: type[Result]) -> "pd.DataFrame":

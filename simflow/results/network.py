@@ -1,7 +1,4 @@
-"""What a result says of the fabric's links, and of many seeds.
-
-The result of `share`.
-"""
+"""What results say of the fabric's links, of many seeds, and of jobs that share a fabric."""
 
 from typing import TYPE_CHECKING
 

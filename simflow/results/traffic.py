@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from simflow.errors import InputError
-from simflow.results.base import Result
+from simflow.results.base import ResultWithNotes
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -19,7 +19,7 @@ MAX_EXPORTED_FLOWS = 20_000_000
 
 @dataclass(frozen=True, eq=False)
 class OpTraffic:
-    """The connections of one op. Ops with the same layout share their arrays."""
+    """The connections of one op. Ops with the same pattern share their arrays."""
 
     name: str
     phase: str
@@ -39,7 +39,7 @@ def check_flow_count(count: int) -> None:
         )
 
 
-class ResultWithTraffic(Result):
+class ResultWithTraffic(ResultWithNotes):
     traffic: Sequence[OpTraffic] | None = Field(None, exclude=True, repr=False)
     """Not public: read it through the two methods."""
 

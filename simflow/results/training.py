@@ -6,7 +6,7 @@ from pydantic import Field
 
 from simflow.names import Collective, Group
 from simflow.results.activity import Activity
-from simflow.results.base import Result, frame_of
+from simflow.results.base import Result, ResultWithNotes, frame_of
 from simflow.results.network import HotLink, Seeds
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class TrainMessage(Result):
     bottleneck: str
 
 
-class TrainResult(Result):
+class TrainResult(ResultWithNotes):
     model: str | None = None
     """The name or config.json that gave its shape, which options may have changed."""
     gpus: int
@@ -73,7 +73,8 @@ class TrainResult(Result):
     seeds: Seeds | None = None
     warnings: list[str]
     activity: Activity | None = Field(None, exclude=True, repr=False)
-    """Not public."""
+    inputs: list[str] = Field(default_factory=list, exclude=True, repr=False)
+    """The files that were read. Neither of these two is public."""
 
     def to_frame(self) -> "pd.DataFrame":
         return frame_of(self.messages, TrainMessage)

@@ -1,6 +1,7 @@
 """Finds the links that connections load."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -13,10 +14,11 @@ from simflow.routing.routes import summed_routes
 from simflow.topology.blame import no_route
 from simflow.topology.connectivity import components
 from simflow.topology.fabric import Fabric
-from simflow.topology.links import links_of
+from simflow.topology.links import Links
 from simflow_native import connections as native
 from simflow_native.all_pairs import AllPairs, route_all_pairs
 from simflow_native.connections import ANY_NIC, NO_ROUTE, Connections, Routes
+from simflow_native.distances import Graph
 from simflow_native.jit import Ints
 from simflow_native.packets import route_flows
 from simflow_native.paths import WALK
@@ -44,6 +46,7 @@ def connect(
     )
 
 
+@dataclass(frozen=True, eq=False)
 class Router:
     """Shortest paths over a fabric.
 
@@ -51,23 +54,32 @@ class Router:
     another GPU of the same NVLink domain, to use its NIC or to cross a partial mesh.
     """
 
-    def __init__(
-        self,
-        fabric: Fabric,
-        routing: Routing,
-        seed: int,
-        gpus_relay: bool,
-        queue_pairs: int = 1,
-        on_progress: Callable[[float], None] = lambda fraction: None,
-    ) -> None:
-        self.fabric = fabric
-        self.links = links_of(fabric)
-        self.nvlink = nvlink_graph(fabric, self.links, gpus_relay)
-        self.domain = self.nvlink.component[: fabric.gpus]
+    fabric: Fabric
+    links: Links
+    routing: Routing
+    seed: int
+    gpus_relay: bool = False
+    queue_pairs: int = 1
+    on_progress: Callable[[float], None] = lambda fraction: None
+
+    @cached_property
+    def nvlink(self) -> Graph:
+        return nvlink_graph(self.fabric, self.links, self.gpus_relay)
+
+    @property
+    def domain(self) -> Ints:
         """Each GPU's NVLink domain, named by its lowest GPU."""
-        self.nics = nics_of_gpus(fabric, self.links, self.nvlink.component, gpus_relay)
-        self._routing, self._seed, self._queue_pairs = routing, seed, queue_pairs
-        self._on_progress = on_progress
+        return self.nvlink.component[: self.fabric.gpus]
+
+    @cached_property
+    def nics(self) -> native.Nics:
+        return nics_of_gpus(self.fabric, self.links, self.nvlink.component, self.gpus_relay)
+
+    def with_queue_pairs(self, count: int) -> "Router":
+        """It shares this one's graphs and distances."""
+        own = replace(self, queue_pairs=count)
+        vars(own).update(nvlink=self.nvlink, nics=self.nics, _native=self._native)
+        return own
 
     @cached_property
     def _native(self) -> native.Router:
@@ -79,9 +91,9 @@ class Router:
             self.links.head,
             self.links.latency_us,
             self.links.gbps,
-            self._routing is Routing.ADAPTIVE,
-            self._seed,
-        )._replace(queue_pairs=self._queue_pairs)
+            self.routing is Routing.ADAPTIVE,
+            self.seed,
+        )
 
     @cached_property
     def _network_of_node(self) -> Ints:
@@ -101,7 +113,7 @@ class Router:
         """With SimAI's hash, for which a flow's `channel` counts the earlier ones of its pair."""
         if self._native.adaptive:
             return self.route(flows)
-        return self._routed(route_flows, self._native, flows)
+        return self._routed(route_flows, self._with_channels(1), flows)
 
     def _routed(
         self, kernel: Callable[..., int], router: native.Router, connections: Connections
@@ -113,7 +125,7 @@ class Router:
             done = kernel(router, connections, routes, done, last)
             if done < last:
                 routes = _grown(routes)
-            self._on_progress(done / count)
+            self.on_progress(done / count)
         for stuck in np.flatnonzero(routes.latency == NO_ROUTE)[:1]:
             raise self.no_route(connections.source[stuck], connections.destination[stuck])
         return _trimmed(routes)
@@ -133,10 +145,10 @@ class Router:
         destinations = np.take_along_axis(members, order, axis=1)
         route_to = partial(self._route_pairs_to, members, sender, self._with_channels(channels))
         if count < _LEAST_SPLIT_PAIRS or members.shape[1] < _PIECES:
-            return route_to(destinations, self._on_progress)
+            return route_to(destinations, self.on_progress)
         # The pieces, and the order in which they are added, do not depend on the threads.
         pieces = in_threads(
-            route_to, np.array_split(destinations, _PIECES, axis=1), self._on_progress
+            route_to, np.array_split(destinations, _PIECES, axis=1), self.on_progress
         )
         return summed_routes(pieces)
 
@@ -172,7 +184,7 @@ class Router:
         return _trimmed(routes._replace(latency=pairs.longest.max(axis=1)))
 
     def _with_channels(self, channels: int) -> native.Router:
-        return self._native._replace(queue_pairs=self._native.queue_pairs * channels)
+        return self._native._replace(queue_pairs=self.queue_pairs * channels)
 
     def no_route(self, one: int, other: int) -> InputError:
         return no_route(self.fabric, self.links, int(one), int(other))

@@ -3,13 +3,12 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-import numpy as np
 from pydantic import Field
 
-from simflow.api.run import WorkloadRun
-from simflow.engine.backends.streams import replayed
+from simflow.analysis.workload import run_result
 from simflow.engine.cluster import Cluster
 from simflow.engine.settings import OnProgress, Settings, ignore_progress
+from simflow.engine.simulate import retimed, simulate
 from simflow.errors import InputError, quoted
 from simflow.hardware.gpus import (
     DEFAULT_GPU_TYPE,
@@ -26,6 +25,7 @@ from simflow.topology.fabric import MAX_GPUS, Fabric
 from simflow.topology.formats.simai_hardware import implied_fabric
 from simflow.topology.generate import describe_design, fabric_of
 from simflow.topology.options import design_of
+from simflow.workload.simai.graph import compile_workload
 from simflow.workload.simai.layers import Workload
 
 # SimAI_analytical's own rates, in GiB/s.
@@ -64,13 +64,13 @@ def analyse(
     # The flags give NVLink's rate for rings, which switches that reduce would exceed.
     settings = Settings(nccl={"NCCL_NVLS_ENABLE": "0"})
     cluster = Cluster(_fabric(gpus, options), settings, on_progress)
-    run = WorkloadRun(replace(workload, gpus=gpus), cluster)
-    graph, whole_us = run.graph, run.simulation.timeline.time_us
-    shown = np.array([*(1 - options.overlap(each.group) for each in graph.communications), 1.0])
-    timeline = replayed(graph, whole_us * shown[graph.ops.communication])
-    result = run.result(timeline)
+    compiled = compile_workload(replace(workload, gpus=gpus), cluster)
+    graph, simulation = compiled.graph, simulate(compiled.graph, cluster)
+    whole_us, shown = simulation.timeline.time_us, [1 - options.overlap(g) for g in graph.groups]
+    timeline = retimed(graph, whole_us * graph.per_task(shown, 1.0))
+    result = run_result(compiled, simulation, timeline=timeline)
     warnings = [*result.warnings, *_notes(workload, gpus, options, result.exposed_us)]
-    table = end_to_end(run, timeline, whole_us)
+    table = end_to_end(compiled, timeline, whole_us)
     return Answer(result.model_copy(update={"warnings": warnings}), table)
 
 

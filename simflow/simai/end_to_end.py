@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from simflow.analysis.breakdown import Breakdown, breakdown_of, exposed_per_op
-from simflow.api.run import WorkloadRun
-from simflow.engine.backends.streams import Timeline
+from simflow.analysis.breakdown import Breakdown, breakdown_of, exposed_per_task
+from simflow.engine.backends.base import Timeline
+from simflow.graph.tasks import NONE
 from simflow.names import Group, Phase
-from simflow.workload.graph import NONE, Lane
+from simflow.workload.pipeline import Lane
+from simflow.workload.simai.graph import CompiledWorkload
 from simflow.workload.simai.layers import ROW_GROUPS
 from simflow_native.jit import Floats
 
@@ -96,20 +97,22 @@ def _cell(text: str) -> str:
     return f"'{plain}" if plain.startswith(_FORMULA_STARTS) else plain
 
 
-def end_to_end(run: WorkloadRun, timeline: Timeline, communication_us: Floats) -> EndToEnd:
-    """`communication_us` is what to show as each op's total."""
-    graph, layers = run.graph, run.workload.layers
-    table = graph.ops
-    ops = np.flatnonzero(
-        (graph.stage == 0) & (table.label != NONE) & (table.lane < Lane.SEND_FORWARD)
+def end_to_end(
+    compiled: CompiledWorkload, timeline: Timeline, communication_us: Floats
+) -> EndToEnd:
+    """`communication_us` is what to show as each task's total."""
+    graph, layers = compiled.graph, compiled.workload.layers
+    table = graph.tasks
+    tasks = np.flatnonzero(
+        (graph.stage == 0) & (table.label != NONE) & (graph.lane < Lane.SEND_FORWARD)
     )
-    works = [run.step.works[label] for label in table.label[ops].tolist()]
-    cell = np.array([3 * work.row + _PHASES.index(work.phase) for work in works], np.int64)
+    columns = [compiled.columns[label] for label in table.label[tasks].tolist()]
+    cell = np.array([3 * each.row + _PHASES.index(each.phase) for each in columns], np.int64)
 
-    def summed(per_op: Floats) -> Floats:
-        return np.bincount(cell, per_op[ops], 3 * len(layers)).reshape(-1, 3).astype(np.float64)
+    def summed(per_task: Floats) -> Floats:
+        return np.bincount(cell, per_task[tasks], 3 * len(layers)).reshape(-1, 3).astype(np.float64)
 
-    ranks = {group: run.layout.size(group) for group in ROW_GROUPS}
+    ranks = {group: compiled.layout.size(group) for group in ROW_GROUPS}
     rows = ([layer.phases[phase].communication for phase in _PHASES] for layer in layers)
     sizes = np.array([*(each.size_bytes for each in graph.communications), 0.0])
     sends = table.communication != NONE
@@ -120,8 +123,8 @@ def end_to_end(run: WorkloadRun, timeline: Timeline, communication_us: Floats) -
     after_us = float(timeline.end_us.max()) - total_us
     return EndToEnd(
         [layer.name for layer in layers],
-        summed(table.compute_us),
-        summed(exposed_per_op(graph, timeline, 0) * sends),
+        summed(table.duration_us),
+        summed(exposed_per_task(graph, timeline, 0) * sends),
         summed(communication_us * sends),
         summed(sizes[table.communication]),
         np.array(

@@ -6,16 +6,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from simflow.api.run import WorkloadRun
-from simflow.engine.backends.streams import replayed
+from simflow.analysis.traffic import check_exportable
+from simflow.analysis.workload import run_result
 from simflow.engine.cluster import Cluster
 from simflow.engine.settings import OnProgress, Settings, ignore_progress
+from simflow.engine.simulate import Simulation, retimed, simulate
 from simflow.hardware.profiles import SIMAI_PROFILE
 from simflow.results.collectives import RunResult
 from simflow.simai.conf import read_conf
 from simflow.simai.end_to_end import EndToEnd, end_to_end
 from simflow.topology.fabric import Fabric
 from simflow.units import format_time
+from simflow.workload.simai.graph import CompiledWorkload, compile_workload
 from simflow.workload.simai.layers import Workload
 
 RESULT_FILE = "ncclFlowModel_EndToEnd.csv"
@@ -28,7 +30,7 @@ class Answer(NamedTuple):
     table: EndToEnd
 
 
-def simulate(
+def run_simulator(
     workload: Workload,
     fabric: Fabric,
     variables: Mapping[str, str],
@@ -39,8 +41,13 @@ def simulate(
     """The result has each collective's slowest group, and the table has rank 0's times."""
     from_conf, warnings = _conf_values(conf_file)
     settings = Settings(profile=SIMAI_PROFILE, simai={**variables, **from_conf})
-    run = WorkloadRun(workload, Cluster(fabric, settings, on_progress), record_traffic)
-    result, table = run.result(), _rank_0_table(run)
+    cluster = Cluster(fabric, settings, on_progress)
+    compiled = compile_workload(workload, cluster)
+    if record_traffic:
+        check_exportable(compiled.graph, cluster)
+    simulation = simulate(compiled.graph, cluster)
+    result = run_result(compiled, simulation, record_traffic)
+    table = _rank_0_table(compiled, simulation)
     if result.total_us > _NOTABLE * table.total_us:
         warnings.append(
             f"{RESULT_FILE} has rank 0's times, as SimAI's does: {format_time(table.total_us)} in "
@@ -60,14 +67,16 @@ def _conf_values(path: Path | None) -> tuple[dict[str, str], list[str]]:
     return values, list(conf.warnings)
 
 
-def _rank_0_table(run: WorkloadRun) -> EndToEnd:
-    graph, simulation = run.graph, run.simulation
+def _rank_0_table(compiled: CompiledWorkload, simulation: Simulation) -> EndToEnd:
+    graph = compiled.graph
     shares = [
-        (each.lead_us[0] + each.first_gpu_us()) / (each.lead_us[0] + each.alone_us[0])
+        (each.lead_us[0] + each.timing.first_gpu_us) / (each.lead_us[0] + each.alone_us[0])
         if each
         else 1
         for each in simulation.transfers
     ]
-    share = np.where(graph.part == 0, np.array([*shares, 1.0])[graph.ops.communication], 1.0)
-    timeline = replayed(graph, simulation.timeline.time_us * share)
-    return end_to_end(run, timeline, timeline.wait_us(graph) + timeline.time_us + graph.ops.tail_us)
+    share = np.where(graph.tasks.part == 0, graph.per_task(shares, 1.0), 1.0)
+    timeline = retimed(graph, simulation.timeline.time_us * share)
+    return end_to_end(
+        compiled, timeline, graph.wait_us(timeline) + timeline.time_us + graph.tasks.tail_us
+    )

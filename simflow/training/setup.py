@@ -1,21 +1,44 @@
-"""What a user asks of a training job, with every file read and nothing yet built."""
+"""From a user's options and files to a training job on its cluster."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
-from simflow.engine.settings import Settings
+from simflow.engine.cluster import Cluster
+from simflow.engine.settings import OnProgress, Settings, ignore_progress
 from simflow.errors import InputError
+from simflow.notes import Note, NoteKind
 from simflow.topology.fabric import Fabric
+from simflow.topology.generate import fabric_of
 from simflow.topology.options import Design, FabricOptions, design_of
+from simflow.training.job import Job, job_of
 from simflow.training.launch.request import Request
 from simflow.training.launch.sources import request_of
+from simflow.training.model.roofline import Constants, built_in_constants
+from simflow.training.step import Folding, TrainingStep, simulate_step
+from simflow.training.unused import unused_notes
 from simflow.units import counted
+from simflow.workload.placement import Placed
 
 SOURCES = ("gpus", "model", "script", "megatron_args", "deepspeed")
 
 
-class Brief(NamedTuple):
+class TrainingSetup(NamedTuple):
+    job: Job
+    cluster: Cluster
+    request: Request
+    notes: list[str]
+    constants: Constants
+
+    def simulate(
+        self, placed: Placed | None = None, folding: Folding = Folding.ANY
+    ) -> TrainingStep:
+        return simulate_step(self.job, self.cluster, self.constants, placed, folding)
+
+
+class JobInputs(NamedTuple):
+    """What a user asks of a job, with every file read and nothing yet built."""
+
     request: Request
     fabric: Fabric | None
     fabric_options: FabricOptions
@@ -43,8 +66,14 @@ class Brief(NamedTuple):
             )
             raise InputError(cause, "Use a larger fabric or a smaller job", path)
         if gpus < whole:
-            notes.append(f"The job ran on {counted(gpus, 'GPU')} of {whole:,}.")
+            text = f"The job ran on {counted(gpus, 'GPU')} of {whole:,}."
+            notes.append(Note(text, NoteKind.PLACEMENT))
         return self.fabric or self._design(whole, notes), notes
+
+    def cluster(self, gpus: int, on_progress: OnProgress) -> tuple[Cluster, list[str]]:
+        hardware, notes = self.hardware(gpus)
+        fabric = hardware if isinstance(hardware, Fabric) else fabric_of(hardware)
+        return Cluster(fabric, self.settings, on_progress), notes
 
     def _design(self, gpus: int, notes: list[str]) -> Design:
         design = design_of(gpus, self.fabric_options, fill_servers=True)
@@ -59,7 +88,9 @@ class Brief(NamedTuple):
         return replace(design, nvlink_domain=used)
 
 
-def brief_of(fabric: Fabric | None, settings: Settings | None, options: Mapping[str, Any]) -> Brief:
+def read_job_inputs(
+    fabric: Fabric | None, settings: Settings | None, options: Mapping[str, Any]
+) -> JobInputs:
     given = {name: value for name, value in options.items() if value is not None}
     hardware = {name: given.pop(name) for name in FabricOptions.__annotations__ if name in given}
     sources = {name: given.pop(name) for name in SOURCES if name in given}
@@ -74,7 +105,20 @@ def brief_of(fabric: Fabric | None, settings: Settings | None, options: Mapping[
         settings = settings.replace(nccl=request.nccl | dict(settings.nccl))
     if request.gpus_per_server:
         hardware.setdefault("gpus_per_server", request.gpus_per_server)
-    return Brief(request, fabric, cast(FabricOptions, hardware), settings, fabric_gpus)
+    return JobInputs(request, fabric, cast(FabricOptions, hardware), settings, fabric_gpus)
+
+
+def training_setup(
+    fabric: Fabric | None,
+    settings: Settings | None,
+    options: Mapping[str, Any],
+    on_progress: OnProgress = ignore_progress,
+) -> TrainingSetup:
+    inputs = read_job_inputs(fabric, settings, options)
+    job, assumed = job_of(inputs.request.options, inputs.gpus)
+    cluster, notes = inputs.cluster(job.layout.gpus, on_progress)
+    notes += [*assumed, *unused_notes(job, inputs.request.given)]
+    return TrainingSetup(job, cluster, inputs.request, notes, built_in_constants())
 
 
 def _used_domain(design: Design) -> int | None:

@@ -16,7 +16,7 @@ from simflow.workload.simai.layers import GroupCollective, RowPhase, Workload, W
 _HELD_COLLECTIVES = set(Collective) - {Collective.BROADCAST, Collective.REDUCE, Collective.SENDRECV}
 
 
-def workload_of(chunks: Chunks, warnings: Sequence[str]) -> Workload:
+def workload_of(chunks: Chunks, warnings: Sequence[str], inputs: Sequence[str]) -> Workload:
     job, parallel = chunks.job, chunks.job.parallel
     stage = max(range(parallel.pp), key=lambda each: _forward_us(chunks, each))
     rows = _Rows(chunks)
@@ -30,6 +30,8 @@ def workload_of(chunks: Chunks, warnings: Sequence[str]) -> Workload:
     )
     lost = [*_lost(chunks, stage), *rows.lost]
     note = [f"SimAI's format cannot hold all of this step: {'; '.join(lost)}."] if lost else []
+    ranks = {"tp": parallel.tp, "cp": parallel.cp, "ep": parallel.ep, "pp": parallel.pp}
+    split = "".join(f"_{name}{count}" for name, count in ranks.items() if count > 1)
     return Workload(
         layers,
         job.layout.gpus,
@@ -40,14 +42,16 @@ def workload_of(chunks: Chunks, warnings: Sequence[str]) -> Workload:
         micro_batches=job.batch.micro_batches,
         pipeline_send_bytes=sum(each.communication.size_bytes for each in sends)
         * (parallel.pp > 1),
-        warnings=(*warnings, *note),
+        warnings=(*map(str, warnings), *note),
+        inputs=tuple(inputs),
+        file_name=f"train{split}_dp{job.layout.dp}.txt",
     )
 
 
 def _forward_us(chunks: Chunks, stage: int) -> float:
     layers = (layer for chunk in chunks.on_stage(stage) for layer in chunks.layers(chunk))
-    steps = (step for layer in layers for each in layer.operators for step in each.forward)
-    return sum(step.time_us for step in steps if isinstance(step, Compute))
+    actions = (action for layer in layers for each in layer.operators for action in each.forward)
+    return sum(action.time_us for action in actions if isinstance(action, Compute))
 
 
 def _lost(chunks: Chunks, stage: int) -> Iterator[str]:
@@ -126,19 +130,19 @@ class _Rows:
             else:
                 yield WorkloadRow(name, there, back)
 
-    def _phases(self, steps: Iterable[Action]) -> list[RowPhase]:
+    def _phases(self, actions: Iterable[Action]) -> list[RowPhase]:
         """Each is a computation, and then a collective."""
         phases, compute_us = [], 0.0
-        for step in steps:
-            if isinstance(step, Compute):
-                compute_us += step.time_us
-            elif isinstance(step, Start | Message) and (sent := self._held(step)):
+        for action in actions:
+            if isinstance(action, Compute):
+                compute_us += action.time_us
+            elif isinstance(action, Start | Message) and (sent := self._held(action)):
                 phases.append(RowPhase(round(compute_us * 1e3), sent))
                 compute_us = 0.0
         return phases + [RowPhase(round(compute_us * 1e3))] * (compute_us > 0)
 
-    def _held(self, step: Start | Message) -> GroupCollective | None:
-        sent = step.message if isinstance(step, Start) else step
+    def _held(self, action: Start | Message) -> GroupCollective | None:
+        sent = action.message if isinstance(action, Start) else action
         each, layout = sent.communication, self._chunks.job.layout
         if not each.size_bytes or layout.size(each.group) == 1:
             return None
@@ -148,7 +152,7 @@ class _Rows:
         if group is None or each.collective not in _HELD_COLLECTIVES:
             self.lost[f"each {each.collective} over {each.group.upper()} is left out"] = None
             return None
-        if isinstance(step, Start):
+        if isinstance(action, Start):
             self.lost[
                 f"{each.group.upper()} collectives block the compute that they would overlap"
             ] = None

@@ -1,17 +1,66 @@
-"""How nccl-tests divides its ranks into groups that run at once."""
+"""The task graph of nccl-tests: one collective at each of some sizes, in groups of its ranks."""
 
 import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from simflow.engine.cluster import Cluster
 from simflow.errors import InputError, quoted
+from simflow.graph.tasks import Communication, Members, TaskGraph, task_table
+from simflow.names import Collective, Group
+from simflow.units import BENCH_ELEMENT_BYTES, parse_size
+from simflow.workload.placement import Placed, place
 
+_SHARE_ALIGNMENT_BYTES = 16
 _RULE = re.compile(r"(and|or|mod|div|[&|%/])\s*(0x[0-9a-f]{1,8}|0b[01]{1,32}|\d{1,9})", re.ASCII)
 _OPERATIONS = {"and": operator.and_, "or": operator.or_, "mod": operator.mod}
 _OPERATIONS |= {"&": operator.and_, "|": operator.or_, "%": operator.mod}
+
+
+class CompiledBenchmark(NamedTuple):
+    graph: TaskGraph
+    placed: Placed
+    ranks: NDArray[np.int32]
+    """Of each group, in a row."""
+    unit_bytes: int
+    """Sizes were rounded down to a multiple of this."""
+
+
+def compile_benchmark(
+    collective: Collective,
+    sizes: Sequence[int | str],
+    cluster: Cluster,
+    placed: Placed | None = None,
+) -> CompiledBenchmark:
+    placed = placed or place(cluster)
+    per_server, per_thread = cluster.fabric.gpus_per_server, cluster.tuning.gpus_per_thread
+    if per_server % per_thread:
+        raise InputError(
+            f"a thread cannot drive {per_thread} GPUs in servers of {per_server}",
+            f"Make --gpus-per-thread a divisor of {per_server}",
+        )
+    ranks = split_ranks(len(placed.gpus), cluster.settings.nccl, per_thread)
+    members = benchmark_members(placed.gpus[ranks])
+    shared_bytes = _SHARE_ALIGNMENT_BYTES * ranks.shape[1]
+    unit = shared_bytes if collective.splits_buffer else BENCH_ELEMENT_BYTES
+    rounded = [parse_size(size) // unit * unit for size in sizes]
+    if reason := cluster.library(members).cannot_run(collective):
+        raise InputError(f"the forced algorithm or protocol cannot run {collective}: {reason}")
+    return CompiledBenchmark(sizes_in_turn(collective, members, rounded), placed, ranks, unit)
+
+
+def benchmark_members(gpus: NDArray[np.int32]) -> Members:
+    """Results name a benchmark's groups as DP's, which also hold all the ranks."""
+    return Members(gpus, Group.DP)
+
+
+def sizes_in_turn(collective: Collective, members: Members, sizes: Sequence[int]) -> TaskGraph:
+    tasks = task_table(len(sizes), communication=np.arange(len(sizes)))
+    return TaskGraph(tasks, [Communication(collective, members, size) for size in sizes])
 
 
 def split_ranks(

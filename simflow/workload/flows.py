@@ -1,4 +1,4 @@
-"""Lists of bare transfers."""
+"""Lists of bare transfers, and their task graph."""
 
 from dataclasses import dataclass
 
@@ -7,6 +7,8 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from simflow.errors import InputError, quoted
+from simflow.graph.tasks import NONE, Communication, Members, TaskGraph, task_table
+from simflow.names import Collective
 from simflow.units import MAX_SIZE_BYTES
 
 MAX_FLOWS = 20_000_000
@@ -20,6 +22,17 @@ class FlowList:
     destination: NDArray[np.int32]
     size_bytes: NDArray[np.float64]
     start_us: NDArray[np.float64]
+
+
+def flows_graph(flows: FlowList) -> TaskGraph:
+    """Each flow is a task that waits only for its release."""
+    count, sizes = len(flows.source), flows.size_bytes
+    pairs = Members(np.stack([flows.source, flows.destination], axis=1), parts=count, one_way=True)
+    sent = Communication(Collective.SENDRECV, pairs, int(sizes.max()), sizes[:, None], is_bare=True)
+    tasks = task_table(
+        count, queue=NONE, communication=0, part=np.arange(count), release_us=flows.start_us
+    )
+    return TaskGraph(tasks, [sent])
 
 
 def checked_flows(table: pd.DataFrame, gpus: int, path: str | None = None) -> FlowList:

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from simflow.errors import InputError
 from simflow.names import Group
 
-MAX_STAGES = 1024  # The engine keeps a table of which stages' collectives share links.
+MAX_STAGES = 1024
+ACROSS_REPLICAS = (Group.DP, Group.DP_EP, Group.EMBEDDING)
 
 
 @dataclass(frozen=True)

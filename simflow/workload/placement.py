@@ -1,54 +1,24 @@
 """Which GPU each rank of a job runs on."""
 
-import os
-from typing import Annotated, Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import PlainSerializer, PlainValidator, SerializationInfo
 
-from simflow.errors import InputError, quoted
-from simflow.names import Name, folded
+from simflow.engine.cluster import Cluster
+from simflow.errors import InputError
+from simflow.graph.tasks import Communication, Members
+from simflow.names import Group, Policy
+from simflow.notes import Note, NoteKind
 from simflow.topology.connectivity import name_ids
 from simflow.topology.fabric import Fabric, NodeKind
 from simflow.topology.faults import DamagedFabric, healthy
-from simflow.topology.formats.host_file import Hosts, read_hosts
+from simflow.topology.formats.host_file import Hosts
 from simflow.units import counted
+from simflow.workload.groups import ParallelLayout
+from simflow.workload.simai.layers import GroupCollective
 from simflow_native.jit import Ints, Longs
-
-
-class Policy(Name):
-    PACKED = "packed"
-    SPREAD = "spread"
-    RANDOM = "random"
-
-
-def _parsed(given: Any) -> Policy | Hosts:
-    """A file is read at once, so that settings hold all that a result depends on."""
-    if isinstance(given, Hosts):
-        return given
-    if isinstance(given, str) and folded(given) in list(Policy):
-        return Policy(folded(given))
-    if not isinstance(given, str | os.PathLike) or not os.path.exists(given):  # noqa: PTH110
-        raise InputError(
-            f"{quoted(given)} is neither a placement nor a file",
-            "Give packed, spread, random or a host file",
-        )
-    try:
-        return read_hosts(given)
-    except InputError as error:  # A field's error keeps only the cause and the fix.
-        place = f"{error.path}, line {error.line}" if error.line else error.path
-        raise InputError(f"{place}: {error.cause}", error.fix) from None
-
-
-def _dumped(placement: Policy | Hosts, info: SerializationInfo) -> str:
-    """JSON serves as a key of caches, so there a file stands for its content."""
-    if isinstance(placement, Policy):
-        return placement.value
-    return repr(placement) if info.mode_is_json() else placement.path
-
-
-Placement = Annotated[Policy | Hosts, PlainValidator(_parsed), PlainSerializer(_dumped)]
 
 
 class Placed(NamedTuple):
@@ -57,6 +27,40 @@ class Placed(NamedTuple):
     servers: str
     """Such as `servers 0-3, 8`."""
     notes: list[str]
+
+
+@dataclass(frozen=True, eq=False)
+class PlacedLayout:
+    """A layout's ranks on GPUs. It turns a kind of group into a communication's members."""
+
+    layout: ParallelLayout
+    gpus: NDArray[np.int32]
+    """By rank."""
+    _members: dict[tuple[Group, int], Members] = field(default_factory=dict)
+
+    def members(self, group: Group, programs: int) -> Members:
+        """For a graph with a program for each stage, or one for all. Each program's groups are a
+        part, and its sends are two: forward, and then backward."""
+        if (group, programs) not in self._members:
+            self._members[group, programs] = Members(
+                self.gpus[self.layout.members(group)],
+                name=group,
+                parts={Group.PP: 2 * programs, Group.EMBEDDING: 1}.get(group, programs),
+                one_way=group is Group.PP,
+                allows_nvls=group is Group.TP,
+            )
+        return self._members[group, programs]
+
+    def communication(self, sent: GroupCollective, programs: int) -> Communication:
+        return Communication(sent.collective, self.members(sent.group, programs), sent.size_bytes)
+
+
+def place(cluster: Cluster, gpus: int | None = None) -> Placed:
+    """Where a job runs. One with no size of its own takes all of the fabric or the host file."""
+    settings = cluster.settings
+    allocator = Allocator(cluster.fabric, settings.seed)
+    gpus = gpus or settings.job_gpus or allocator.offered_gpus(settings.placement)
+    return allocator.take(settings.placement, gpus)
 
 
 class Allocator:
@@ -90,7 +94,7 @@ class Allocator:
         self._is_taken[used], named = True, name_ids(used, "server", "servers")
         if placement is not Policy.PACKED or self._failed_gpus:
             how = f"by {placement.path}" if isinstance(placement, Hosts) else placement.value
-            self._notes.append(f"The job is placed on {named} ({how}).")
+            self._notes.append(Note(f"The job is placed on {named} ({how}).", NoteKind.PLACEMENT))
         return Placed(taken.astype(np.int32), named, self._notes)
 
     def _too_few(

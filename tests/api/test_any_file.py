@@ -9,7 +9,7 @@ import pytest
 import simflow
 from simflow.collectives import simai as simai_library
 from simflow.routing import router
-from simflow.simai.simulator import simulate
+from simflow.simai.simulator import run_simulator
 from tests.simai_files import GIB, MIB, row, write_star, write_topology, write_workload
 
 SIMAI = simflow.Settings(profile="simai")
@@ -71,7 +71,7 @@ def test_no_time_is_impossible(seed):
     gpus = rng.choice([fabric.gpus, rng.randint(1, fabric.gpus)])
     workload = simflow.read_workload(random_workload(rng, gpus))
     variables = {name: rng.choice("01") for name in ("AS_SEND_LAT", "AS_PXN_ENABLE")}
-    as_simai, table = simulate(workload, fabric, variables | {"AS_NVLS_ENABLE": "1"})
+    as_simai, table = run_simulator(workload, fabric, variables | {"AS_NVLS_ENABLE": "1"})
     assert table.total_us <= as_simai.total_us * (1 + 1e-9)
     assert not any(bad in line for line in table.simulator_lines() for bad in ("inf", ",nan"))
     for result in (as_simai, simflow.run(workload, fabric)):
@@ -117,7 +117,7 @@ def test_a_ring_timed_on_its_first_steps_meets_a_long_link_once_a_lap(monkeypatc
     fabric = simflow.read_topology(write_star(64, changed={(11, 72): "11 72 400Gbps 5ms 0"}))
     workload = simflow.collective_workload("allreduce", dp=64, sizes=[size])
     whole_us = simflow.run(workload, fabric, SIMAI).total_us
-    monkeypatch.setattr(simai_library, "MOST_FLOWS", 1)
+    monkeypatch.setattr(simai_library, "_MOST_FLOWS", 1)
     assert simflow.run(workload, fabric, SIMAI).total_us == pytest.approx(whole_us, rel=0.1)
 
 
@@ -125,7 +125,7 @@ def test_a_summed_all_to_all_is_near_its_listed_flows(monkeypatch):
     fabric = simflow.read_topology(write_star(32))
     workload = simflow.collective_workload("alltoall", dp=32, sizes=[1024, 64 * MIB, 8 * GIB])
     listed = [op.time_us for op in simflow.run(workload, fabric, SIMAI).ops]
-    monkeypatch.setattr(simai_library, "MOST_FLOWS", 1)
+    monkeypatch.setattr(simai_library, "_MOST_FLOWS", 1)
     summed = [op.time_us for op in simflow.run(workload, fabric, SIMAI).ops]
     assert summed == pytest.approx(listed, rel=0.02)
 

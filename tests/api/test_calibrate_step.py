@@ -5,9 +5,10 @@ from pathlib import Path
 import pytest
 
 import simflow
-from simflow.api.train import predicted, setting_of
 from simflow.hardware.profiles import changes_from_built_in, load_profile
 from simflow.measure.calibration.training import fitted_efficiency, with_efficiency
+from simflow.training.setup import training_setup
+from tests.jobs import predicted
 from tests.measure.simulated_logs import log_text
 
 KEY = "gpu.hopper.compute_efficiency"
@@ -43,10 +44,10 @@ def usual_s():
 @pytest.mark.parametrize("efficiency", [0.15, 0.8, 1.0, 2.5])
 @pytest.mark.parametrize("layout", [{"zero": 3}, {"tp": 2, "pp": 2, "schedule": "zb-1p"}])
 def test_the_fit_recovers_an_efficiency_and_leaves_the_cluster_alone(layout, efficiency):
-    setting = setting_of(None, None, OPTIONS | layout)
-    before_s = predicted(setting).step_time_s
-    measured_s = predicted(with_efficiency(setting, efficiency)).step_time_s
-    assert fitted_efficiency(setting, measured_s) == pytest.approx(efficiency, rel=2e-3)
+    setup = training_setup(None, None, OPTIONS | layout)
+    before_s = predicted(setup).step_time_s
+    measured_s = predicted(with_efficiency(setup, efficiency)).step_time_s
+    assert fitted_efficiency(setup, measured_s) == pytest.approx(efficiency, rel=2e-3)
     assert simflow.train(**OPTIONS | layout).step_time_s == before_s
 
 
@@ -88,8 +89,8 @@ def test_a_log_with_no_arguments_may_come_from_stdin(cli, usual_s, monkeypatch):
 
 def test_an_unusual_efficiency_and_a_step_of_communication_get_warnings(tmp_path):
     slow = OPTIONS | {"gpus_per_server": 1, "nic": "10Gbps"}
-    setting = setting_of(None, None, slow)
-    measured_s = predicted(with_efficiency(setting, 0.5)).step_time_s
+    setup = training_setup(None, None, slow)
+    measured_s = predicted(with_efficiency(setup, 0.5)).step_time_s
     warnings = " ".join(simflow.calibrate_step(measured_s, tmp_path / "a.toml", **slow).warnings)
     assert "is unusual" in warnings
     assert "Communication is" in warnings

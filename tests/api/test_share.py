@@ -89,12 +89,12 @@ def test_a_jobs_own_hosts_are_kept_for_it_and_faults_hold_for_all(shared, tmp_pa
         ("{collective: allreduce, size: 1M}", "job 'job 1': it has no size"),
         (f"{{{RING}, size: 1M, fail_nic: 3}}", "Give it as an option: --fail-nic"),
         (f"{{{RING}, size: 0}}", "it takes no time"),
-        (f"{{{RING}, size: [1K, 1024G]}}", "over 10,000 ops"),
+        (f"{{{RING}, size: [1K, 1024G]}}", "over 10,000 tasks"),
         ("{workload: nowhere.txt}", "job 'job 1': nowhere.txt: cannot read it"),
     ],
 )
 def test_bad_jobs(cli, tmp_path, monkeypatch, jobs, message):
-    monkeypatch.setattr("simflow.study.share.contention.MAX_OPS", 10_000)
+    monkeypatch.setattr("simflow.study.share.contention.MAX_TASKS", 10_000)
     (tmp_path / "jobs.yaml").write_text(f"products: [{jobs}]")
     outcome = cli(f"share jobs.yaml {FLAGS} --html page.html")
     assert outcome.code == 2

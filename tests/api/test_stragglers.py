@@ -2,7 +2,7 @@ import pytest
 
 import simflow
 from simflow import Settings
-from tests.jobs import step_of, trained
+from tests.jobs import step_of, trained, unfolded_time_us
 
 PIPELINE = {"gpus": 32, "tp": 2, "pp": 4, "global_batch": 16}
 IN_ONE_REPLICA = "0=0.5 8=0.5 16=0.5 24=0.5"
@@ -25,15 +25,13 @@ def test_a_slow_gpu_outside_the_job_changes_nothing():
 @pytest.mark.parametrize("slow", ["9=0.5", IN_ONE_REPLICA, IN_FOUR_REPLICAS])
 @pytest.mark.parametrize("options", [{}, {"zero": 3}, {"schedule": "zb-1p"}], ids=str)
 def test_folded_agrees_with_unfolded(slow, options):
-    folded, unfolded = (
-        step_of(folds, Settings(slow_gpu=slow), **PIPELINE, **options) for folds in (True, False)
-    )
-    assert folded.time_us == pytest.approx(unfolded.time_us, rel=0.05)
+    job = {"settings": Settings(slow_gpu=slow), **PIPELINE, **options}
+    assert step_of(**job).time_us == pytest.approx(unfolded_time_us(**job), rel=0.05)
 
 
 def test_slow_gpus_of_different_replicas_do_not_add_up():
     apart_us, together_us = (
-        step_of(True, Settings(slow_gpu=slow), **PIPELINE).time_us
+        step_of(Settings(slow_gpu=slow), **PIPELINE).time_us
         for slow in (IN_FOUR_REPLICAS, IN_ONE_REPLICA)
     )
     assert apart_us < 0.95 * together_us

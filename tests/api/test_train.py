@@ -8,12 +8,13 @@ from pathlib import Path
 import pytest
 
 import simflow
-from simflow.api.train import predicted, setting_of
-from simflow.engine import kept
+from simflow.engine.cluster import Cluster
 from simflow.names import Name
+from simflow.notes import NoteKind, kind_of_note
 from simflow.report.training_text import training_text
 from simflow.training.options import JOB_OPTIONS
-from tests.jobs import SMALL, step_of, trained
+from simflow.training.setup import training_setup
+from tests.jobs import SMALL, predicted, step_of, trained, unfolded_time_us
 
 SP = {"tp": 2, "sequence_parallel": True}
 MOE = {"experts": 8, "ep": 4}
@@ -34,9 +35,8 @@ KINDS = [
 
 @pytest.mark.parametrize("options", KINDS)
 def test_folded_and_unfolded_agree(options):
-    folded, unfolded = (step_of(folds, gpus=16, **options) for folds in (True, False))
-    assert len(unfolded.graph.stage) > len(folded.graph.stage)
-    assert folded.time_us == pytest.approx(unfolded.time_us, rel=0.01)
+    unfolded_us = unfolded_time_us(gpus=16, **options)
+    assert step_of(gpus=16, **options).time_us == pytest.approx(unfolded_us, rel=0.01)
 
 
 @pytest.mark.parametrize("options", [SP | {"pp": 2} | OVERLAP, MOE | {"cp": 2}, {"zero": 3}])
@@ -48,11 +48,29 @@ def test_streams_and_steps_agree(options):
     assert streams.time_us == pytest.approx(steps.time_us, rel=0.03)
 
 
-def test_a_result_does_not_depend_on_what_ran_before(monkeypatch):
-    warm = [trained(gpus=16, **options).model_dump() for options in KINDS]
-    for options, expected in zip(KINDS, warm, strict=True):
-        monkeypatch.setattr(kept, "_kept", {})
-        assert trained(gpus=16, **options).model_dump() == expected
+def test_a_result_does_not_depend_on_what_ran_before_on_its_cluster():
+    used = Cluster(simflow.build_fabric(16), simflow.Settings())
+    for options in KINDS:
+        setup = training_setup(None, None, SMALL | options | {"gpus": 16})
+        assert predicted(setup._replace(cluster=used)).model_dump() == predicted(setup).model_dump()
+
+
+def test_folding_a_step_that_is_too_long_to_spell_out_gets_a_note(monkeypatch):
+    def approximations(**options):
+        notes = trained(gpus=32, pp=2, global_batch=8, **options).notes
+        return [note for note in notes if kind_of_note(note) is NoteKind.APPROXIMATION]
+
+    assert not approximations(tp=16)
+    monkeypatch.setattr("simflow.training.step._MOST_SPELLED_TASKS", 100)
+    (note,) = approximations(tp=16)
+    assert "over the limit of 100" in note
+    assert not approximations(tp=8)  # Its passes stay inside servers, so folding loses nothing.
+
+
+def test_public_warnings_are_plain_text():
+    result = trained(gpus=16, global_batch=8, settings=simflow.Settings(job_gpus=8))
+    assert NoteKind.PLACEMENT in map(kind_of_note, result.notes)
+    assert {type(warning) for warning in result.warnings} == {str}
 
 
 @pytest.mark.parametrize(
@@ -180,9 +198,9 @@ def test_on_the_910bs_mesh_two_ranks_get_one_link_of_seven():
 @pytest.mark.parametrize(("precision", "peak_tflops"), [("bf16", 148), ("fp8", 296)])
 def test_no_constants_take_a_gemm_beyond_the_peak(precision, peak_tflops):
     job = {"hidden": 1 << 16, "heads": 64, "seq": 256, "micro_batch": 1024, "gpu_type": "H20"}
-    setting = setting_of(None, None, SMALL | job | {"precision": precision})
-    stacks = {name: s.replace(gemm_factor=3.0) for name, s in setting.constants.stack.items()}
-    result = predicted(setting._replace(constants=setting.constants.replace(stack=stacks)))
+    setup = training_setup(None, None, SMALL | job | {"precision": precision})
+    stacks = {name: s.replace(gemm_factor=3.0) for name, s in setup.constants.stack.items()}
+    result = predicted(setup._replace(constants=setup.constants.replace(stack=stacks)))
     assert 0.8 * peak_tflops < result.tflops_per_gpu < peak_tflops
 
 

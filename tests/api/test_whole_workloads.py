@@ -179,4 +179,4 @@ def test_too_much_recomputation_is_refused_before_it_is_built(cli):
     every_row = " ".join(map(str, [5000, *range(5000)]))
     write_workload(*[row()] * 5000, gpus=8, checkpoints="1 0", checkpoint_initiates=every_row)
     write_star(8)
-    assert "12,502,500 ops, over the limit" in refusal(cli("run w.txt --topo t.txt"))
+    assert "12,502,500 tasks, over the limit" in refusal(cli("run w.txt --topo t.txt"))

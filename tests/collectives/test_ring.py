@@ -6,15 +6,16 @@ import pytest
 import simflow
 from simflow.collectives.communicator import Communicator
 from simflow.collectives.ring import lay_out_chains, lay_out_rings, ring_counts
+from simflow.graph.tasks import Members
 from simflow.names import Routing
-from simflow.routing.router import Router
 from simflow.topology.links import Tier
+from tests.fabrics import router_of
 
 
 def communicator_of(gpus, members=None, **options):
-    router = Router(simflow.build_fabric(gpus, **options), Routing.ECMP, 0, True)
+    router = router_of(simflow.build_fabric(gpus, **options), Routing.ECMP, 0, True)
     members = np.arange(gpus)[None] if members is None else members
-    return Communicator(router, np.array(members, np.int32))
+    return Communicator(router, Members(np.array(members, np.int32)))
 
 
 def rings_of(communicator):

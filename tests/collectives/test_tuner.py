@@ -6,6 +6,7 @@ import pytest
 import simflow
 from simflow.collectives.tuner import estimate_us
 from simflow.engine.cluster import Cluster
+from simflow.graph.tasks import Members
 from simflow.names import Collective
 
 ALLREDUCE = Collective.ALLREDUCE
@@ -14,7 +15,7 @@ ALLREDUCE = Collective.ALLREDUCE
 def library_of(gpu_type, servers, settings=None, **options):
     fabric = simflow.build_fabric(8 * servers, gpu_type=gpu_type, **options)
     cluster = Cluster(fabric, settings or simflow.Settings())
-    return cluster.library(np.arange(fabric.gpus, dtype=np.int32)[None])
+    return cluster.library(Members(np.arange(fabric.gpus, dtype=np.int32)[None]))
 
 
 @pytest.mark.parametrize(

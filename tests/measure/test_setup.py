@@ -87,16 +87,15 @@ def test_multi_node_nvlink_can_be_off(settings, domain):
     setup = set_up(measurement)[0]
     curve = curve_of(measurement, setup, Settings())
     assert curve.library.paths.ranks_per_server == domain
-    assert curve.cluster.warnings == []
+    assert [*curve.cluster.notes, *curve.notes] == []
 
 
 def test_garbled_settings_warn_and_the_others_apply():
     measurement = measured(NCCL_ALGO="Magic", NCCL_BUFFSIZE="4nodeb", NCCL_MAX_NCHANNELS="4")
-    cluster = curve_of(measurement, set_up(measurement)[0], Settings()).cluster
-    assert (cluster.tuning.max_channels, cluster.tuning.algorithms) == (4, {})
-    assert ["NCCL_ALGO" in cluster.warnings[0], "NCCL_BUFFSIZE" in cluster.warnings[1]] == [
-        True
-    ] * 2
+    curve = curve_of(measurement, set_up(measurement)[0], Settings())
+    assert (curve.cluster.tuning.max_channels, curve.cluster.tuning.algorithms) == (4, {})
+    assert "NCCL_ALGO" in curve.notes[0]
+    assert "NCCL_BUFFSIZE" in curve.notes[1]
 
 
 def test_a_given_split_mask_makes_groups():

@@ -5,16 +5,17 @@ import pytest
 import simflow
 from simflow.collectives.communicator import Communicator
 from simflow.collectives.direct import _list_pairs, _sum_pairs
+from simflow.graph.tasks import Members
 from simflow.names import Routing
-from simflow.routing.router import Router, connect
+from simflow.routing.router import connect
 from simflow.routing.routes import merged_routes
-from tests.fabrics import random_fabric, wired, without
+from tests.fabrics import random_fabric, router_of, wired, without
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_ecmp_takes_one_shortest_path_through_switches(seed):
     fabric = random_fabric(seed, extra_links=10)
-    router, graph = Router(fabric, Routing.ECMP, seed, False), simflow.to_networkx(fabric)
+    router, graph = router_of(fabric, Routing.ECMP, seed, False), simflow.to_networkx(fabric)
     switches = [node for node, kind in graph.nodes(data="kind") if kind == "switch"]
     routes = router.route(connect(0, np.arange(2, fabric.gpus)))
     for index, destination in enumerate(range(2, fabric.gpus)):
@@ -28,13 +29,13 @@ def test_more_than_64_leaves_in_a_line_all_get_their_distances():
     count = 150
     links = [(gpu, count + gpu, 400, 0) for gpu in range(count)]
     links += [(count + index, count + index + 1, 400, 1) for index in range(count - 1)]
-    router = Router(wired(count, 0, count, links, 1), Routing.ECMP, 0, False)
+    router = router_of(wired(count, 0, count, links, 1), Routing.ECMP, 0, False)
     assert router.route(connect(0, np.arange(1, count))).latency.tolist() == list(range(1, count))
 
 
 def test_ecmp_spreads_connections_evenly_on_average():
     fabric = simflow.build_fabric(64, switch_ports=16, family="non-rail")
-    routes = Router(fabric, Routing.ECMP, 0, False).route(connect(0, 8, channel=np.arange(8000)))
+    routes = router_of(fabric, Routing.ECMP, 0, False).route(connect(0, 8, channel=np.arange(8000)))
     uplinks = np.unique(routes.link[1::4], return_counts=True)[1]
     assert uplinks == pytest.approx([1000] * 8, rel=0.1)
 
@@ -55,9 +56,9 @@ FABRICS = {
 @pytest.mark.parametrize("groups", [1, 2, 4])
 @pytest.mark.parametrize("name", FABRICS)
 def test_summed_all_pairs_equal_the_pairs_routed_one_by_one(name, groups, routing):
-    router = Router(FABRICS[name], routing, 7, True)
+    router = router_of(FABRICS[name], routing, 7, True)
     ranks = np.random.default_rng(0).permutation(FABRICS[name].gpus).astype(np.int32)
-    communicator = Communicator(router, ranks.reshape(groups, -1))
+    communicator = Communicator(router, Members(ranks.reshape(groups, -1)))
     pxn, parts = groups != 2, groups
     summed = _sum_pairs(communicator, pxn, parts, rounds=1).routes
     listed = _list_pairs(communicator, pxn, parts, rounds=1, all_to_all=True).routes
@@ -91,7 +92,7 @@ def test_gpus_reach_the_network_through_their_servers_own_switch():
 
 @pytest.mark.parametrize("routing", Routing)
 def test_all_pairs_in_pieces_equal_the_whole_on_any_number_of_threads(routing, monkeypatch):
-    router = Router(simflow.build_fabric(128, switch_ports=8, tiers=3), routing, 5, True)
+    router = router_of(simflow.build_fabric(128, switch_ports=8, tiers=3), routing, 5, True)
     members = np.arange(128, dtype=np.int32).reshape(2, -1)
     sender = np.arange(128, dtype=np.int32)[:, None].repeat(8, axis=1)
     whole = merged_routes(router.route_all_pairs(members, sender, 2), np.arange(2), 2)

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import simflow
-from simflow.simai.simulator import simulate
+from simflow.simai.simulator import run_simulator
 from simflow.simai.topo import fabric_for
 from tests.simai_files import MIB, RESULT, fields, notes, refusal, row, write_star, write_workload
 
@@ -22,7 +22,7 @@ def answer(tmp_path):
             row(**{column: sent}), gpus=fabric.gpus, tp=tp, ep=ep, path=tmp_path / "w.txt"
         )
         variables = {"AS_SEND_LAT": "2"} | (variables or {})
-        return simulate(simflow.read_workload(path), fabric, variables)
+        return run_simulator(simflow.read_workload(path), fabric, variables)
 
     return run
 

@@ -5,6 +5,7 @@ import pytest
 import simflow
 from simflow import InputError, Settings
 from simflow.engine.cluster import Cluster
+from simflow.graph.tasks import Communication, Members
 from simflow.names import Collective
 from simflow.topology.faults import with_faults
 from tests.fabrics import wired
@@ -108,8 +109,8 @@ def test_a_shared_nic_fails_and_slows_for_all_its_gpus():
 def test_rerouted_bytes_are_conserved_and_avoid_failed_links(routing, collective):
     def between_nodes(**faults):
         cluster = Cluster(CLOS, Settings(routing=routing, algo="ring", **faults))
-        library = cluster.library(np.arange(32, dtype=np.int32)[None])
-        transfer = cluster.transfer(library, library.schedule(collective, 1 << 30, cluster.profile))
+        members = Members(np.arange(32, dtype=np.int32)[None])
+        transfer = cluster.transfer(Communication(collective, members, 1 << 30))
         links, link = cluster.router.links, transfer.loaded.fabric_link
         sent = np.zeros((len(CLOS.node_kind),) * 2)
         np.add.at(sent, (links.tail[link], links.head[link]), transfer.loaded.link_load)

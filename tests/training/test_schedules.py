@@ -5,13 +5,14 @@ from itertools import product
 import numpy as np
 import pytest
 
-from simflow.analysis.activity import pass_times_us
-from simflow.engine.backends.streams import replayed
+from simflow.engine.simulate import retimed
 from simflow.errors import InputError
+from simflow.graph.tasks import NONE
 from simflow.training.job import job_of
 from simflow.training.pipeline.programs import Programs
 from simflow.training.pipeline.schedules import PassCosts, PassKind, fixed_order, zero_bubble_order
-from simflow.workload.graph import NONE, Lane
+from simflow.workload.pipeline import Lane
+from simflow.workload.placement import PlacedLayout
 from tests.jobs import chunks_of
 
 MODEL = {"layers": 48, "hidden": 64, "heads": 1, "seq": 48}
@@ -26,12 +27,13 @@ def pipeline(p, m, v=1, k=1, **options):
 
 def starts_and_ends(chunks, order, time_of, send_time=0.0):
     """Of each pass. `time_of` a kind is that of a whole stage and micro-batch."""
-    programs, parts = Programs(chunks, lambda sent: 0.0), chunks.job.pipeline
+    layout, parts = chunks.job.layout, chunks.job.pipeline
+    programs = Programs(chunks, PlacedLayout(layout, np.arange(layout.gpus)), lambda sent: 0.0)
     folded = {key: time_of[key.kind] / parts.vpp / parts.sp_splits for key in programs.probed}
-    program, pass_of, _ = programs.step(order, folded)
-    ops = program.graph.ops
-    times = ops.compute_us * (ops.label == NONE) + send_time * (ops.lane >= Lane.SEND_FORWARD)
-    start, time = pass_times_us(program, replayed(program.graph, times))
+    graph, pass_of, _ = programs.step(order, folded)
+    times = graph.tasks.duration_us * (graph.tasks.label == NONE)
+    times += send_time * (graph.lane >= Lane.SEND_FORWARD)
+    start, time = graph.pass_times_us(retimed(graph, times))
     return start[pass_of], (start + time)[pass_of]
 
 

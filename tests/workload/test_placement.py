@@ -6,6 +6,7 @@ from simflow import InputError, Settings
 from simflow.engine.cluster import Cluster
 from simflow.topology.formats import host_file
 from simflow.topology.formats.host_file import read_hosts
+from simflow.workload.placement import place
 from tests.damage import QUICK, damaged, result_or_clear_error
 
 # Two servers under each of four leaves.
@@ -14,7 +15,7 @@ HOSTS = "# job 7\nnode05 slots=8\nnode02 slots=8  # spare\nnode03 slots=8\n"
 
 
 def servers(gpus, fabric=FABRIC, **settings):
-    placed = Cluster(fabric, Settings(**settings)).placed(gpus).gpus
+    placed = place(Cluster(fabric, Settings(**settings)), gpus).gpus
     assert len(set(placed.tolist())) == gpus
     return [*dict.fromkeys((placed // fabric.gpus_per_server).tolist())]
 
@@ -56,7 +57,7 @@ def test_host_files_as_people_write_them(tmp_path, text):
 
 def test_slots_and_counting_from_one(tmp_path):
     (path := tmp_path / "hosts").write_text("node8 slots=2\nnode1 slots=1")
-    placed = Cluster(FABRIC, Settings(placement=path)).placed(3)
+    placed = place(Cluster(FABRIC, Settings(placement=path)), 3)
     assert placed.gpus.tolist() == [56, 57, 0]
     assert "count from 1" in placed.notes[0]
 

@@ -1,24 +1,18 @@
 """The options that describe a training job, made from `JOB_OPTIONS`."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import MISSING, Field, dataclass, fields, make_dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-import simflow
 from simflow.cli.help_page import RARE
 from simflow.cli.options.common import option
 from simflow.cli.options.fabric import FabricFlags
-from simflow.files import check_outputs
 from simflow.names import Name, flag
 from simflow.training.options import TOPICS
-
-if TYPE_CHECKING:
-    from simflow.api.train import Setting
-    from simflow.engine.settings import OnProgress
 
 # These come first in --help. Any other option is listed after them, under its topic.
 _USUAL = re.compile(
@@ -55,20 +49,9 @@ class _Sources:
         """Those given, as keywords of `train`."""
         return {name: value for name, value in vars(self).items() if value is not None}
 
-    def setting(
-        self,
-        fabric_flags: FabricFlags,
-        settings: "simflow.Settings",
-        outputs: Sequence[Path | None],
-        on_progress: "OnProgress",
-    ) -> "Setting":
-        """The job on its cluster. Refuses `outputs` that would replace a file that was read."""
-        from simflow.api.train import setting_of
-
-        options = {**self.options, **fabric_flags.options, "gpus": fabric_flags.gpus}
-        setting = setting_of(fabric_flags.from_file(), settings, options, on_progress)
-        check_outputs(outputs, [*setting.request.inputs, *fabric_flags.inputs, settings.profile])
-        return setting
+    def with_fabric(self, fabric_flags: FabricFlags) -> dict[str, Any]:
+        """The same, with the options that build a fabric."""
+        return {**self.options, **fabric_flags.options, "gpus": fabric_flags.gpus}
 
 
 def _flags() -> Iterator[tuple[str, Any, None]]:

@@ -32,13 +32,13 @@ def main(
     It reads AS_SEND_LAT (microseconds, 6 if unset), AS_PXN_ENABLE and AS_NVLS_ENABLE.
     """
     from simflow.report.text import run_text
-    from simflow.simai.simulator import RESULT_FILE, simulate
+    from simflow.simai.simulator import RESULT_FILE, run_simulator
 
     outputs = [RESULT_FILE, flows_file, html_file, trace_file]
     check_outputs(outputs, [workload_file, topology_file, conf_file])
     workload, fabric = simflow.read_workload(workload_file), simflow.read_topology(topology_file)
     with progress() as report:
-        result, table = simulate(
+        result, table = run_simulator(
             workload, fabric, simai_variables(), conf_file, bool(flows_file), report
         )
     write_files(

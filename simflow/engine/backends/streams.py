@@ -1,145 +1,143 @@
-"""Runs an op graph with each collective as streams.
+"""The default backend: each collective is a few streams, each of which moves at one rate.
 
-How much collectives that run at the same time slow each other.
+Between two events the set of running collectives is fixed, and each advances at the pace that it
+would keep beside the others. That pace is solved once for each set.
 """
 
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import NamedTuple
 
 import numpy as np
 
+from simflow.engine.backends.base import Backend, BackendRun, Sends, Timeline, sends_of
+from simflow.engine.cluster import Cluster
 from simflow.engine.messages import finish_times
-from simflow.engine.settings import OnProgress, ignore_progress
+from simflow.engine.patterns import LoadedPattern
 from simflow.engine.transfer import Transfer
+from simflow.graph.tasks import NONE, Communication, TaskGraph
 from simflow.routing.routes import joined
-from simflow.workload.graph import NONE, Lane, OpGraph
-from simflow_native import op_loop
+from simflow_native import task_loop
 from simflow_native.distances import offsets
 from simflow_native.jit import Floats, Ints
 from simflow_native.maxmin import Streams
 from simflow_native.renumbering import renumbered
 
-_ROUNDING = 1e-12
+_FULL = 1 + 1e-12
+
+Slowdown = Callable[[int, tuple[int, ...]], float]
+"""How much longer one part takes while some others keep running."""
 
 
-class Timeline(NamedTuple):
-    """Per op."""
+class StreamsBackend(Backend):
+    sends_bare_flows = False
 
-    start_us: Floats
-    time_us: Floats
-    end_us: Floats
-    """After its tail."""
+    def run(self, graph: TaskGraph, cluster: Cluster) -> BackendRun:
+        transfers = [*map(cluster.transfer, graph.communications)]
+        return BackendRun(
+            as_streams(graph, sends_of(graph, transfers, cluster), cluster), transfers
+        )
 
-    def wait_us(self, graph: OpGraph) -> Floats:
-        """How long each op was queued behind others of its lane."""
-        issued_us = np.where(graph.issued_by == NONE, 0.0, self.end_us[graph.issued_by])
-        wait_us = self.start_us - issued_us
-        queued = (graph.ops.lane != Lane.FOREGROUND) & (wait_us > _ROUNDING * self.start_us)
-        return np.where(queued, wait_us, 0.0)
-
-
-class Sends(NamedTuple):
-    """What the ops of a graph put on the links."""
-
-    parts: Sequence[tuple[Transfer, int]]
-    """Each distinct transfer and part."""
-    of_op: Ints
-    """An index into `parts`, or NONE."""
-
-    def lead_us(self, graph: OpGraph) -> Floats:
-        launch_us = np.array([*(transfer.lead_us[part] for transfer, part in self.parts), 0.0])
-        lead_us: Floats = graph.ops.compute_us + launch_us[self.of_op]
-        return lead_us
+    def alone_us(self, communication: Communication, cluster: Cluster) -> Floats:
+        if transfer := cluster.transfer(communication):
+            return transfer.lead_us + transfer.alone_us
+        return np.zeros(communication.members.parts)
 
 
-def run_as_streams(
-    graph: OpGraph, sends: Sends, sharing: "Sharing", on_progress: OnProgress
-) -> Timeline:
-    """Between two events the set of running collectives is fixed, and each advances at the pace
-    that it would keep beside the others. That pace is simulated once for each set."""
-    return _run(graph, sends.lead_us(graph), sends, sharing, on_progress)
+def as_streams(graph: TaskGraph, sends: Sends, cluster: Cluster) -> Timeline:
+    return _run(
+        graph,
+        sends.lead_us,
+        sends.of_task,
+        _footprints(graph, sends),
+        _slowdown_among(graph, sends, cluster),
+        partial(cluster.on_progress, "Simulating"),
+    )
 
 
-def replayed(graph: OpGraph, time_us: Floats) -> Timeline:
-    """If each op took this long."""
-    nothing = Sends((), np.full(len(time_us), NONE, np.int32))
-    return _run(graph, time_us, nothing, Sharing(np.empty(0)), ignore_progress)
+def without_links(graph: TaskGraph, duration_us: Floats) -> Timeline:
+    """If each task took this long, whatever it sends."""
+    none = np.empty(0, np.int64)
+    no_transfers = task_loop.Transfers(np.empty(0), none, np.r_[0], none.astype(np.int32))
+    of_task = np.full(len(graph), NONE, np.int32)
+    return _run(graph, duration_us, of_task, no_transfers, lambda *_: 1.0, lambda _: None)
 
 
 def _run(
-    graph: OpGraph, lead_us: Floats, sends: Sends, sharing: "Sharing", on_progress: OnProgress
+    graph: TaskGraph,
+    lead_us: Floats,
+    of_task: Ints,
+    transfers: task_loop.Transfers,
+    slowdown: Slowdown,
+    on_progress: Callable[[float], None],
 ) -> Timeline:
-    before, after = graph.edges()
-    successors = after[np.argsort(before, kind="stable")].astype(np.int32)
-    tail_us, first_successor = graph.ops.tail_us, offsets(before, len(lead_us))
-    start_us, time_us = op_loop.run_ops(
-        op_loop.Ops(lead_us, sends.of_op, tail_us, graph.stack, first_successor, successors),
-        _footprints(sends.parts),
-        sharing.among(sends.parts),
-        partial(on_progress, "Simulating"),
+    tasks, (before, after) = graph.tasks, graph.edges
+    stack = np.full(len(graph), NONE, np.int32)
+    if tasks.newest_first.any():
+        stack[tasks.newest_first] = graph.queue_number[tasks.newest_first]
+    successors = offsets(before, len(graph)), after[np.argsort(before, kind="stable")].astype("i4")
+    work = task_loop.Work(lead_us, of_task, tasks.tail_us, tasks.release_us, stack, *successors)
+    start_us, time_us = task_loop.run_tasks(work, transfers, slowdown, on_progress)
+    return Timeline(start_us, time_us, start_us + time_us + tasks.tail_us)
+
+
+def _footprints(graph: TaskGraph, sends: Sends) -> task_loop.Transfers:
+    """Each part of a pattern is one footprint, whatever the sizes that are sent on it."""
+    first: dict[LoadedPattern, int] = {}
+    footprint, count = np.zeros(len(sends.alone_us), np.int64), 0
+    for transfer, first_part in zip(sends.transfers, graph.first_part.tolist(), strict=False):
+        if transfer:
+            parts = len(transfer.alone_us)
+            if transfer.loaded not in first:
+                first[transfer.loaded], count = count, count + parts
+            footprint[first_part : first_part + parts] = first[transfer.loaded] + np.arange(parts)
+    return task_loop.Transfers(
+        sends.alone_us,
+        footprint,
+        np.cumsum(np.concatenate([[0], *(np.diff(each.first_link) for each in first)])),
+        np.concatenate([np.empty(0, np.int32), *(each.fabric_link for each in first)]),
     )
-    return Timeline(start_us, time_us, start_us + time_us + tail_us)
 
 
-def _footprints(parts: Sequence[tuple[Transfer, int]]) -> op_loop.Transfers:
-    places = [(transfer.loaded, part) for transfer, part in parts]
-    number = {place: index for index, place in enumerate(dict.fromkeys(places))}
-    links = [loaded.fabric_link[loaded.links_of(part)] for loaded, part in number]
-    return op_loop.Transfers(
-        np.array([transfer.alone_us[part] for transfer, part in parts]),
-        np.array([number[place] for place in places], np.int64),
-        np.cumsum([0, *map(len, links)]),
-        np.concatenate([np.empty(0, np.int32), *links]),
-    )
+def _slowdown_among(graph: TaskGraph, sends: Sends, cluster: Cluster) -> Slowdown:
+    first_part = graph.first_part.tolist()
+
+    @cache
+    def place_of(number: int) -> tuple[Transfer, int]:
+        index = bisect_right(first_part, number) - 1
+        transfer = sends.transfers[index]
+        assert transfer is not None
+        return transfer, number - first_part[index]
+
+    @cache
+    def streams_of(number: int) -> Streams:
+        transfer, part = place_of(number)
+        return transfer.paced_streams(part)
+
+    def slowdown(own: int, others: tuple[int, ...]) -> float:
+        places = [*map(place_of, (own, *others))]
+        key = tuple((transfer.identity, part) for transfer, part in places)
+        if (factor := cluster.slowdowns.get(key)) is None:
+            (transfer, part), streams = places[0], [*map(streams_of, (own, *others))]
+            beside_us = _time_beside_us(transfer.hop_bytes, streams, cluster.links.bytes_per_us)
+            factor = cluster.slowdowns[key] = max(beside_us / float(transfer.alone_us[part]), 1.0)
+        return factor
+
+    return slowdown
 
 
-Part = tuple[Transfer, int]
-
-_FULL = 1 + 1e-12
-_MOST_REMEMBERED = 1 << 14
-
-
-class Sharing:
-    def __init__(self, capacity: Floats) -> None:
-        self.capacity = capacity
-        self._known: dict[tuple[Part, ...], float] = {}
-
-    def forget(self) -> None:
-        self._known.clear()
-
-    def among(self, parts: Sequence[Part]) -> Callable[[int, tuple[int, ...]], float]:
-        """By their indices: how much longer one takes while some others keep running."""
-
-        @cache
-        def streams_of(index: int) -> Streams:
-            return parts[index][0].paced_streams(parts[index][1])
-
-        def slowdown(own: int, others: tuple[int, ...]) -> float:
-            key = tuple(parts[index] for index in (own, *others))
-            if key not in self._known:
-                if len(self._known) >= _MOST_REMEMBERED:
-                    self.forget()
-                self._known[key] = self._solve(key[0], [*map(streams_of, (own, *others))])
-            return self._known[key]
-
-        return slowdown
-
-    def _solve(self, own: Part, all_streams: Sequence[Streams]) -> float:
-        """Only links that cannot carry all of them at their own paces slow any."""
-        streams, count = joined(all_streams), len(all_streams[0].weight)
-        used = renumbered(streams.link, streams.first_entry[[0, -1]], len(self.capacity))
-        capacity = self.capacity[used.original]
-        stream = np.arange(len(streams.weight)).repeat(np.diff(streams.first_entry))
-        wanted = np.bincount(used.link, streams.load * streams.cap[stream])
-        tight = np.flatnonzero((wanted > _FULL * capacity)[used.link])
-        meeting, index = np.unique(stream[tight], return_inverse=True)
-        if not (is_own := meeting < count).any():
-            return 1.0
-        first_entry, weight, cap = offsets(index, len(meeting)), streams.weight, streams.cap
-        few = Streams(
-            first_entry, used.link[tight], streams.load[tight], weight[meeting], cap[meeting]
-        )
-        transfer, part = own
-        beside_us = finish_times(capacity, few, np.where(is_own, transfer.hop_bytes, np.inf))
-        return max(float(beside_us[is_own].max() / transfer.alone_us[part]), 1.0)
+def _time_beside_us(hop_bytes: float, all_streams: Sequence[Streams], capacity: Floats) -> float:
+    """For the first streams to send that much while the others never end. Only the links that
+    cannot carry all of them at their own paces are solved; with none, this is 0."""
+    streams, count = joined(all_streams), len(all_streams[0].weight)
+    used = renumbered(streams.link, streams.first_entry[[0, -1]], len(capacity))
+    capacity = capacity[used.original]
+    stream = np.arange(len(streams.weight)).repeat(np.diff(streams.first_entry))
+    wanted = np.bincount(used.link, streams.load * streams.cap[stream])
+    tight = np.flatnonzero((wanted > _FULL * capacity)[used.link])
+    meeting, index = np.unique(stream[tight], return_inverse=True)
+    if not (is_own := meeting < count).any():
+        return 0.0
+    first_entry, weight, cap = offsets(index, len(meeting)), streams.weight, streams.cap
+    few = Streams(first_entry, used.link[tight], streams.load[tight], weight[meeting], cap[meeting])
+    return float(finish_times(capacity, few, np.where(is_own, hop_bytes, np.inf))[is_own].max())

@@ -1,10 +1,7 @@
 """Fits a site's compute efficiency to one measured training step."""
 
-from copy import copy
-
-from simflow.api.train import Setting
 from simflow.errors import InputError
-from simflow.training.step import TrainingStep
+from simflow.training.setup import TrainingSetup
 from simflow.units import format_seconds
 
 LEAST_EFFICIENCY, MOST_EFFICIENCY = 0.1, 3.0
@@ -13,23 +10,20 @@ _TOLERANCE = 1e-4
 _MOST_SIMULATIONS = 12
 
 
-def efficiency_key(setting: Setting) -> str:
-    return f"gpu.{setting.cluster.fabric.gpu_type.architecture}.compute_efficiency"
+def efficiency_key(setup: TrainingSetup) -> str:
+    return f"gpu.{setup.cluster.fabric.gpu_type.architecture}.compute_efficiency"
 
 
-def with_efficiency(setting: Setting, efficiency: float) -> Setting:
-    """On a copy of the cluster. It shares the solved collectives, which compute does not affect."""
-    cluster = copy(setting.cluster)
-    cluster.profile = cluster.profile.with_values({efficiency_key(setting): efficiency})
-    return setting._replace(cluster=cluster)
+def with_efficiency(setup: TrainingSetup, efficiency: float) -> TrainingSetup:
+    profile = setup.cluster.profile.with_values({efficiency_key(setup): efficiency})
+    return setup._replace(cluster=setup.cluster.with_profile(profile))
 
 
-def fitted_efficiency(setting: Setting, step_time_s: float) -> float:
+def fitted_efficiency(setup: TrainingSetup, step_time_s: float) -> float:
     """The efficiency at which the step takes this long. InputError if no plausible one does."""
 
     def time_s(slowdown: float) -> float:
-        cluster = with_efficiency(setting, 1 / slowdown).cluster
-        return TrainingStep(cluster, setting.job, setting.constants).time_us / 1e6
+        return with_efficiency(setup, 1 / slowdown).simulate().time_us / 1e6
 
     # The step is nearly linear in 1 / efficiency, so secants find it in a few simulations.
     least, most = 1 / MOST_EFFICIENCY, 1 / LEAST_EFFICIENCY

@@ -7,21 +7,15 @@ from functools import cache, partial
 import numpy as np
 
 from simflow.measure.curve import Curve
-from simflow.measure.diagnosis import faults as rewiring
-from simflow.measure.diagnosis.faults import (
-    over_sockets,
-    rebuilt,
-    throttled,
-    through_host_memory,
-    without_nvls,
-)
+from simflow.measure.diagnosis import faults
+from simflow.measure.diagnosis.faults import rebuilt, throttled
 from simflow.names import Algorithm, Intra, Routing
 from simflow.topology.generate import fabric_of
 from simflow.topology.links import Tier
 from simflow.topology.options import design_of
 from simflow.units import counted
 
-_LEVEL_STEP = 1.04
+_LEVEL_RATIO = 1.04
 _SOCKET_LATENCIES_US = (8, 16, 32, 64, 128)
 
 
@@ -40,7 +34,9 @@ def candidates_for(curve: Curve, network_is_known: bool) -> Iterator[Candidate]:
     """Of those that fit equally, the one that comes first ranks first."""
     communicator = curve.library.communicator
     if curve.algorithms() & {Algorithm.NVLS, Algorithm.NVLS_TREE}:
-        yield Candidate("nvls_off", (1,), lambda _: without_nvls(curve), lambda _: "NVLS off")
+        yield Candidate(
+            "nvls_off", (1,), lambda _: faults.without_nvls(curve), lambda _: "NVLS off"
+        )
     if communicator.spans_domains and len(curve.cluster.router.links.nic):
         yield from _network(curve)
         yield from _collisions(curve, network_is_known)
@@ -58,8 +54,8 @@ def nics_per_server(curve: Curve) -> int:
 
 
 def _levels(least: float, most: float) -> tuple[float, ...]:
-    count = int(np.log(most / least) / np.log(_LEVEL_STEP)) + 1
-    return tuple(most / _LEVEL_STEP**step for step in reversed(range(count)))
+    count = int(np.log(most / least) / np.log(_LEVEL_RATIO)) + 1
+    return tuple(most / _LEVEL_RATIO**power for power in reversed(range(count)))
 
 
 def _network(curve: Curve) -> Iterator[Candidate]:
@@ -69,7 +65,7 @@ def _network(curve: Curve) -> Iterator[Candidate]:
         yield Candidate(
             "fewer_nics",
             range(1, nics),
-            lambda count: rebuilt(curve, rewiring.with_nics(fabric, members, int(count))),
+            lambda count: rebuilt(curve, faults.with_nics(fabric, members, int(count))),
             lambda count: f"{count:.0f} of {nics} NICs a server",
         )
 
@@ -82,7 +78,7 @@ def _network(curve: Curve) -> Iterator[Candidate]:
     yield Candidate(
         "slow_links",
         factors,
-        lambda factor: rebuilt(curve, rewiring.with_slower_network(fabric, factor)),
+        lambda factor: rebuilt(curve, faults.with_slower_network(fabric, factor)),
         nics_at,
     )
 
@@ -90,14 +86,17 @@ def _network(curve: Curve) -> Iterator[Candidate]:
         return Candidate(
             "slow_server",
             factors,
-            lambda factor: rebuilt(curve, rewiring.with_slower_server(fabric, server, factor)),
+            lambda factor: rebuilt(curve, faults.with_slower_server(fabric, server, factor)),
             lambda factor: f"one server's {nics_at(factor)}",
         )
 
     # A server's place in the trees sets its load. Not the first: NCCL's choices are read from it.
     servers = np.unique(members // fabric.gpus_per_server).tolist()[1:]
     yield from map(slow, dict.fromkeys(servers[:1] + servers[-1:]))
-    staged, sockets = cache(lambda: through_host_memory(curve)), cache(lambda: over_sockets(curve))
+    staged, sockets = (
+        cache(lambda: faults.through_host_memory(curve)),
+        cache(lambda: faults.over_sockets(curve)),
+    )
     yield Candidate(
         "no_gpudirect",
         _levels(0.1, 0.75),
@@ -125,7 +124,7 @@ def _collisions(curve: Curve, network_is_known: bool) -> Iterator[Candidate]:
         changed, where = fabric, "other ECMP hashes"
         if uplinks:
             nic_gbps = curve.library.paths.nic_gbs * 8
-            changed = rewiring.with_a_leaf_a_server(fabric, uplinks, nic_gbps)
+            changed = faults.with_a_leaf_a_server(fabric, uplinks, nic_gbps)
             where = f"ECMP and each server under its own leaf with {counted(uplinks, 'uplink')}"
         return Candidate(
             "ecmp_collisions",
@@ -164,7 +163,7 @@ def _inside_servers(curve: Curve) -> Iterator[Candidate]:
         yield Candidate(
             "slow_nvlink",
             _levels(0.1, 0.9),
-            lambda factor: rebuilt(curve, rewiring.with_slower_nvlink(fabric, factor)),
+            lambda factor: rebuilt(curve, faults.with_slower_nvlink(fabric, factor)),
             lambda factor: (
                 f"NVLink at {factor * paths.inner_gbs:.0f} of {paths.inner_gbs:.0f} GB/s"
             ),
@@ -173,6 +172,6 @@ def _inside_servers(curve: Curve) -> Iterator[Candidate]:
     yield Candidate(
         "pcie_path",
         _levels(most_gbps / 12, most_gbps),
-        lambda gbps: rebuilt(curve, rewiring.with_pcie(fabric, gbps)),
+        lambda gbps: rebuilt(curve, faults.with_pcie(fabric, gbps)),
         lambda gbps: f"GPUs joined by PCIe at {gbps / 8:.2g} GB/s",
     )

@@ -18,16 +18,16 @@ def rank_causes(curve: Curve, search: FaultSearch, clues: Clues) -> list[Cause]:
     fits = {fit.cause: fit for fit in search.fits(curve.measured_us, clues.ruled_out)}
     reaching = [fit for fit in fits.values() if fit.reaches_plateau]
     confirmed = [fit for fit in reaching if fit.cause in clues.shown]
-    least = min((fit.misfit for fit in reaching), default=0)
+    least = min((fit.log_error for fit in reaching), default=0)
     most = min(least * _LISTED_RATIO + _LISTED_MARGIN, _MOST_MISFIT)
     if confirmed:
-        most = min(most, confirmed[0].misfit)
-    listed = confirmed + [fit for fit in reaching if fit not in confirmed and fit.misfit <= most]
+        most = min(most, confirmed[0].log_error)
+    listed = confirmed + [fit for fit in reaching if fit not in confirmed and fit.log_error <= most]
     causes = [
         _cause(
             fit.cause,
             [*clues.shown.get(fit.cause, ()), _match(fit)],
-            fit.misfit,
+            fit.log_error,
             [other.cause for other in listed if _are_alike(fit, other)],
         )
         for fit in listed
@@ -37,19 +37,19 @@ def rank_causes(curve: Curve, search: FaultSearch, clues: Clues) -> list[Cause]:
             doubt = ["Simulated alone, it does not give this curve."] * (name in fits)
             causes.append(_cause(name, evidence + doubt))
     if not listed:
-        closest = sorted(reaching or fits.values(), key=lambda fit: fit.misfit)[:1]
+        closest = sorted(reaching or fits.values(), key=lambda fit: fit.log_error)[:1]
         evidence = [f"The closest is {fit.cause}. {_match(fit)}" for fit in closest]
         causes.append(_cause("unexplained", evidence))
     return causes
 
 
 def _are_alike(one: FaultFit, other: FaultFit) -> bool:
-    better, worse = sorted((one.misfit, other.misfit))
+    better, worse = sorted((one.log_error, other.log_error))
     return one is not other and worse <= better * _ALIKE_RATIO + _ALIKE_MARGIN
 
 
 def _match(fit: FaultFit) -> str:
-    return f"With {fit.description}, the simulation is {fit.misfit:.0%} off the curve."
+    return f"With {fit.description}, the simulation is {fit.log_error:.0%} off the curve."
 
 
 def _cause(

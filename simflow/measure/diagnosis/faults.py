@@ -1,9 +1,5 @@
-"""Copies of any fabric with a fault built in.
+"""What each fault does to a simulated run: to its fabric, its settings or its constants."""
 
-What each fault does to a simulated run.
-"""
-
-from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -96,26 +92,24 @@ def rebuilt(
 ) -> Curve:
     """The same run on another fabric, or under other NCCL settings or routing."""
     old = curve.cluster
-    settings.setdefault("routing", old.settings.routing)
-    settings.setdefault("seed", old.settings.seed)
-    cluster = Cluster(fabric or old.fabric, Settings(**settings), tuning=tuning or old.tuning)
-    cluster.profile = old.profile
-    library = cluster.library(curve.library.communicator.by_rank)
-    return replace(curve, cluster=cluster, library=library)
+    kept = {name: getattr(old.settings, name) for name in ("routing", "seed", "engine")}
+    fabric, tuning = fabric or old.fabric, tuning or old.tuning
+    cluster = Cluster(fabric, Settings(**kept | settings), tuning=tuning, profile=old.profile)
+    return replace(curve, cluster=cluster)
 
 
 def throttled(curve: Curve, factor: float, added_latency_us: float = 0) -> Curve:
     """NICs deliver less than they report, so NCCL makes the same choices as before."""
-    cluster = copy(curve.cluster)
+    cluster = curve.cluster
     kind = cluster.fabric.nic_kind
     network = cluster.profile.network[kind]
-    cluster.profile = cluster.profile.with_values(
+    profile = cluster.profile.with_values(
         {
             f"network.{kind}.efficiency": float(np.clip(network.efficiency * factor, 1e-5, 1)),
             f"network.{kind}.latency_us": min(network.latency_us + added_latency_us, 1e6),
         }
     )
-    return replace(curve, cluster=cluster)
+    return replace(curve, cluster=cluster.with_profile(profile))
 
 
 def through_host_memory(curve: Curve, fabric: Fabric | None = None) -> Curve:

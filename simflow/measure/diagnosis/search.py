@@ -20,14 +20,14 @@ from simflow.measure.diagnosis.verdict import judged_part
 _WEIGHTS = np.array([1 / 3, 1 / 2, 1])
 _LATENCY_ONLY_BYTES = 16 << 10
 _MOST_JUMPS = 5
-_MISFIT_FLOOR = 0.01
+_LOG_ERROR_FLOOR = 0.01
 _MOST_PLATEAU_ERROR = 0.14
 
 
 class FaultFit(NamedTuple):
     cause: str
     description: str
-    misfit: float
+    log_error: float
     """The weighted mean of |log(simulated / measured)|."""
     reaches_plateau: bool
     """Whether it gives the measured bandwidth at the largest sizes."""
@@ -76,12 +76,14 @@ class FaultSearch:
             return float(median_high(errors(index, -self._judged)))
 
         def fit_at(index: int) -> FaultFit:
-            misfit = float(np.average(np.abs(errors(index)), weights=self._weights))
+            log_error = float(np.average(np.abs(errors(index)), weights=self._weights))
             # The negative log likelihood of Laplace errors of unknown scale, under a flat prior.
-            cost = self._weights.sum() * math.log(misfit + _MISFIT_FLOOR) + math.log(len(levels))
+            cost = self._weights.sum() * math.log(log_error + _LOG_ERROR_FLOOR) + math.log(
+                len(levels)
+            )
             reaches = abs(plateau_error(index)) < _MOST_PLATEAU_ERROR
             return FaultFit(
-                candidate.cause, candidate.describe(levels[index]), misfit, reaches, cost
+                candidate.cause, candidate.describe(levels[index]), log_error, reaches, cost
             )
 
         if candidate.proportional:
@@ -91,8 +93,8 @@ class FaultSearch:
                 tried.append(int(np.abs(np.log(levels) - wanted).argmin()))
             index = min(tried, key=lambda index: abs(plateau_error(index)))
             starts.setdefault(levels, index)
-            step = 1 if np.average(errors(index), weights=self._weights) > 0 else -1
-            tried = [index, min(max(index + step, 0), len(levels) - 1)]
+            toward = 1 if np.average(errors(index), weights=self._weights) > 0 else -1
+            tried = [index, min(max(index + toward, 0), len(levels) - 1)]
         else:
             tried = list(range(len(levels)))
         tried.sort(key=lambda index: abs(plateau_error(index)))

@@ -5,7 +5,10 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from simflow.engine.simulate import BACKENDS, collective_time_us
+from simflow.graph.tasks import Communication
 from simflow.measure.curve import Curve
+from simflow.names import Engine
 
 _PLATEAU_BYTES = 64 << 30
 _ON_PLATEAU = 0.75
@@ -49,5 +52,8 @@ def reaches_plateau(curve: Curve) -> bool:
 def _share_of_plateau(curve: Curve) -> float:
     """The simulated bandwidth at the judged sizes, over that of a very large message."""
     sizes = [median_high(judged_part(curve).sizes.tolist()), _PLATEAU_BYTES]
-    rates = np.divide(sizes, curve.cluster.times_us(curve.library, curve.collective, sizes))
+    # This only picks a threshold, and so large a message is too many for any backend but streams.
+    sent = (Communication(curve.collective, curve.members, size) for size in sizes)
+    times_us = [collective_time_us(each, curve.cluster, BACKENDS[Engine.STREAMS]) for each in sent]
+    rates = np.divide(sizes, np.concatenate(times_us))
     return float(rates[0] / rates[1])

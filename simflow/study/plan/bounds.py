@@ -1,9 +1,5 @@
-"""Times that a layout's collectives cannot beat on any of its stages.
-
-Times that a layout's step cannot beat, found without simulating it.
-
-Quick bounds on time and memory for the layouts of a family, without making their jobs.
-"""
+"""Bounds on a layout's step time and memory, found without simulating it: for one layout, and
+more quickly for a family of them."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
@@ -12,11 +8,10 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from simflow.analysis.bounds import bound_us_per_byte
-from simflow.engine.cluster import Cluster
+from simflow.graph.tasks import NONE
 from simflow.names import Group
+from simflow.study.plan.collective_times import TimeOf
 from simflow.study.plan.layouts import Space, Values
-from simflow.topology.links import Tier
 from simflow.training.model.actions import Action, Compute, Message
 from simflow.training.model.layers import LayerKind
 from simflow.training.names import Recompute
@@ -24,87 +19,12 @@ from simflow.training.options import Pipeline
 from simflow.training.pipeline.chunks import Chunks, Slot
 from simflow.training.pipeline.data_parallel import COPY_GROUPS, DataParallelActions
 from simflow.training.pipeline.memory import pass_bytes, state_bytes
-from simflow.training.pipeline.passes import Blocks, PassKey, Rows, Tape, layer_actions
+from simflow.training.pipeline.passes import Blocks, PassKey, Rows, RowWriter, layer_actions
 from simflow.training.pipeline.schedules import PassKind
-from simflow.workload.graph import NONE, Lane, parts_of
-from simflow.workload.groups import ParallelLayout
-from simflow.workload.simai.layers import GroupCollective
+from simflow.workload.pipeline import Lane
 from simflow_native.jit import Floats
 
-_MOST_EFFICIENCY = 1.25  # A profile may take NVLink up to its line rate.
-
-
-class MessageTime(NamedTuple):
-    least_us: float
-    """On any stage."""
-    slowest_us: float
-    """As on the slowest stage, by which a step judges what the host's launches cost."""
-
-
-TimeOf = Callable[[ParallelLayout, GroupCollective], MessageTime]
-
-
-class _Groups(NamedTuple):
-    are_alike: bool
-    network_us_per_byte: float | None
-    """None inside NVLink domains."""
-
-
-class MessageTimes:
-    def __init__(self, cluster: Cluster) -> None:
-        self._cluster = cluster
-        self._alone: dict[Hashable, MessageTime] = {}
-        self._groups: dict[Hashable, _Groups] = {}
-        self._has_even_nvlink = _is_even(cluster, Tier.INTRA) and not cluster.settings.slow_gpu
-        self._has_even_nics = _is_even(cluster, Tier.NIC)
-
-    def rough(self, layout: ParallelLayout, sent: GroupCollective) -> MessageTime:
-        """For any number of stages. It is exact inside an NVLink domain, where groups do not meet,
-        and on the network it is what the hardware allows."""
-        if (key := (layout.identity(sent.group), sent.collective)) not in self._groups:
-            self._groups[key] = self._groups_of(layout, sent)
-        are_alike, us_per_byte = self._groups[key]
-        if not are_alike:  # The slowest group then says nothing of another stage.
-            return self._alone_in(layout, sent, 1)._replace(least_us=0.0)
-        if us_per_byte is None:
-            return self._alone_in(layout, sent, 1)
-        return MessageTime(us_per_byte * sent.size_bytes, us_per_byte * sent.size_bytes)
-
-    def exact(self, layout: ParallelLayout, sent: GroupCollective) -> MessageTime:
-        """With no other traffic. It costs as much as routing the groups."""
-        return self._alone_in(layout, sent, parts_of(sent.group, layout.pp))
-
-    def _groups_of(self, layout: ParallelLayout, sent: GroupCollective) -> _Groups:
-        library = self._cluster.library_for(layout, sent.group, 1)
-        are_alike = self._has_even_nvlink and not np.ptp(library.communicator.segment_size)
-        if not library.communicator.spans_domains:
-            return _Groups(are_alike, None)
-        us_per_byte = bound_us_per_byte(library, sent.collective) / _MOST_EFFICIENCY
-        return _Groups(are_alike and self._has_even_nics, us_per_byte)
-
-    def _alone_in(self, layout: ParallelLayout, sent: GroupCollective, parts: int) -> MessageTime:
-        key, cluster = (layout.identity(sent.group), sent, parts), self._cluster
-        if key not in self._alone:
-            library, by_part_us = cluster.library_for(layout, sent.group, parts), np.zeros(1)
-            if schedule := library.schedule(sent.collective, sent.size_bytes, cluster.profile):
-                transfer = cluster.kept_transfer(library, schedule)
-                by_part_us = transfer.lead_us + transfer.alone_us
-            self._alone[key] = MessageTime(float(by_part_us.min()), float(by_part_us.max()))
-        return self._alone[key]
-
-
-def _is_even(cluster: Cluster, tier: Tier) -> bool:
-    """Whether every server has the same bandwidth and latency in this tier, GPU by GPU."""
-    fabric, links = cluster.fabric, cluster.router.links
-    is_own = (links.tier == tier) & (links.tail < fabric.gpus)
-    size = fabric.servers * fabric.gpus_per_server
-    by_gpu = (
-        np.bincount(links.tail[is_own], each[is_own], size).reshape(fabric.servers, -1)
-        for each in (links.gbps, links.latency_us)
-    )
-    return all(np.allclose(each, each[0]) for each in by_gpu)
-
-
+T = TypeVar("T")
 _WHOLE = (PassKind.FORWARD, PassKind.BACKWARD)
 _SPLIT = (PassKind.FORWARD, PassKind.INPUT_GRADIENT, PassKind.WEIGHT_GRADIENT)
 
@@ -142,7 +62,7 @@ class LayerTimes:
 
     def __init__(self, chunks: Chunks, time_of: TimeOf) -> None:
         self._chunks, self._time_of = chunks, cache(partial(time_of, chunks.job.layout))
-        self._tape = Tape(
+        self._writer = RowWriter(
             chunks.job.layout, chunks.roofline, lambda sent: self._time_of(sent).slowest_us
         )
 
@@ -153,7 +73,7 @@ class LayerTimes:
 
     def sharded_us(self) -> float:
         """Of one slice on the first chunk, with the DP traffic that its passes start."""
-        blocks, schedule = Blocks(self._chunks, self._tape), self._chunks.job.pipeline.schedule
+        blocks, schedule = Blocks(self._chunks, self._writer), self._chunks.job.pipeline.schedule
         passes = (PassKey(0, kind, 0) for kind in (_SPLIT if schedule.is_zero_bubble else _WHOLE))
         return sum(self._alone_us(np.concatenate([*blocks.rows(key)])) for key in passes)
 
@@ -190,15 +110,15 @@ class LayerTimes:
             kinds.append(PassKind.RECOMPUTE)
         return [
             sum(
-                self._alone_us(self._tape.rows("", layer_actions(chunks, slot, k, p)))
+                self._alone_us(self._writer.rows("", layer_actions(chunks, slot, k, p)))
                 for k in kinds
             )
             for p in range(len(chunks.makers))
         ]
 
     def _alone_us(self, rows: Rows) -> float:
-        """Each lane runs its ops in turn, and the foreground joins the others where it says."""
-        communications, now_us = list(self._tape.communications), 0.0
+        """Each lane runs its tasks in turn, and the foreground joins the others where it says."""
+        communications, now_us = list(self._writer.communications), 0.0
         ends_us: dict[int, list[float]] = defaultdict(list)
         for lane, compute_us, sent, tail_us, _, joins, pending in rows.tolist():
             time_us = compute_us + tail_us
@@ -217,19 +137,16 @@ def step_bound_us(chunks: Chunks, passes: PipelineBound, time_of: TimeOf) -> flo
     """With what the first stage sends for DP, and its update."""
     job, data = chunks.job, DataParallelActions(chunks)
 
-    def time_us(step: Action) -> float:
-        if isinstance(step, Message) and step.communication.group in COPY_GROUPS:
-            return time_of(job.layout, step.communication).least_us
-        return step.time_us if isinstance(step, Compute) else 0.0
+    def time_us(action: Action) -> float:
+        if isinstance(action, Message) and action.communication.group in COPY_GROUPS:
+            return time_of(job.layout, action.communication).least_us
+        return action.time_us if isinstance(action, Compute) else 0.0
 
     ready_us = passes.first_stage_us + sum(map(time_us, data.reduce(0)))
     if data.reduces_every_pass:
         sharded_us = job.batch.micro_batches * LayerTimes(chunks, time_of).sharded_us()
         ready_us = max(ready_us, sharded_us)
     return max(passes.any_stage_us, ready_us + sum(map(time_us, data.update(0))))
-
-
-T = TypeVar("T")
 
 
 class LayoutFamily:

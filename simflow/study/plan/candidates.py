@@ -1,7 +1,4 @@
-"""Makes the jobs of a plan's layouts, and checks them for memory.
-
-How many GPUs a job needs to fit in memory. Links do not matter to that, so none are built.
-"""
+"""Makes the jobs of a plan's layouts, checks them for memory, and finds how many GPUs would do."""
 
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
@@ -19,6 +16,8 @@ from simflow.training.pipeline.memory import GIB, held_bytes
 from simflow.training.pipeline.schedules import Order, PassKind, fixed_order
 from simflow.training.step import chunks_on
 
+MOST_GPUS_TRIED = 1 << 17
+_FRUGAL = {"micro_batch": 1, "recompute": Recompute.FULL}
 _PEAK_WITHIN_ROUNDS = 4  # Of a micro-batch for each stage.
 _SPLIT_KINDS = np.array([PassKind.FORWARD, PassKind.INPUT_GRADIENT, PassKind.WEIGHT_GRADIENT])
 
@@ -91,14 +90,11 @@ class Candidates:
         return chunks
 
 
-MOST_GPUS_TRIED = 1 << 17
-_FRUGAL = {"micro_batch": 1, "recompute": Recompute.FULL}
-
-
 def gpus_needed(
     cluster: Cluster, fixed: Mapping[str, Any], gpus: int, constants: Constants
 ) -> int | None:
-    """The least that fits among 1, 2, 3, 4, 5, 6, 8, 10, 12... servers and doublings of `gpus`."""
+    """The least that fits among 1, 2, 3, 4, 5, 6, 8, 10, 12... servers and doublings of `gpus`.
+    Links do not matter to memory, so no fabric is built."""
     server = cluster.fabric.gpus_per_server
     starts = (gpus, server, 3 * server, 5 * server)
     counts = {start << power for start in starts for power in range(MOST_GPUS_TRIED.bit_length())}

@@ -1,8 +1,8 @@
 """Finds the fastest layouts that fit in memory, by branch and bound.
 
 A family is opened into its layouts. A layout is checked for memory, bounded more and more closely,
-and then simulated. Whatever has the lowest bound takes its next step, until no bound is below the
-plans in hand.
+and then simulated. Whatever has the lowest bound goes on to its next check, until no bound is
+below the plans in hand.
 """
 
 import heapq
@@ -19,16 +19,17 @@ from simflow.errors import InputError
 from simflow.study.plan.bounds import (
     LayerTimes,
     LayoutFamily,
-    MessageTimes,
     PipelineBound,
     Staging,
     step_bound_us,
 )
 from simflow.study.plan.candidates import Candidates
+from simflow.study.plan.collective_times import MessageTimes
 from simflow.study.plan.layouts import Space, Values
 from simflow.training.model.roofline import Constants
 from simflow.training.pipeline.chunks import Chunks
-from simflow.training.step import TrainingStep
+from simflow.training.step import TrainingStep, simulate_step
+from simflow.workload.placement import Placed
 
 _ROUNDING = 1 - 1e-9
 _USUAL_RISE = 0.2  # From the lowest bound to the plans. It only paces the progress bar.
@@ -38,9 +39,19 @@ _staged_by = itemgetter("pp", "vpp", "schedule", "sp_splits", "recompute")
 
 
 class LayoutSearch:
-    def __init__(self, cluster: Cluster, space: Space, constants: Constants) -> None:
-        self._cluster, self._space, self._constants = cluster, space, constants
-        self._candidates, self._times = Candidates(cluster, space, constants), MessageTimes(cluster)
+    def __init__(
+        self, cluster: Cluster, space: Space, constants: Constants, placed: Placed
+    ) -> None:
+        self._cluster, self._space, self._constants, self._placed = (
+            cluster,
+            space,
+            constants,
+            placed,
+        )
+        self._candidates, self._times = (
+            Candidates(cluster, space, constants),
+            MessageTimes(cluster, self._placed),
+        )
         self._stagings: dict[Hashable, Staging] = {}
         self._known: dict[Hashable, Any] = {}
         self._waiting: list[tuple[float, int, Callable[[], None]]] = []
@@ -66,11 +77,11 @@ class LayoutSearch:
         limit_us, least_us = inf, self._waiting[0][0] if self._waiting else 0.0
         risen_us = 0.0
         while self._waiting and self._waiting[0][0] * _ROUNDING < limit_us:
-            bound_us, _, next_step = heapq.heappop(self._waiting)
+            bound_us, _, work = heapq.heappop(self._waiting)
             risen_us = max(risen_us, bound_us - least_us)
             left_us = min(limit_us - least_us - risen_us, _USUAL_RISE * least_us)
             on_progress("Planning", risen_us / (risen_us + max(left_us, 1)))
-            next_step()
+            work()
             if len(self._found) >= top:
                 ranked = sorted(self._found.items(), key=lambda pair: pair[1].time_us)[:top]
                 self._found, limit_us = dict(ranked), ranked[-1][1].time_us
@@ -96,9 +107,9 @@ class LayoutSearch:
         yield step_bound_us(chunks, passes, times.rough)
         yield step_bound_us(chunks, passes, times.exact)
 
-    def _wait(self, bound_us: float, step: Callable[..., None], *arguments: object) -> None:
-        next_step: Callable[[], None] = partial(step, *arguments)
-        heapq.heappush(self._waiting, (bound_us, next(self._turn), next_step))
+    def _wait(self, bound_us: float, method: Callable[..., None], *arguments: object) -> None:
+        work: Callable[[], None] = partial(method, *arguments)
+        heapq.heappush(self._waiting, (bound_us, next(self._turn), work))
 
     def _having_room(
         self, family: LayoutFamily, members: Iterable[Values]
@@ -137,7 +148,7 @@ class LayoutSearch:
                 bound_us = max(bound_us, next_us)
                 self._wait(bound_us, self._narrow, kin, chunks, bound_us, closer_us)
                 return
-            step = TrainingStep(self._cluster, chunks.job, self._constants)
+            step = simulate_step(chunks.job, self._cluster, self._constants, self._placed)
         except InputError as error:  # It is over one of the engine's limits, or a fault cuts it.
             self._refusal = self._refusal or error
             return

@@ -34,7 +34,7 @@ from simflow.training.job import checked_options, job_of
 from simflow.training.launch.catalogue import model_request
 from simflow.training.launch.reading import launch_request
 from simflow.training.options import JOB_OPTIONS
-from simflow.training.setup import brief_of
+from simflow.training.setup import read_job_inputs
 from simflow.training.unused import unused_notes
 from simflow.units import parse_size
 
@@ -175,12 +175,12 @@ class Cases:
         settings, notes = self._settings(values), list[str]()
         work: Training | Benchmark | str
         if command == "train":
-            brief = brief_of(fabric, settings, values)
-            self.files.update(brief.request.inputs)
-            job, assumed = job_of(brief.request.options, brief.gpus)
-            hardware, notes = brief.hardware(job.layout.gpus)
-            work, settings = Training(job, brief.request.not_modelled), brief.settings
-            notes += [*assumed, *unused_notes(job, brief.request.given)]
+            asked = read_job_inputs(fabric, settings, values)
+            self.files.update(asked.request.inputs)
+            job, assumed = job_of(asked.request.options, asked.gpus)
+            hardware, notes = asked.hardware(job.layout.gpus)
+            work, settings = Training(job, asked.request.not_modelled), asked.settings
+            notes += [*assumed, *unused_notes(job, asked.request.given)]
         elif command == "bench":
             work, hardware = _benchmark(values), _hardware(fabric, values, None)
         elif "workload" in values:

@@ -7,17 +7,20 @@ from collections.abc import Callable
 from enum import StrEnum
 from typing import Any, NamedTuple, TypeVar
 
-from simflow.api.bench import bench_on
-from simflow.api.run import WorkloadRun
-from simflow.api.train import Setting, predicted
+from simflow.analysis.benchmark import bench_result
+from simflow.analysis.training import train_result
+from simflow.analysis.workload import run_result
 from simflow.engine.cluster import Cluster
-from simflow.engine.kept import kept_cluster
 from simflow.engine.settings import Settings
+from simflow.engine.simulate import simulate
 from simflow.errors import InputError
 from simflow.names import Collective
 from simflow.training.job import Job
 from simflow.training.launch.request import Request
 from simflow.training.model.roofline import built_in_constants
+from simflow.training.setup import TrainingSetup
+from simflow.workload.benchmark import compile_benchmark
+from simflow.workload.simai.graph import compile_workload
 
 T = TypeVar("T")
 Fetch = Callable[[str], Any]
@@ -103,15 +106,17 @@ def _simulated(task: PreparedCase, fetch: Fetch) -> CaseOutcome:
         profile = fetch(task.profile) if task.profile else None
         return Cluster(fetch(task.fabric), task.settings, profile=profile)
 
-    cluster = kept_cluster((task.fabric, task.profile, task.settings.model_dump_json()), make)
+    cluster = make()
     if isinstance(task.work, Training):
         return _trained(cluster, task.work, task.notes)
     if isinstance(task.work, Benchmark):
-        bench = bench_on(cluster, task.work.collective, [task.work.size_bytes])
+        benchmark = compile_benchmark(task.work.collective, [task.work.size_bytes], cluster)
+        bench = bench_result(benchmark, simulate(benchmark.graph, cluster))
         values = bench.rows[0].model_dump(mode="json", include=_BENCH_COLUMNS)
         gpus, notes = bench.gpus, bench.warnings
     else:
-        run = WorkloadRun(fetch(task.work), cluster).result()
+        compiled = compile_workload(fetch(task.work), cluster)
+        run = run_result(compiled, simulate(compiled.graph, cluster))
         values = run.model_dump(include=_RUN_COLUMNS)
         values["exposed_us"] = float(sum(run.exposed_us.values()))
         gpus, notes = run.gpus, run.warnings
@@ -119,8 +124,9 @@ def _simulated(task: PreparedCase, fetch: Fetch) -> CaseOutcome:
 
 
 def _trained(cluster: Cluster, work: Training, notes: list[str]) -> CaseOutcome:
-    request, notes = Request(not_modelled=work.not_modelled), [*notes, *cluster.fabric.warnings]
-    step = predicted(Setting(work.job, cluster, request, notes, built_in_constants()))
+    request = Request(not_modelled=work.not_modelled)
+    setup = TrainingSetup(work.job, cluster, request, notes, built_in_constants())
+    step = train_result(setup, setup.simulate())
     values = step.model_dump(include=_TRAIN_COLUMNS)
     values |= {name: step.job[name] for name in _JOB_COLUMNS}
     values |= {f"{name}_s": time_s for name, time_s in step.breakdown_s.items()}

@@ -26,7 +26,7 @@ class Compute(NamedTuple):
 
 
 class Message(NamedTuple):
-    """As a step, it blocks."""
+    """As an action, it blocks."""
 
     name: str
     communication: GroupCollective
@@ -46,11 +46,11 @@ class Message(NamedTuple):
 
 
 class Start(NamedTuple):
-    """Begins a message that runs beside the steps after it."""
+    """Begins a message that runs beside the actions after it."""
 
     message: Message
     slows_next: bool = True
-    """Whether the steps after it pay for the compute that it takes."""
+    """Whether the actions after it pay for the compute that it takes."""
 
 
 class Join(NamedTuple):
@@ -100,9 +100,9 @@ def pipelined(
     if pieces == 1:
         return [*before, *work, *after]
     piece = [each._replace(time_us=each.time_us / pieces) for each in work]
-    steps: list[Action] = [Start(each.split(pieces)) for _ in range(pieces) for each in before]
+    actions: list[Action] = [Start(each.split(pieces)) for _ in range(pieces) for each in before]
     for done in range(pieces):
         if before:
-            steps.append(Join((pieces - 1 - done) * len(before) + done * len(after)))
-        steps += [*piece, *(Start(each.split(pieces)) for each in after)]
-    return [*steps, Join()]
+            actions.append(Join((pieces - 1 - done) * len(before) + done * len(after)))
+        actions += [*piece, *(Start(each.split(pieces)) for each in after)]
+    return [*actions, Join()]

@@ -109,7 +109,7 @@ def _core(make: Operators) -> Operator:
             [output, packing, *backward, *inputs],
         )
     if job.kernels.recompute is Recompute.SELECTIVE:
-        backward = [*(step for step in forward if isinstance(step, Compute)), *backward]
+        backward = [*(each for each in forward if isinstance(each, Compute)), *backward]
         stored_bytes -= ring * block.stored_bytes
     return Operator("attention", forward, backward, stored_bytes, block.scratch_bytes + input_bytes)
 
@@ -117,7 +117,7 @@ def _core(make: Operators) -> Operator:
 def _ring(
     make: Operators, block: Operator, passed: Message, merge: Compute, ranks: int
 ) -> tuple[list[Action], list[Action]]:
-    """Each step passes its keys on while it works on them. Their gradients follow a step behind."""
+    """Each turn passes its keys on while it works on them. Their gradients follow a turn behind."""
 
     def exchange(name: str) -> list[Action]:
         received = [] if make.job.parallel.cp_duplex else [f"{name}, received in turn"]
@@ -126,22 +126,22 @@ def _ring(
     keys, gradients = exchange(passed.name), exchange(f"gradients of {passed.name}")
     forward: list[Action] = []
     backward: list[Action] = []
-    for step in range(ranks):
-        onward = keys * (step < ranks - 1)
+    for turn in range(ranks):
+        onward = keys * (turn < ranks - 1)
         forward += [*onward, *block.forward, merge, Join()]
         backward += [*onward, *block.backward, Join(), merge, *gradients]
     return forward, [*backward, Join()]
 
 
-def _block(make: Operators, ring: int, steps: int) -> Operator:
-    """One of `steps` equal shares of a rank's attention."""
+def _block(make: Operators, ring: int, turns: int) -> Operator:
+    """One of `turns` equal shares of a rank's attention."""
     job, roofline = make.job, make.roofline
     heads = job.batch.micro_batch * job.model.heads // (make.tp * job.parallel.ulysses)
-    queries, keys, widths = make.length / ring, make.end / steps, _widths(make)
+    queries, keys, widths = make.length / ring, make.end / turns, _widths(make)
     scores = heads * queries * keys
     bias = [roofline.memory(scores * ELEMENT_BYTES, 0)] * job.kernels.stored_bias
     if job.kernels.attention is Attention.FLASH:
-        seen = keys - job.model.causal * make.length / 2 / steps
+        seen = keys - job.model.causal * make.length / 2 / turns
         work = roofline.flash(heads, queries, seen, widths)
         backward = Compute(work.time_us * _FLASH_BACKWARD, 3)
         return Operator("", [work, *bias], [backward, *bias], 0, len(bias) * scores * ELEMENT_BYTES)
@@ -153,8 +153,8 @@ def _block(make: Operators, ring: int, steps: int) -> Operator:
     stored_bytes = sum(each.stored_bytes for each in passes)
     return Operator(
         "",
-        [wide[0], *bias, *(step for each in passes for step in each.forward), narrow[1]],
-        [wide[1], *(step for each in passes for step in each.backward), *narrow, narrow[0]],
+        [wide[0], *bias, *(action for each in passes for action in each.forward), narrow[1]],
+        [wide[1], *(action for each in passes for action in each.backward), *narrow, narrow[0]],
         stored_bytes,
         stored_bytes,
     )

@@ -62,7 +62,12 @@ def _routed(make: Operators, tokens: float, gpus_per_domain: int) -> Operator:
     ]
     repeats = own // grouped
     forward, backward = (
-        [step.times(repeats) for steps in passes for step in steps if isinstance(step, Compute)]
+        [
+            action.times(repeats)
+            for actions in passes
+            for action in actions
+            if isinstance(action, Compute)
+        ]
         for passes in ([part.forward for part in inner], [part.backward for part in inner[::-1]])
     )
     shuffle = make.elementwise("", routed * model.hidden, _PERMUTE[job.kernels.fused_permute])
@@ -117,7 +122,7 @@ def _dispatch(make: Operators, tokens: float, gpus_per_domain: int) -> list[Mess
         # A token crosses the network once to each server that has any of its experts.
         reached = domains * (1 - (1 - 1 / domains) ** model.topk)
         exchange = sent(Collective.ALLTOALL, Group.EP, (reached, "servers reached"), copies[1])
-    steps = [exchange, sent(Collective.ALLGATHER, Group.EXPERT_TP, *copies, split)]
+    actions = [exchange, sent(Collective.ALLGATHER, Group.EXPERT_TP, *copies, split)]
     if parallel.dispatcher is Dispatcher.ALLTOALL_SEQ:
-        return [sent(Collective.ALLTOALL, Group.TP), *steps]
-    return steps
+        return [sent(Collective.ALLTOALL, Group.TP), *actions]
+    return actions

@@ -26,7 +26,7 @@ class Bucket(NamedTuple):
 
 
 class Around(NamedTuple):
-    """The steps around one layer."""
+    """The actions around one layer."""
 
     before: Sequence[Action] = ()
     after: Sequence[Action] = ()
@@ -73,7 +73,7 @@ class DataParallelActions:
             sent[0].append(Join())
         else:
             sent[0] = [Start(each, slows_next=False) for each in self.trailing(chunk)]
-        return [Around(after=steps) for steps in reversed(sent)]
+        return [Around(after=actions) for actions in reversed(sent)]
 
     def trailing(self, chunk: int) -> list[Message]:
         """The reductions that begin as a chunk's last pass ends. They slow the pass after it, and

@@ -1,13 +1,11 @@
-"""Turns steps into the ops that the engine runs.
-
-The ops of each pass of a training step.
-"""
+"""The tasks of each pass of a training step, made from the actions of its layers."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from simflow.graph.tasks import NONE
 from simflow.names import Collective, Group
 from simflow.training.model.actions import Action, Compute, Join, Message, Start
 from simflow.training.model.operators import ACTIVATION
@@ -15,21 +13,21 @@ from simflow.training.model.roofline import Roofline
 from simflow.training.pipeline.chunks import Chunks, Redo, Slot
 from simflow.training.pipeline.data_parallel import Around, DataParallelActions
 from simflow.training.pipeline.schedules import PassKind
-from simflow.workload.graph import NONE, Lane, Ops, ops_from
 from simflow.workload.groups import ParallelLayout
+from simflow.workload.pipeline import Lane, TaskBlock, block_from
 from simflow.workload.simai.layers import GroupCollective
 from simflow_native.jit import Floats
 
 Rows = Floats
-"""A row for each op, with the columns of `Ops`."""
+"""A row for each task, with the columns of `TaskBlock`."""
 
-_COLUMNS = len(Ops._fields)
+_COLUMNS = len(TaskBlock._fields)
 _LAUNCHES_PER_MESSAGE = 2
 
 SLOWED_BY_DP = "lost to DP traffic"
 
 
-class Tape:
+class RowWriter:
     def __init__(
         self,
         layout: ParallelLayout,
@@ -39,20 +37,20 @@ class Tape:
         self._layout, self._roofline, self._alone_us = layout, roofline, alone_us
         self.communications: dict[GroupCollective, int] = {}
         self.labels: dict[str | Message, int] = {}
-        """What ops stand for: a computation's title, or a message."""
+        """What tasks stand for: a computation's title, or a message."""
 
-    def rows(self, title: str, steps: Iterable[Action], lane: Lane = Lane.OVERLAPPED) -> Rows:
-        """Started messages go on `lane`. If the host launches the steps more slowly than the GPU
+    def rows(self, title: str, actions: Iterable[Action], lane: Lane = Lane.OVERLAPPED) -> Rows:
+        """Started messages go on `lane`. If the host launches the actions more slowly than the GPU
         runs them, the difference is added."""
         label, common = self.label(title), self._roofline.common
         skew_us = common.skew_us if lane is Lane.OVERLAPPED else 0.0
         rows: list[tuple[float, ...]] = []
         unwritten_us, busy_us, launches, has_started = 0.0, 0.0, 0.0, lane is Lane.GRADIENTS
-        for step in steps:
-            if isinstance(step, Compute):
-                unwritten_us, launches = unwritten_us + step.time_us, launches + step.launches
+        for action in actions:
+            if isinstance(action, Compute):
+                unwritten_us, launches = unwritten_us + action.time_us, launches + action.launches
                 continue
-            sent = step.message if isinstance(step, Start) else step
+            sent = action.message if isinstance(action, Start) else action
             if not (has_started if isinstance(sent, Join) else self._sends(sent)):
                 continue
             rows += [(Lane.FOREGROUND, unwritten_us, NONE, 0, label, 0, 0)] * (unwritten_us > 0)
@@ -61,12 +59,12 @@ class Tape:
                 rows.append((Lane.FOREGROUND, 0, NONE, 0, NONE, lane, sent.pending))
                 continue
             launches += _LAUNCHES_PER_MESSAGE
-            if isinstance(step, Start):
+            if isinstance(action, Start):
                 rows.append(self._row(sent, lane, skew_us))
                 has_started = True
                 if lane is Lane.OVERLAPPED:
                     unwritten_us = self._lost_us(sent)
-                elif step.slows_next:
+                elif action.slows_next:
                     rows.append(self._slowed_row([sent]))
             else:
                 rows.append(self._row(sent, Lane.FOREGROUND, skew_us))
@@ -104,8 +102,8 @@ class Tape:
         return lane, 0, index, tail_us, self.label(sent), 0, 0
 
 
-def ops_of(parts: Iterable[Rows]) -> Ops:
-    return ops_from(np.concatenate([np.empty((0, _COLUMNS)), *parts]).T)
+def block_of(parts: Iterable[Rows]) -> TaskBlock:
+    return block_from(np.concatenate([np.empty((0, _COLUMNS)), *parts]).T)
 
 
 class PassKey(NamedTuple):
@@ -117,8 +115,8 @@ class PassKey(NamedTuple):
 
 
 class Blocks:
-    def __init__(self, chunks: Chunks, tape: Tape) -> None:
-        self._chunks, self._tape, self._job = chunks, tape, chunks.job
+    def __init__(self, chunks: Chunks, writer: RowWriter) -> None:
+        self._chunks, self._writer, self._job = chunks, writer, chunks.job
         self.data = DataParallelActions(chunks)
         self._layer_rows: dict[tuple[Slot, PassKind, int], Rows] = {}
         self._data_rows: dict[tuple[object, ...], Rows] = {}
@@ -137,19 +135,19 @@ class Blocks:
         for slot, (before, after) in zip(slots, around, strict=True):
             if (slot, kind, key.slice) not in self._layer_rows:
                 title = f"{slot.kind} {kind.title}"
-                steps = layer_actions(self._chunks, slot, kind, key.slice)
-                self._layer_rows[slot, kind, key.slice] = self._tape.rows(title, steps)
+                actions = layer_actions(self._chunks, slot, kind, key.slice)
+                self._layer_rows[slot, kind, key.slice] = self._writer.rows(title, actions)
             if before:
                 yield self.data_rows(before)
             yield self._layer_rows[slot, kind, key.slice]
             if after:
                 yield self.data_rows(after)
 
-    def data_rows(self, steps: Sequence[Action], title: str = "copies for DP") -> Rows:
-        # Steps are tuples, so those of two types can be equal.
-        key = tuple(part for step in steps for part in (step, type(step)))
+    def data_rows(self, actions: Sequence[Action], title: str = "copies for DP") -> Rows:
+        # Actions are tuples, so those of two types can be equal.
+        key = tuple(part for action in actions for part in (action, type(action)))
         if key not in self._data_rows:
-            self._data_rows[key] = self._tape.rows(title, steps, Lane.GRADIENTS)
+            self._data_rows[key] = self._writer.rows(title, actions, Lane.GRADIENTS)
         return self._data_rows[key]
 
     def sent(self, key: PassKey) -> Message | None:
@@ -160,21 +158,21 @@ class Blocks:
 
     def send_rows(self, key: PassKey) -> list[Rows]:
         lane = Lane.SEND_FORWARD if key.kind is PassKind.FORWARD else Lane.SEND_BACKWARD
-        return [self._tape.send(sent, lane)] if (sent := self.sent(key)) else []
+        return [self._writer.send(sent, lane)] if (sent := self.sent(key)) else []
 
 
 def layer_actions(chunks: Chunks, slot: Slot, kind: PassKind, piece: int) -> list[Action]:
     operators = chunks.layer(slot.kind, piece).operators
     if kind is PassKind.FORWARD:
-        return [step for each in operators for step in each.forward]
+        return [action for each in operators for action in each.forward]
     again, is_early = redone_actions(chunks, slot, piece), chunks.job.pipeline.recompute_early
     if kind is PassKind.RECOMPUTE:
         return again
-    steps = [*again * (not is_early), *(s for each in reversed(operators) for s in each.backward)]
+    actions = [*again * (not is_early), *(s for each in reversed(operators) for s in each.backward)]
     if kind is PassKind.BACKWARD:
-        return steps
+        return actions
     deferred = kind is PassKind.WEIGHT_GRADIENT
-    return [s for s in steps if (isinstance(s, Compute) and s.is_weight_gradient) == deferred]
+    return [s for s in actions if (isinstance(s, Compute) and s.is_weight_gradient) == deferred]
 
 
 def redone_actions(chunks: Chunks, slot: Slot, piece: int) -> list[Action]:
@@ -183,12 +181,12 @@ def redone_actions(chunks: Chunks, slot: Slot, piece: int) -> list[Action]:
         for each in chunks.layer(slot.kind, piece).operators
         if slot.redo is Redo.ALL or (slot.redo is Redo.ACTIVATION and each.name == ACTIVATION)
     ]
-    steps = [step for each in redone for step in each.forward]
+    actions = [action for each in redone for action in each.forward]
     job = chunks.job
     if (
         slot.redo is Redo.ALL
         and job.kernels.distribute_checkpoints
         and not job.parallel.sequence_parallel
     ):
-        return [chunks.activations("checkpoint", Collective.ALLGATHER, Group.TP, piece), *steps]
-    return steps
+        return [chunks.activations("checkpoint", Collective.ALLGATHER, Group.TP, piece), *actions]
+    return actions

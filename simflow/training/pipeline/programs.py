@@ -1,36 +1,45 @@
-"""Joins a job's passes into the program of one step."""
+"""Joins a job's passes into the task graph of one step."""
 
 from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
+from simflow.graph.tasks import NONE, check_task_count
 from simflow.training.pipeline.chunks import Chunks
-from simflow.training.pipeline.passes import Blocks, PassKey, Tape, ops_of
+from simflow.training.pipeline.passes import Blocks, PassKey, RowWriter, block_of
 from simflow.training.pipeline.schedules import Order, PassKind
-from simflow.workload.graph import NONE, Ops, check_op_count, joined_ops
-from simflow.workload.pipeline import Passes, Program, program_of
+from simflow.workload.pipeline import (
+    Passes,
+    PipelineGraph,
+    TaskBlock,
+    joined_blocks,
+    pipeline_graph,
+)
+from simflow.workload.placement import PlacedLayout
 from simflow.workload.simai.layers import GroupCollective
 from simflow_native.jit import Flags, Longs
 
 _CLOSING_PASSES = 3
 
 
-class StepProgram(NamedTuple):
-    program: Program
+class StepGraph(NamedTuple):
+    graph: PipelineGraph
     pass_of: Longs
-    """Per entry of the order: its pass in the program."""
+    """Per entry of the order: its pass in the graph."""
     folded: Longs
-    """Per entry: the pass of the probe that its one op stands for, or NONE if it is spelled out."""
+    """Per entry: the pass of the probe that its one task stands for, or NONE."""
 
 
 class Programs:
-    def __init__(self, chunks: Chunks, alone_us: Callable[[GroupCollective], float]) -> None:
-        self._chunks, self._job = chunks, chunks.job
-        self.tape = Tape(self._job.layout, chunks.roofline, alone_us)
-        self.blocks = Blocks(chunks, self.tape)
-        self._tables: dict[Hashable, Ops] = {}
-        self._op_count = 0
+    def __init__(
+        self, chunks: Chunks, ranks: PlacedLayout, alone_us: Callable[[GroupCollective], float]
+    ) -> None:
+        self._chunks, self._job, self._ranks = chunks, chunks.job, ranks
+        self.writer = RowWriter(self._job.layout, chunks.roofline, alone_us)
+        self.blocks = Blocks(chunks, self.writer)
+        self._tables: dict[Hashable, TaskBlock] = {}
+        self._task_count = 0
         pipeline = self._job.pipeline
         kinds = [PassKind.FORWARD, *[PassKind.BACKWARD] * (not pipeline.schedule.is_zero_bubble)]
         if pipeline.schedule.is_zero_bubble or pipeline.nanopipe:
@@ -45,10 +54,10 @@ class Programs:
         )
         self.probed: Mapping[PassKey, int] = {key: index for index, key in enumerate(keys)}
 
-    def probe(self) -> Program:
+    def probe(self) -> PipelineGraph:
         """Each stage runs each kind of its passes once, with no sends."""
         numbers: dict[Hashable, int] = {}
-        tables: list[Ops] = []
+        tables: list[TaskBlock] = []
         block = []
         for key in self.probed:
             if (alike := self._alike(key)) not in numbers:
@@ -57,10 +66,10 @@ class Programs:
             block.append(numbers[alike])
         stage = np.array([key.chunk for key in self.probed]) % self._job.parallel.pp
         passes = Passes(stage, np.array(block), np.full(len(stage), NONE))
-        return program_of(tables, list(self.tape.communications), passes)
+        return pipeline_graph(tables, self.writer.communications, passes, self._ranks)
 
-    def step(self, order: Order, folded_us: Mapping[PassKey, float]) -> StepProgram:
-        """A pass with a time in `folded_us` becomes one op of that length."""
+    def step(self, order: Order, folded_us: Mapping[PassKey, float]) -> StepGraph:
+        """A pass with a time in `folded_us` becomes one task of that length."""
         job, stages, is_outer = self._job, self._job.parallel.pp, self._outer(order)
         keys, block = self._distinct(order, is_outer)
         tables = [self._pass_table(key, folded_us.get(key)) for key in keys]
@@ -84,16 +93,20 @@ class Programs:
         passes.block[others] = len(tables) + np.arange(len(others))
         tables += [table for own in range(stages) for table in self._outer_tables(own)]
         trailing = map(self.blocks.data.trailing, order.chunk[is_trailed].tolist())
-        tables += [ops_of([self.tape.slowed(each)]) for each in trailing]
+        tables += [block_of([self.writer.slowed(each)]) for each in trailing]
         if not job.pipeline.schedule.is_zero_bubble:
             # No stage can update its weights until the norm of all gradients is known.
             passes.receives_from[tie[:-1]] = tie[1:]
             passes.receives_from[update[1:]] = tie[0]
-        program = program_of(
-            tables, list(self.tape.communications), passes, sends_block=not job.pipeline.p2p_overlap
+        graph = pipeline_graph(
+            tables,
+            self.writer.communications,
+            passes,
+            self._ranks,
+            sends_block=not job.pipeline.p2p_overlap,
         )
         folded = np.array([self.probed[key] if key in folded_us else NONE for key in keys])
-        return StepProgram(program, pass_of, folded[block])
+        return StepGraph(graph, pass_of, folded[block])
 
     def _distinct(self, order: Order, is_outer: Flags) -> tuple[list[PassKey], Longs]:
         """The keys of the order's passes, and each entry's index among them."""
@@ -104,29 +117,29 @@ class Programs:
         return [PassKey(c, PassKind(k), s, bool(o)) for c, k, s, o in columns], index
 
     def _alike(self, key: PassKey) -> Hashable:
-        """Equal for passes with the same ops."""
+        """Equal for passes with the same tasks."""
         return key if key.is_outer else (self._chunks.contents[key.chunk], key.chunk > 0, *key[1:])
 
-    def _table(self, key: PassKey) -> Ops:
+    def _table(self, key: PassKey) -> TaskBlock:
         if (alike := self._alike(key)) not in self._tables:
             parts = list(self.blocks.rows(key))
-            self._op_count += sum(map(len, parts))
-            check_op_count(self._op_count)
-            self._tables[alike] = ops_of(parts)
+            self._task_count += sum(map(len, parts))
+            check_task_count(self._task_count)
+            self._tables[alike] = block_of(parts)
         return self._tables[alike]
 
-    def _pass_table(self, key: PassKey, folded_us: float | None) -> Ops:
+    def _pass_table(self, key: PassKey, folded_us: float | None) -> TaskBlock:
         if folded_us is None:
-            return joined_ops([self._table(key), ops_of(self.blocks.send_rows(key))])
-        return ops_of(
+            return joined_blocks([self._table(key), block_of(self.blocks.send_rows(key))])
+        return block_of(
             [np.array([[0, folded_us, NONE, 0, NONE, 0, 0]]), *self.blocks.send_rows(key)]
         )
 
-    def _outer_tables(self, stage: int) -> list[Ops]:
+    def _outer_tables(self, stage: int) -> list[TaskBlock]:
         data, rows = self.blocks.data, self.blocks.data_rows
         tied = data.tie_embeddings() if stage == 0 else []
         parts = rows(data.start(stage)), rows([*data.reduce(stage)]), rows(tied)
-        return [ops_of([each]) for each in (*parts, rows([*data.update(stage)], "optimizer"))]
+        return [block_of([each]) for each in (*parts, rows([*data.update(stage)], "optimizer"))]
 
     def _outer(self, order: Order) -> Flags:
         is_outer, data = np.zeros(len(order.kind), np.bool_), self.blocks.data

@@ -94,7 +94,7 @@ class PassCosts(NamedTuple):
 
 def zero_bubble_order(costs: PassCosts, micro_batches: int, most_stored: int) -> Order:
     """The best of three schedules, in which no stage stores over `most_stored` passes."""
-    tried = (_Run(costs, micro_batches, most_stored, rule) for rule in _Rule)
+    tried = (_StageRun(costs, micro_batches, most_stored, rule) for rule in _Rule)
     kind = np.array(min(tried, key=lambda each: each.longest_us).passes)
     micro_batch = sum((np.cumsum(kind == each, axis=1) - 1) * (kind == each) for each in range(3))
     stage = np.arange(len(kind)).repeat(kind.shape[1])
@@ -112,7 +112,7 @@ class _Rule(Enum):
     """The paper's ZB-H1: 1F1B, in which stage r keeps r weight gradients back."""
 
 
-class _Run:
+class _StageRun:
     """Plays one rule through."""
 
     def __init__(self, costs: PassCosts, micro_batches: int, most_stored: int, rule: _Rule) -> None:

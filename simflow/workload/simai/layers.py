@@ -91,3 +91,7 @@ class Workload:
     path: str | None = field(default=None, compare=False)
     """The file that it was read from, for messages."""
     warnings: tuple[str, ...] = field(default=(), compare=False)
+    inputs: tuple[str, ...] = field(default=(), compare=False, repr=False)
+    """For one made from a training job: the files that described it."""
+    file_name: str | None = field(default=None, compare=False, repr=False)
+    """For one made from a training job: a name that states its layout."""

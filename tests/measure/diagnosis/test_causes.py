@@ -8,13 +8,13 @@ import simflow
 from simflow.engine.cluster import Cluster
 from simflow.measure.curve import Curve
 from simflow.measure.diagnosis import faults
-from simflow.measure.diagnosis import faults as rewiring
 from simflow.measure.diagnosis.advice import ADVICE
 from simflow.measure.diagnosis.candidates import candidates_for, nics_per_server
 from simflow.measure.diagnosis.causes import rank_causes
 from simflow.measure.diagnosis.clues import Clues
 from simflow.measure.diagnosis.search import FaultSearch
 from simflow.names import Collective
+from simflow.workload.benchmark import benchmark_members
 from tests.measure.simulated_logs import SIZES, compared, log_text, nic_list
 
 CHANNEL = "Channel 00/0 : 7[7] -> 8[0] [send] via NET/IB/0"
@@ -23,8 +23,8 @@ CHANNEL = "Channel 00/0 : 7[7] -> 8[0] [send] via NET/IB/0"
 @cache
 def healthy(gpus=32, collective=Collective.ALLGATHER, **options):
     cluster = Cluster(simflow.build_fabric(gpus, **options), simflow.Settings())
-    library = cluster.library(np.arange(gpus, dtype=np.int32)[None])
-    return Curve(cluster, library, collective, np.array(SIZES), np.ones(len(SIZES)))
+    members = benchmark_members(np.arange(gpus, dtype=np.int32)[None])
+    return Curve(cluster, members, collective, np.array(SIZES), np.ones(len(SIZES)))
 
 
 @cache
@@ -47,7 +47,7 @@ FAULTY = {
     "tcp_fallback": lambda: faults.throttled(faults.over_sockets(healthy()), 0.07, 45),
     "ecmp_collisions": lambda: healthy(family="non-rail", switch_ports=16),
     "slow_server": lambda: faults.rebuilt(
-        healthy(), rewiring.with_slower_server(healthy().cluster.fabric, 2, 0.23)
+        healthy(), faults.with_slower_server(healthy().cluster.fabric, 2, 0.23)
     ),
 }
 
@@ -140,7 +140,7 @@ def test_a_given_fabric_is_diagnosed_and_not_doubted(tmp_path):
 def test_losing_nics_leaves_the_count_asked_for(nics):
     curve = healthy(16, nics_per_server=nics)
     for count in range(1, nics + 1):
-        fabric = rewiring.with_nics(curve.cluster.fabric, np.arange(16), count)
+        fabric = faults.with_nics(curve.cluster.fabric, np.arange(16), count)
         assert nics_per_server(faults.rebuilt(curve, fabric)) == count
 
 

@@ -5,15 +5,15 @@ import random
 import pytest
 
 import simflow
-from simflow.engine.kept import cluster_of
+from simflow.engine.cluster import Cluster
 from simflow.study.plan.candidates import Candidates
 from simflow.study.plan.layouts import Space
 from simflow.study.plan.search import LayoutSearch
-from simflow.topology.options import design_of
 from simflow.training.job import checked_options
 from simflow.training.model.roofline import built_in_constants
 from simflow.training.pipeline.memory import held_bytes
-from simflow.training.step import TrainingStep
+from simflow.training.step import simulate_step
+from simflow.workload.placement import place
 
 _CLUSTERS = [
     (16, {}, {}),
@@ -61,17 +61,17 @@ def closeness(schedule, zero, experts, seed):
         fixed |= {"ffn": draw.choice([768, 12288]), "vocab": draw.choice([1000, 100_000])}
         for extra in draw.sample(_EXTRAS, 3):
             fixed |= extra
-        cluster = cluster_of(design_of(gpus, hardware), simflow.Settings(**settings))
+        cluster = Cluster(simflow.build_fabric(gpus, **hardware), simflow.Settings(**settings))
         space = Space(checked_options(fixed), gpus, cluster.fabric)
         candidates, family = Candidates(cluster, space, constants), draw.choice([*space.families()])
         members = [*space.members(family)]
         if members and (chunks := candidates.chunks_of(member := draw.choice(members))):
             break
-    search = LayoutSearch(cluster, space, constants)
+    search = LayoutSearch(cluster, space, constants, place(cluster, gpus))
     quick, staging = search.family_of(family), search.staging_of(member)
     passes = quick.pipeline_bound(staging, member["micro_batches"])
     bounds_us = [quick.spread_evenly_us(), max(passes), *search.closer_bounds_us(chunks, passes)]
-    step, drawn = TrainingStep(cluster, chunks.job, constants), (fixed, member, settings)
+    step, drawn = simulate_step(chunks.job, cluster, constants), (fixed, member, settings)
     assert max(bounds_us) <= step.time_us * (1 + 1e-9), drawn
     assert quick.least_bytes(staging, member) <= held_bytes(step.chunks, step.order).total.max(), (
         drawn

@@ -1,20 +1,23 @@
 """What a pattern puts on the links, whatever the size."""
 
-from dataclasses import replace
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
-from simflow.collectives.pattern import LibraryCosts, Pattern
+from simflow.collectives.communicator import Communicator
+from simflow.collectives.pattern import CollectiveSchedule, LibraryCosts, Pattern
 from simflow.engine.messages import finish_times
 from simflow.topology.links import Links
 from simflow_native import pipelines
 from simflow_native.distances import offsets
-from simflow_native.jit import Floats, Ints, Longs, records
+from simflow_native.jit import Flags, Floats, Ints, Longs, records
 from simflow_native.maxmin import Streams
 from simflow_native.renumbering import renumbered
 
 
+@dataclass(frozen=True, eq=False)
 class LoadedPattern:
     """All streams of a part start together, so their sharing of links scales with the size and is
     simulated once, for one byte a hop.
@@ -23,18 +26,17 @@ class LoadedPattern:
     routes here refer to those copies.
     """
 
-    def __init__(self, pattern: Pattern, links: Links, parts: int = 1) -> None:
-        routes = pattern.routes
-        self.first_stream: Longs = np.arange(parts + 1) * ((len(pattern.first_hop) - 1) // parts)
-        first_entry = routes.first_entry[pattern.first_hop[self.first_stream]]
-        own = renumbered(routes.link, first_entry, len(links.gbps))
-        self.pattern = replace(pattern, routes=routes._replace(link=own.link))
-        self.fabric_link, self.first_link = own.original, own.first_link
-        self.capacity = links.bytes_per_us[self.fabric_link]
-        self.link_load = np.bincount(own.link, routes.load, len(self.capacity))
-        """Payload on each link for each byte that a hop sends."""
-        self._is_nvlink = links.is_intra[self.fabric_link]
-        self._solved: dict[tuple[float, float], Floats] = {}
+    pattern: Pattern
+    first_stream: Longs
+    """Per part. So is `first_link`."""
+    first_link: Longs
+    fabric_link: Ints
+    """Per copy of a link: its number in the fabric."""
+    capacity: Floats
+    link_load: Floats
+    """Payload on each link for each byte that a hop sends."""
+    is_nvlink: Flags
+    _solved: dict[tuple[float, float], Floats] = field(default_factory=dict)
 
     def links_of(self, part: int | None) -> slice:
         return slice(None) if part is None else slice(*self.first_link[part : part + 2])
@@ -68,7 +70,7 @@ class LoadedPattern:
         # Narrow keys make this a radix sort.
         by_wave = np.argsort(wave.astype(np.min_scalar_type(wave.max())), kind="stable")
         links = records(
-            pipelines.LINK, len(self.capacity), cost=1 / self.capacity, plane=~self._is_nvlink
+            pipelines.LINK, len(self.capacity), cost=1 / self.capacity, plane=~self.is_nvlink
         )
         times, first_of_wave = np.zeros((2, len(wave))), offsets(wave, wave.max() + 1)
         pipelines.busiest_link_times(self.pattern.routes, by_wave, first_of_wave, links, times)
@@ -96,7 +98,57 @@ class LoadedPattern:
         return self._solved[key]
 
     def _efficiency(self, costs: LibraryCosts, links: slice | Ints) -> Floats:
-        return np.where(self._is_nvlink[links], costs.nvlink.efficiency, costs.network.efficiency)
+        return np.where(self.is_nvlink[links], costs.nvlink.efficiency, costs.network.efficiency)
+
+
+@dataclass(frozen=True, eq=False)
+class Patterns:
+    """Those of one communicator. Each is routed once, and serves all the sizes that use it."""
+
+    communicator: Communicator
+    gpu_speed: Floats | None
+    _loaded: dict[Hashable, LoadedPattern] = field(default_factory=dict)
+
+    def loaded(self, schedule: CollectiveSchedule) -> LoadedPattern:
+        if schedule.pattern_key not in self._loaded:
+            pattern, communicator = schedule.lay_out(), self.communicator
+            if self.gpu_speed is not None:
+                pattern = _with_slow_copies(pattern, communicator, self.gpu_speed)
+            links = communicator.router.links
+            self._loaded[schedule.pattern_key] = _on_links(pattern, links, communicator.parts)
+        return self._loaded[schedule.pattern_key]
+
+
+def _on_links(pattern: Pattern, links: Links, parts: int) -> LoadedPattern:
+    routes = pattern.routes
+    first_stream = np.arange(parts + 1) * ((len(pattern.first_hop) - 1) // parts)
+    first_entry = routes.first_entry[pattern.first_hop[first_stream]]
+    own = renumbered(routes.link, first_entry, len(links.gbps))
+    return LoadedPattern(
+        replace(pattern, routes=routes._replace(link=own.link)),
+        first_stream,
+        own.first_link,
+        own.original,
+        links.bytes_per_us[own.original],
+        np.bincount(own.link, routes.load, len(own.original)).astype(np.float64, copy=False),
+        links.is_intra[own.original],
+    )
+
+
+def _with_slow_copies(pattern: Pattern, communicator: Communicator, speed: Floats) -> Pattern:
+    """A hop is copied at the pace of the slowest member whose links it uses."""
+    router, routes = communicator.router, pattern.routes
+    links, of_node = router.links, np.ones(len(router.fabric.node_kind))
+    of_node[communicator.members] = speed[communicator.members]
+    of_cable = np.minimum(of_node[links.head[::2]], of_node[links.head[1::2]])
+    np.minimum.at(of_cable, links.nic // 2, of_node[links.nic_user])
+    entries = np.flatnonzero((of_cable < 1)[routes.link // 2])
+    hop, of_hop = (
+        np.searchsorted(routes.first_entry, entries, "right") - 1,
+        np.ones(len(routes.latency)),
+    )
+    np.minimum.at(of_hop, hop, of_cable[routes.link[entries] // 2])
+    return replace(pattern, work=pattern.work / of_hop)
 
 
 def _slower_plane(times: Floats, costs: LibraryCosts) -> Floats:

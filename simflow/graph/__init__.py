@@ -1,0 +1,1 @@
+"""The task graph, which every front end builds and the engine runs."""
