@@ -1,9 +1,7 @@
-"""Works out where the table in a flows file starts, and which column is which.
+"""Reads a CSV file of flows: finds which column is which, then checks and converts the rows.
 
-Reads a CSV file of bare transfers.
-
-Runs of plain rows go to pandas' C parser. It forgives too much, so a pattern decides what is plain,
-and every other row is read a cell at a time.
+One call of pandas converts the whole table. It forgives too much, so it gets only plain numbers: a
+pattern passes runs of plain rows unsplit, and every other row is checked and written out plainly.
 """
 
 import io
@@ -20,17 +18,27 @@ import pandas as pd
 
 from simflow.errors import InputError, located, quoted
 from simflow.files import StrPath, read_text
-from simflow.tables.header import (
+from simflow.tables.numbers import find_decimal_mark, plain_number, split_number
+from simflow.tables.reader import (
+    COMMENT,
+    DELIMITERS,
     MAX_LINES_ABOVE_HEADER,
+    SPACES,
+    HeaderLine,
+    RowReader,
     are_units,
+    check_width,
     first_header,
     letters,
+    split_line,
     top_lines,
 )
-from simflow.tables.numbers import find_decimal_mark, plain_number, split_number
-from simflow.tables.rows import COMMENT, DELIMITERS, SPACES, Header, Rows, check_width, split_line
 from simflow.units import parse_size, parse_time_us
 from simflow.workload.flows import COLUMNS, MAX_FLOWS
+
+MAX_FLOW_FILE_MIB = 2048
+MAX_FLOW_FILE_LINES = MAX_FLOWS + MAX_LINES_ABOVE_HEADER
+CELLS_THAT_SETTLE_THE_DECIMAL_MARK = 200
 
 _REQUIRED = COLUMNS[:3]
 _SPELLINGS = {
@@ -44,32 +52,54 @@ _COMMENT_OPENING = re.compile(r'^[\s"]*+#++\s*+(?:\w+:)?')
 _WORD = re.compile(r'[^\s,;|"]+')
 _NUMBER_WORD = re.compile(r"[-+]?\.?\d[\d.]*+(?:e[-+]?\d+|[a-z]{0,3})", re.IGNORECASE)
 _HEADER_FIX = f"Start the table with the header {','.join(COLUMNS)}"
+_TRAILING_COMMENT = re.compile(r"(?:^|\s)#")
+_ROWS_PER_MATCH = 1000  # The pattern's memory grows with each row.
+_MOST_DIGITS = 20
+_WHOLE_NUMBER = rf"[0-9]{{1,{_MOST_DIGITS}}}+"
+_PLAIN_NUMBER = {
+    mark: re.compile(rf"{_WHOLE_NUMBER}(?:[{mark}][0-9]{{1,30}}+|)(?:[eE][-+]?[0-9]{{1,2}}+|)")
+    for mark in ".,"
+}
+# From 3.1 on, pandas reads floats exactly by default and warns of the option.
+_IS_EXACT_BY_DEFAULT = tuple(map(int, pd.__version__.split(".")[:2])) >= (3, 1)
+_EXPONENT = re.compile(r"(?:[eE][-+]?[0-9]{1,3})?")
+_EXAMPLES = {"src": "0 or 7", "dst": "0 or 7", "bytes": "1024 or 16M", "start_us": "0, 12.5 or 2ms"}
 
 
-class Layout(NamedTuple):
-    first_row: Header
+class _FlowColumns(NamedTuple):
+    first_row: HeaderLine
     """The header, or the first flow if no header is among the rows."""
     has_header: bool
     names: list[str | None]
     """One of COLUMNS for each cell, or None for an extra column."""
 
 
-def find_layout(text: str) -> Layout:
+def read_flows(path: StrPath) -> pd.DataFrame:
+    """The file's `src`, `dst`, `bytes` and any `start_us` as floats, indexed by line number."""
+    with located(path):
+        text = read_text(path, MAX_FLOW_FILE_MIB)
+        if text.count("\n") > MAX_FLOW_FILE_LINES:
+            cause = f"the file is over the limit of {MAX_FLOW_FILE_LINES:,} lines"
+            raise InputError(cause, f"Give at most {MAX_FLOWS:,} flows")
+        return _FlowReader(text, _find_columns(text)).table()
+
+
+def _find_columns(text: str) -> _FlowColumns:
     lines = [(number, line) for number, line in top_lines(text) if _WORD.search(line)]
     rows = [(number, line.partition(" # ")[0]) for number, line in lines if not COMMENT.match(line)]
     # Spaces come last, as a title that mentions the columns would pass for a header.
-    header = first_header(rows, is_header) or first_header(rows, is_header, SPACES)
+    header = first_header(rows, _is_header) or first_header(rows, _is_header, SPACES)
     if header is None:
-        return _layout_without_header(rows, [line for line in lines if COMMENT.match(line[1])])
+        return _columns_without_header(rows, [line for line in lines if COMMENT.match(line[1])])
     for number, line in rows:
-        if number < header.line and resembles_a_flow(line):
+        if number < header.line and _resembles_a_flow(line):
             cause = f"{quoted(line)} looks like a flow, but is above the header"
             raise InputError(cause, "Move it down, or start it with #", line=number)
     cells = split_line(dict(rows)[header.line], header.delimiter)
-    return Layout(header, True, _checked_names(cells, header.line))
+    return _FlowColumns(header, True, _checked_names(cells, header.line))
 
 
-def column_names(cells: Sequence[str]) -> list[str | None]:
+def _column_names(cells: Sequence[str]) -> list[str | None]:
     """A synonym counts only where the column's own name is absent."""
     words = [letters(cell) for cell in cells]
     names: list[str | None] = [None] * len(words)
@@ -80,18 +110,18 @@ def column_names(cells: Sequence[str]) -> list[str | None]:
     return names
 
 
-def is_header(cells: Sequence[str]) -> bool:
-    return set(_REQUIRED) <= set(column_names(cells))
+def _is_header(cells: Sequence[str]) -> bool:
+    return set(_REQUIRED) <= set(_column_names(cells))
 
 
-def resembles_a_flow(line: str, least_numbers: int = len(_REQUIRED)) -> bool:
+def _resembles_a_flow(line: str, least_numbers: int = len(_REQUIRED)) -> bool:
     words = _WORD.findall(line)
     numbers = sum(_NUMBER_WORD.fullmatch(word) is not None for word in words)
     return numbers >= max(least_numbers, len(words) / 2)
 
 
 def _checked_names(cells: Sequence[str], line: int) -> list[str | None]:
-    names = column_names(cells)
+    names = _column_names(cells)
     for name in COLUMNS:
         if names.count(name) > 1:
             raise InputError(f"there are two {name} columns", "Remove one", line=line)
@@ -111,7 +141,9 @@ def _checked_names(cells: Sequence[str], line: int) -> list[str | None]:
     return names
 
 
-def _layout_without_header(rows: list[tuple[int, str]], comments: list[tuple[int, str]]) -> Layout:
+def _columns_without_header(
+    rows: list[tuple[int, str]], comments: list[tuple[int, str]]
+) -> _FlowColumns:
     first = next((row for row in rows if _may_be_a_damaged_flow(row[1])), None)
     titles = [row for row in rows if first is None or row < first]
     if partial := first_header(titles, _names_two_columns, DELIMITERS + SPACES):
@@ -130,22 +162,22 @@ def _layout_without_header(rows: list[tuple[int, str]], comments: list[tuple[int
             for delimiter in DELIMITERS + SPACES:
                 cells = split_line(header, delimiter)
                 if len(cells) == width and _names_two_columns(cells):
-                    return Layout(start, True, _checked_names(cells, comment_line))
+                    return _FlowColumns(start, True, _checked_names(cells, comment_line))
     if titles and len(cells := split_line(titles[-1][1], start.delimiter)) == width:
         # Unknown names may stand for any order of columns.
         _checked_names(cells, titles[-1][0])
     if width > len(COLUMNS):
         raise InputError(f"there are {width} columns and no header", _HEADER_FIX, line=number)
-    return Layout(start, False, list(COLUMNS[:width]))
+    return _FlowColumns(start, False, list(COLUMNS[:width]))
 
 
 def _may_be_a_damaged_flow(line: str) -> bool:
     """Without a header, only this keeps a damaged first flow from passing for a title."""
-    return resembles_a_flow(line, least_numbers=min(2, len(_WORD.findall(line))))
+    return _resembles_a_flow(line, least_numbers=min(2, len(_WORD.findall(line))))
 
 
 def _names_two_columns(cells: Sequence[str]) -> bool:
-    names = column_names(cells)
+    names = _column_names(cells)
     return len(set(names) - {None}) >= 2 and names.count(None) <= len(names) / 2
 
 
@@ -153,64 +185,55 @@ def _has_three_numbers(cells: Sequence[str]) -> bool:
     return sum(bool(split_number(cell.removeprefix("-"))[0]) for cell in cells) >= len(_REQUIRED)
 
 
-MAX_FLOW_FILE_MIB = 2048
-MAX_FLOW_FILE_LINES = MAX_FLOWS + MAX_LINES_ABOVE_HEADER
-CELLS_THAT_SETTLE_THE_DECIMAL_MARK = 200
-
-_ROWS_PER_MATCH = 1000  # The pattern's memory grows with each row.
-_WHOLE_NUMBER = r"[0-9]{1,20}+"
-_PLAIN_NUMBER = {
-    mark: re.compile(rf"{_WHOLE_NUMBER}(?:[{mark}][0-9]{{1,30}}+|)(?:[eE][-+]?[0-9]{{1,2}}+|)")
-    for mark in ".,"
-}
-# From 3.1 on, pandas reads floats exactly by default and warns of the option.
-_IS_EXACT_BY_DEFAULT = tuple(map(int, pd.__version__.split(".")[:2])) >= (3, 1)
-_EXPONENT = re.compile(r"(?:[eE][-+]?[0-9]{1,3})?")
-_TRAILING_COMMENT = re.compile(r"(?:^|\s)#")
-_EXAMPLES = {"src": "0 or 7", "dst": "0 or 7", "bytes": "1024 or 16M", "start_us": "0, 12.5 or 2ms"}
-
-
-def read_flows(path: StrPath) -> pd.DataFrame:
-    """The file's `src`, `dst`, `bytes` and any `start_us` as floats, indexed by line number."""
-    with located(path):
-        text = read_text(path, MAX_FLOW_FILE_MIB)
-        if text.count("\n") > MAX_FLOW_FILE_LINES:
-            cause = f"the file is over the limit of {MAX_FLOW_FILE_LINES:,} lines"
-            raise InputError(cause, f"Give at most {MAX_FLOWS:,} flows")
-        return _FlowReader(text, find_layout(text)).table()
-
-
 class _FlowReader:
-    def __init__(self, text: str, layout: Layout) -> None:
+    """Picks the flows out of a table's rows, among repeated headers, units and comments."""
+
+    def __init__(self, text: str, columns: _FlowColumns) -> None:
         self.text = text
-        self.first_row, self.has_header, self.names = layout
+        self.first_row, self.has_header, self.names = columns
         self.delimiter = self.first_row.delimiter
-        self.columns = {name: self.names.index(name) for name in COLUMNS if name in self.names}
+        self.indices = {name: self.names.index(name) for name in COLUMNS if name in self.names}
 
     def table(self) -> pd.DataFrame:
+        plain_text, lines = io.BytesIO(), array("q")
+        for line, rows in self._as_plain_text():
+            plain_text.write((rows if self.delimiter == "," else rows.replace(",", ".")).encode())
+            lines.extend(range(line, line + rows.count("\n")))
+        if not lines:
+            raise InputError("it holds no flows", "Add a row for each", line=self.first_row.line)
+        plain_text.seek(0)
+        indices = list(self.indices.values())
+        with plain_text:
+            table = pd.read_csv(
+                plain_text,
+                sep=r"\s+" if self.delimiter == SPACES else self.delimiter,
+                header=None,
+                usecols=indices,
+                dtype=np.float64,
+                float_precision=None if _IS_EXACT_BY_DEFAULT else "round_trip",
+                na_filter=False,
+                skipinitialspace=True,
+                skip_blank_lines=False,
+            )[indices]
+        table.index, table.columns = pd.Index(np.asarray(lines)), pd.Index(list(self.indices))
+        return table
+
+    def _as_plain_text(self) -> Iterator[tuple[int, str]]:
+        """The flows as runs of plain rows, each with its first line."""
         marked_cells = islice(self._cells_with_marks(), CELLS_THAT_SETTLE_THE_DECIMAL_MARK)
         mark = find_decimal_mark(marked_cells, self.delimiter)
         number = _PLAIN_NUMBER[mark].pattern if mark and mark != self.delimiter else _WHOLE_NUMBER
-        plain_text, plain_lines = io.BytesIO(), array("q")
-        values, lines = array("d"), array("q")
+        plain_cell = lru_cache(maxsize=4096)(_plain_cell)  # Cells such as 16M repeat.
+        cells = ["0"] * len(self.names)
         for line, row in self._rows(self._plain_rows(number)):
-            if isinstance(row, str):
-                plain_text.write(row.encode())
-                plain_lines.extend(range(line, line + row.count("\n")))
-                continue
-            try:
-                values.extend([_number(name, cell, mark) for name, cell in row.items()])
-            except InputError as error:
-                raise InputError(error.cause, error.fix, line=line) from None
-            lines.append(line)
-        if not lines and not plain_lines:
-            raise InputError("it holds no flows", "Add a row for each", line=self.first_row.line)
-        by_row = np.asarray(values).reshape(-1, len(self.columns))
-        table = pd.DataFrame(by_row, np.asarray(lines), list(self.columns))
-        if plain_lines:
-            plain = self._parsed(plain_text, mark).set_axis(pd.Index(np.asarray(plain_lines)))
-            table = pd.concat([table, plain]).sort_index(kind="stable") if lines else plain
-        return table
+            if isinstance(row, dict):
+                try:
+                    for name, cell in row.items():
+                        cells[self.indices[name]] = plain_cell(name, cell, mark)
+                except InputError as error:
+                    raise InputError(error.cause, error.fix, line=line) from None
+                row = self.delimiter.join(cells) + "\n"
+            yield line, row
 
     def _cells_with_marks(self) -> Iterator[str]:
         sign_of_a_comma = '"' if self.delimiter == "," else ","
@@ -230,36 +253,19 @@ class _FlowReader:
         if '"' in self.text:
             number = f'(?:{number}|"{number}")'
         row = between.join(number if name else extra for name in self.names)
-        start = r'(?![\s"]{0,100}+[#`]) *+'
+        start = " *+" if self.names[0] else r'(?![\s"]{0,100}+[#`]) *+'
         return re.compile(rf"(?:{start}{row}[{self.delimiter}]*+\n){{1,{_ROWS_PER_MATCH}}}")
-
-    def _parsed(self, plain_text: io.BytesIO, decimal_mark: str | None) -> pd.DataFrame:
-        plain_text.seek(0)
-        with plain_text:
-            table = pd.read_csv(
-                plain_text,
-                sep=r"\s+" if self.delimiter == SPACES else self.delimiter,
-                header=None,
-                usecols=list(self.columns.values()),
-                dtype=np.float64,
-                decimal="," if decimal_mark == "," != self.delimiter else ".",
-                float_precision=None if _IS_EXACT_BY_DEFAULT else "round_trip",
-                na_filter=False,
-                skipinitialspace=True,
-                skip_blank_lines=False,
-            )
-        return table[list(self.columns.values())].set_axis(list(self.columns), axis="columns")
 
     def _rows(self, plain_rows: re.Pattern[str]) -> Iterator[tuple[int, str | dict[str, str]]]:
         """The line and the text of each run of plain rows, or the named cells of another row."""
-        rows = Rows(self.text, self.first_row, lambda line: self._check_comment(line, rows.line))
+        rows = RowReader(self.text, self.first_row, self._check_comment)
         has_flows = False
         for line, cells in rows:
             if rows.line > line:
                 _check_line_breaks(cells, line)
             cells = self._without_comment(cells)
-            named = {name: cells[i] if i < len(cells) else "" for name, i in self.columns.items()}
-            if not named["src"].isdigit() and is_header(cells):
+            named = {name: cells[i] if i < len(cells) else "" for name, i in self.indices.items()}
+            if not named["src"].isdigit() and _is_header(cells):
                 self._check_header(cells, line)
             elif has_flows or not _are_units(named):
                 self._check_width(cells, line)
@@ -281,7 +287,7 @@ class _FlowReader:
         return cells
 
     def _check_header(self, cells: list[str], line: int) -> None:
-        if {name: i for i, name in enumerate(column_names(cells)) if name} != self.columns:
+        if {name: i for i, name in enumerate(_column_names(cells)) if name} != self.indices:
             cause = "this header has other columns than the table above"
             raise InputError(cause, "Give all rows the same columns in one order", line=line)
 
@@ -295,9 +301,9 @@ class _FlowReader:
             cause = f"the row {quoted(' '.join(cells))} has fewer than {len(self.names)} cells"
             raise InputError(cause, "Fill in every column, or use commas", line=line)
 
-    def _check_comment(self, comment: str, line: int) -> None:
+    def _check_comment(self, line: int, comment: str) -> None:
         is_in_a_label_column = self.names[0] is None and line > self.first_row.line
-        if is_in_a_label_column and re.match(r'\s*"?#\S', comment) and resembles_a_flow(comment):
+        if is_in_a_label_column and re.match(r'\s*"?#\S', comment) and _resembles_a_flow(comment):
             raise InputError(
                 f"{quoted(comment)} could be a flow or a comment",
                 "Remove the # from a flow, or put a space after it in a comment",
@@ -312,17 +318,16 @@ def _are_units(named: dict[str, str]) -> bool:
 
 def _check_line_breaks(cells: list[str], line: int) -> None:
     """Two stray quotes make one cell of all the rows between them."""
-    if any(resembles_a_flow(part) for cell in cells for part in cell.split("\n")[1:]):
+    if any(_resembles_a_flow(part) for cell in cells for part in cell.split("\n")[1:]):
         raise InputError("a quote that opens here takes in later flows", "Close it", line=line)
 
 
-@lru_cache(maxsize=4096)
-def _number(name: str, cell: str, decimal_mark: str | None) -> float:
-    """Ranges are left to `checked_flows`, so a negative number is read."""
+def _plain_cell(name: str, cell: str, decimal_mark: str | None) -> str:
+    """The cell's number in bytes or microseconds. `checked_flows` refuses a negative one later."""
     if cell.isascii() and cell.isdigit():
-        return float(cell)
+        return cell if len(cell) <= _MOST_DIGITS else repr(float(cell))
     if decimal_mark and _PLAIN_NUMBER[decimal_mark].fullmatch(cell):
-        return float(cell.replace(",", "."))
+        return cell.replace(",", ".")
     sign = -1 if cell.startswith("-") else 1
     readings, unit = split_number(cell.removeprefix("-"))
     if readings and decimal_mark and decimal_mark not in readings:
@@ -333,10 +338,10 @@ def _number(name: str, cell: str, decimal_mark: str | None) -> float:
     if readings:
         number = plain_number(cell, readings, decimal_mark) + unit
         if _EXPONENT.fullmatch(unit):
-            return sign * float(number)
+            return repr(sign * float(number))
         if name == "bytes":
-            return sign * float(parse_size(number))
+            return repr(sign * float(parse_size(number)))
         if name == "start_us":
-            return sign * parse_time_us(number)
+            return repr(sign * parse_time_us(number))
     cause = f"{name} is {quoted(cell)}, which is not a number" if cell else f"{name} is missing"
     raise InputError(cause, f"Write it like {_EXAMPLES[name]}, or remove the row")

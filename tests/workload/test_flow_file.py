@@ -126,6 +126,11 @@ def test_a_file_without_flows(read, text):
         read(text)
 
 
+def test_numbers_beyond_a_float_are_left_to_the_range_check(read):
+    table = read(f"src,dst,bytes\n0,1,{'9' * 5000}\n0,1,1e999\n0,1,-1e999\n")
+    assert table["bytes"].tolist() == [float("inf"), float("inf"), float("-inf")]
+
+
 def test_a_late_change_of_decimal_mark_is_refused(read):
     rows = flow_file.CELLS_THAT_SETTLE_THE_DECIMAL_MARK
     with pytest.raises(InputError, match=f"line {rows + 2}: .*decimal mark"):
@@ -140,7 +145,7 @@ def test_too_many_lines(read, monkeypatch):
 
 @pytest.mark.parametrize("row", ["0,1,8,2.5", "0;1;8;2,5", "0\t1\t8\t2.5", "0  1  8  2.5"])
 def test_plain_rows_are_not_read_by_the_cell(read, monkeypatch, row):
-    monkeypatch.delattr(flow_file, "_number")
+    monkeypatch.setattr(flow_file, "_plain_cell", lambda *cell: pytest.fail(f"read {cell}"))
     table = read(HEADER.replace(",", row[1]) + f"{row}\n" * 2500)
     assert table.index.tolist() == list(range(2, 2502))
     assert table.drop_duplicates().to_numpy().tolist() == [[0, 1, 8, 2.5]]

@@ -9,8 +9,8 @@ from simflow.measure.logs.identify import gather_evidence, identify
 from simflow.measure.logs.invocation import Invocation, Row, Timing
 from simflow.measure.logs.measurement import InfoLine, MeasuredSize, Measurement, is_valid_time
 from simflow.measure.logs.options import option_warnings
-from simflow.measure.logs.ranks import place_ranks
-from simflow.measure.logs.size_ladders import best_times, find_sweeps
+from simflow.measure.logs.ranks import infer_ranks
+from simflow.measure.logs.size_ladders import best_times, find_ladders
 from simflow.names import Collective
 from simflow.units import format_size
 
@@ -23,14 +23,14 @@ _ALGBW_TOLERANCE = 1.05
 def assemble(
     runs: Sequence[Invocation], path: str, override: Collective | None
 ) -> list[Measurement]:
-    """A Measurement for each sweep that simflow can compare; InputError if there is none."""
+    """A Measurement for each ladder that simflow can compare; InputError if there is none."""
     skipped = [warning for run in runs if not run.rows for warning in run.warnings]
     measurements = []
-    # The sweeps of one invocation share its debug lines, which may be millions.
+    # The ladders of one invocation share its debug lines, which may be millions.
     info_lines = {id(run.info_lines): tuple(run.info_lines) for run in runs}
-    for sweep in find_sweeps(runs):
-        shared = info_lines.get(id(sweep.info_lines)) or tuple(sweep.info_lines)
-        outcome = _measurement(sweep, shared, path, override)
+    for ladder in find_ladders(runs):
+        shared = info_lines.get(id(ladder.info_lines)) or tuple(ladder.info_lines)
+        outcome = _measurement(ladder, shared, path, override)
         if isinstance(outcome, str):
             skipped.append(outcome)
         else:
@@ -58,7 +58,7 @@ def with_warnings(measurements: list[Measurement], warnings: Iterable[str]) -> l
 def _measurement(
     run: Invocation, info_lines: tuple[InfoLine, ...], path: str, override: Collective | None
 ) -> Measurement | str:
-    """The sweep's Measurement, or the reason why it has none."""
+    """The ladder's Measurement, or the reason why it has none."""
     name = "The run" if run.line is None else f"The run at line {run.line}"
     evidence = gather_evidence(run.rows)
     identity = identify(run, evidence, path, override)
@@ -68,12 +68,12 @@ def _measurement(
     if not timed:
         return f"{name} is skipped: none of its times is a positive, finite number."
     sizes = best_times(timed)
-    placement = place_ranks(run, evidence, identity.printed_by)
+    ranks = infer_ranks(run, evidence, identity.printed_by)
     devices = Counter(rank.device_name for rank in run.ranks.values() if rank.device_name)
-    assumptions = [*run.assumptions, identity.assumption, *placement.assumptions]
+    assumptions = [*run.assumptions, identity.assumption, *ranks.assumptions]
     if len(sizes) < len(timed):
         assumptions.append("Sizes repeat, as with -N cycles; the best time of each is kept.")
-    warnings = [*run.warnings, identity.warning, *placement.warnings, *_table_warnings(run)]
+    warnings = [*run.warnings, identity.warning, *ranks.warnings, *_table_warnings(run)]
     if len(devices) > 1:
         warnings.append(f"The ranks have {len(devices)} kinds of GPU; the commonest is used.")
     return Measurement(
@@ -81,10 +81,10 @@ def _measurement(
         line=run.line,
         sizes=sizes,
         collective=identity.collective,
-        gpus=placement.gpus,
-        groups=max(placement.group_of_rank, default=0) + 1,
-        group_of_rank=placement.group_of_rank,
-        host_of_rank=placement.host_of_rank,
+        gpus=ranks.gpus,
+        groups=max(ranks.group_of_rank, default=0) + 1,
+        group_of_rank=ranks.group_of_rank,
+        host_of_rank=ranks.host_of_rank,
         device_name=devices.most_common(1)[0][0] if devices else None,
         gpus_per_thread=_positive(run.options.get("gpus_per_thread")),
         threads_per_process=_positive(run.options.get("threads")),

@@ -1,7 +1,4 @@
-"""The sizes and times in the cells of a measured table.
-
-Tables with the columns `bytes` and `time_us`, typed by hand or saved by a spreadsheet.
-"""
+"""Reads measurements from a table with the columns `bytes` and `time_us`."""
 
 import re
 from collections.abc import Sequence
@@ -24,45 +21,20 @@ from simflow.measure.logs.measurement import (
 )
 from simflow.measure.logs.size_ladders import best_times
 from simflow.names import Collective, folded
-from simflow.tables.header import are_units, first_header, letters, top_lines
 from simflow.tables.numbers import find_decimal_mark, plain_number, split_number
-from simflow.tables.rows import DELIMITERS, Header, Rows, check_width
+from simflow.tables.reader import (
+    DELIMITERS,
+    HeaderLine,
+    RowReader,
+    are_units,
+    check_width,
+    first_header,
+    letters,
+    top_lines,
+)
 from simflow.units import parse_size, parse_time_us
 
-_EXPONENT = re.compile(r"[eE][-+]?\d{1,3}", re.ASCII)
-
-
-def read_size(cell: str, decimal_mark: str | None) -> int:
-    readings, unit = split_number(cell)
-    if not unit and readings:
-        # Bytes are whole, which settles `1,024`.
-        readings = {mark: size for mark, size in readings.items() if size == int(size)}
-        if not readings:
-            raise InputError(f"{quoted(cell)} is not a whole number of bytes", "Correct the size")
-    return parse_size(plain_number(cell, readings, decimal_mark) + unit if readings else cell)
-
-
-def is_rounded_size(cell: str) -> bool:
-    """Whether a spreadsheet has shortened the size to a form like `1.07E+09`."""
-    return _EXPONENT.fullmatch(split_number(cell)[1]) is not None
-
-
-def read_time_us(cell: str, decimal_mark: str | None) -> float:
-    readings, unit = split_number(cell)
-    plain = plain_number(cell, readings, decimal_mark) + unit if readings else ""
-    try:
-        time_us = parse_time_us(plain)
-    except InputError:
-        time_us = 0.0
-    if not is_valid_time(time_us):
-        raise InputError(
-            f"{quoted(cell)} is not a valid time",
-            f"Give microseconds from {MIN_TIME_US:g} to {MAX_TIME_US:g}, or remove the row",
-        )
-    return time_us
-
-
-FABRIC_KEYS = (
+_FABRIC_KEYS = (
     "gpu_type",
     "gpus_per_server",
     "nics_per_server",
@@ -75,11 +47,12 @@ FABRIC_KEYS = (
 
 _RUN_KEYS = ("collective", "gpus")
 _NUMBER_COLUMNS = ("bytes", "time_us", "time_inplace_us")
-_COMMENT_KEYS = {folded(key): key for key in (*_RUN_KEYS, *FABRIC_KEYS)}
+_COMMENT_KEYS = {folded(key): key for key in (*_RUN_KEYS, *_FABRIC_KEYS)}
 _COLUMNS = {folded(name): name for name in (*_NUMBER_COLUMNS, *_RUN_KEYS)}
 _STATEMENT = re.compile(r'\s*+"?#++([\w\s-]{1,40}+)[:=](.*)')
 _CATALOGUE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9 _-]{0,63}")
 _GPU_COUNT = re.compile(r"(\d{1,7}|\d{1,3}[, ]\d{3})(?:[.,]00?)?", re.ASCII)
+_EXPONENT = re.compile(r"[eE][-+]?\d{1,3}", re.ASCII)
 _NO_VALUE = ("", "-", "n/a", "na", "#n/a", "null", "none")
 
 
@@ -88,14 +61,14 @@ class _Stated(NamedTuple):
     line: int
 
 
-class _Record(NamedTuple):
+class _MeasuredRow(NamedTuple):
     line: int
     cells: dict[str, str]
     comments: dict[str, _Stated]
 
 
 @dataclass
-class _Run:
+class _RunSizes:
     line: int
     sizes: list[MeasuredSize] = field(default_factory=list)
     has_rounded_sizes: bool = False
@@ -107,26 +80,26 @@ class _RunKey(NamedTuple):
     fabric_options: tuple[tuple[str, str], ...]
 
 
-def find_header(text: str) -> Header | None:
+def find_header(text: str) -> HeaderLine | None:
     """The line that names both `bytes` and `time_us`, if the text starts like such a table."""
     lines = ((number, line) for number, line in top_lines(text) if "bytes" in line.lower())
     return first_header(lines, _is_header)
 
 
 def read_csv_table(
-    text: str, header: Header, path: str, override: Collective | None
+    text: str, header: HeaderLine, path: str, override: Collective | None
 ) -> list[Measurement]:
-    records = _TableReader(text, header).records()
+    records = _MeasuredRowReader(text, header).records()
     numbers = (record.cells.get(name, "") for record in records for name in _NUMBER_COLUMNS)
     decimal_mark = find_decimal_mark(numbers, header.delimiter)
-    runs: dict[_RunKey, _Run] = {}
+    runs: dict[_RunKey, _RunSizes] = {}
     for record in records:
         with located(path, record.line):
             size = _measured_size(record.cells, decimal_mark)
             if size is not None:
-                run = runs.setdefault(_run_key(record), _Run(record.line))
+                run = runs.setdefault(_run_key(record), _RunSizes(record.line))
                 run.sizes.append(size)
-                run.has_rounded_sizes |= is_rounded_size(record.cells["bytes"])
+                run.has_rounded_sizes |= _is_rounded_size(record.cells["bytes"])
                 check_count(len(runs), MAX_RUNS, "runs")
     measurements, skipped = [], []
     for key, run in runs.items():
@@ -152,37 +125,37 @@ def _is_header(cells: Sequence[str]) -> bool:
     return {"bytes", "time_us"} <= set(map(_column_name, cells))
 
 
-class _TableReader:
+class _MeasuredRowReader:
     """Parts the comments from the rows, and gives each row the comments that apply to it."""
 
-    def __init__(self, text: str, header: Header) -> None:
-        self.rows = Rows(text, header, self._read_comment)
+    def __init__(self, text: str, header: HeaderLine) -> None:
+        self.rows = RowReader(text, header, self._read_comment)
         self.delimiter = header.delimiter
         self.comments: dict[str, _Stated] = {}
         self.restated: set[str] = set()
         self.names: list[str | None] = []
 
-    def records(self) -> list[_Record]:
-        records: list[_Record] = []
+    def records(self) -> list[_MeasuredRow]:
+        records: list[_MeasuredRow] = []
         for _, cells in self.rows:
             if not self.names or (not cells[0].isdigit() and _is_header(cells)):
                 self._set_names(cells)
             elif records or not _holds_only_units(self._by_name(cells)):
-                records.append(_Record(self.rows.line, self._by_name(cells), self.comments))
+                records.append(_MeasuredRow(self.rows.line, self._by_name(cells), self.comments))
                 check_count(len(records), MAX_ROWS, "rows", self.rows.line)
         # What is stated only once holds for the whole file, wherever it stands.
         everywhere = {key: self.comments[key] for key in self.comments.keys() - self.restated}
         return [record._replace(comments=everywhere | record.comments) for record in records]
 
-    def _read_comment(self, line: str) -> None:
-        match = _STATEMENT.match(line)
+    def _read_comment(self, line: int, comment: str) -> None:
+        match = _STATEMENT.match(comment)
         key = _COMMENT_KEYS.get(folded(match[1]).replace(" ", "")) if match else None
         # A spreadsheet pads a comment with delimiters, and may quote it.
         value = match[2].partition(" #")[0].strip(f"{DELIMITERS} \"'") if match else ""
         if key and value:
             if key in self.comments and self.comments[key].value != value:
                 self.restated.add(key)
-            self.comments = self.comments | {key: _Stated(value, self.rows.line)}
+            self.comments = self.comments | {key: _Stated(value, line)}
 
     def _set_names(self, cells: list[str]) -> None:
         self.names = [_column_name(cell) for cell in cells]
@@ -197,11 +170,11 @@ class _TableReader:
 
 def _measured_size(cells: dict[str, str], decimal_mark: str | None) -> MeasuredSize | None:
     """None for a row of size 0, which measures nothing."""
-    size_bytes = read_size(cells.get("bytes", ""), decimal_mark)
+    size_bytes = _size_bytes(cells.get("bytes", ""), decimal_mark)
     if size_bytes == 0:
         return None
     out_of_place_us, in_place_us = (
-        None if cell.lower() in _NO_VALUE else read_time_us(cell, decimal_mark)
+        None if cell.lower() in _NO_VALUE else _time_us(cell, decimal_mark)
         for cell in (cells.get("time_us", ""), cells.get("time_inplace_us", ""))
     )
     if out_of_place_us is None and in_place_us is None:
@@ -210,7 +183,37 @@ def _measured_size(cells: dict[str, str], decimal_mark: str | None) -> MeasuredS
     return MeasuredSize(size_bytes, out_of_place_us, in_place_us)
 
 
-def _run_key(record: _Record) -> _RunKey:
+def _size_bytes(cell: str, decimal_mark: str | None) -> int:
+    readings, unit = split_number(cell)
+    if not unit and readings:
+        # Bytes are whole, which settles `1,024`.
+        readings = {mark: size for mark, size in readings.items() if size == int(size)}
+        if not readings:
+            raise InputError(f"{quoted(cell)} is not a whole number of bytes", "Correct the size")
+    return parse_size(plain_number(cell, readings, decimal_mark) + unit if readings else cell)
+
+
+def _is_rounded_size(cell: str) -> bool:
+    """Whether a spreadsheet has shortened the size to a form like `1.07E+09`."""
+    return _EXPONENT.fullmatch(split_number(cell)[1]) is not None
+
+
+def _time_us(cell: str, decimal_mark: str | None) -> float:
+    readings, unit = split_number(cell)
+    plain = plain_number(cell, readings, decimal_mark) + unit if readings else ""
+    try:
+        time_us = parse_time_us(plain)
+    except InputError:
+        time_us = 0.0
+    if not is_valid_time(time_us):
+        raise InputError(
+            f"{quoted(cell)} is not a valid time",
+            f"Give microseconds from {MIN_TIME_US:g} to {MAX_TIME_US:g}, or remove the row",
+        )
+    return time_us
+
+
+def _run_key(record: _MeasuredRow) -> _RunKey:
     stated = record.comments | {
         key: _Stated(record.cells[key], record.line) for key in _RUN_KEYS if record.cells.get(key)
     }
@@ -223,7 +226,7 @@ def _run_key(record: _Record) -> _RunKey:
     return _RunKey(
         _collective_name(stated["collective"]) if "collective" in stated else None,
         _gpu_count(stated["gpus"]) if "gpus" in stated else None,
-        tuple((key, stated[key].value) for key in FABRIC_KEYS if key in stated),
+        tuple((key, stated[key].value) for key in _FABRIC_KEYS if key in stated),
     )
 
 
@@ -249,7 +252,9 @@ def _gpu_count(stated: _Stated) -> int:
     return gpus
 
 
-def _measurement(key: _RunKey, run: _Run, path: str, override: Collective | None) -> Measurement:
+def _measurement(
+    key: _RunKey, run: _RunSizes, path: str, override: Collective | None
+) -> Measurement:
     sizes = best_times(run.sizes)
     warnings = []
     if override and key.collective not in (None, override):

@@ -32,7 +32,7 @@ _ABBREVIATIONS = {
 
 @dataclass(frozen=True)
 class Evidence:
-    """What the rows of one sweep show of the program that printed them."""
+    """What the rows of one ladder of sizes show of the program that printed them."""
 
     reduction: str | None
     root: int | None
@@ -102,7 +102,7 @@ def _most_agreed(intervals: Sequence[Interval]) -> Interval:
     return best
 
 
-def name_in(text: str | None) -> str | None:
+def _name_in(text: str | None) -> str | None:
     """The one collective that a program's or file's name mentions, simulated or not."""
     found = {re.sub("[-_ ]", "", name) for name in _NAME.findall((text or "").lower())}
     names = {_ABBREVIATIONS.get(name, name) for name in found}
@@ -116,7 +116,7 @@ def is_simulated(name: str | None) -> bool:
 def identify(
     run: Invocation, evidence: Evidence, path: str, override: Collective | None
 ) -> Identity:
-    stated = name_in(run.program)
+    stated = _name_in(run.program)
     names, clue = ([stated], "") if stated else _candidates(run, evidence)
     if override is not None:
         if not names or override in names:
@@ -141,7 +141,7 @@ def _choose(names: list[str], clue: str, run: Invocation, path: str) -> tuple[st
     opening += f", and {clue} fits both {' and '.join(names)}"
     hints = {"the echoed command": run.echoed_program, "the file name": PurePath(path).name}
     for source, text in hints.items():
-        if (name := name_in(text)) and name in names:
+        if (name := _name_in(text)) and name in names:
             return name, f"{opening}; {source} suggests {name} (--collective overrides)."
     return names[0], f"{opening}; {names[0]} is the likelier (--collective overrides)."
 

@@ -120,7 +120,7 @@ class Invocation:
     echoed_program: str | None = None
     """From a command line above the run, which may belong to something else."""
     options: dict[str, int] = field(default_factory=dict)
-    """By the names in `settings.py`."""
+    """By the names in `options.py`."""
     ranks: dict[int, Rank] = field(default_factory=dict)
     ranks_repeat: bool = False
     ranks_elided: bool = False

@@ -1,13 +1,11 @@
-"""The most that the readers of measurements accept. All are far above real use.
-
-What one run of nccl-tests states about itself.
-"""
+"""The Measurement that every reader of nccl-tests results returns, and the readers' limits."""
 
 from dataclasses import dataclass, field
 
 from simflow.errors import InputError
 from simflow.names import Collective
 
+# All limits are far above real use.
 MAX_FILE_MIB = 256
 MAX_FILES_IN_FOLDER = 10_000
 MAX_LINES = 5_000_000
@@ -54,7 +52,7 @@ class InfoLine:
 
 @dataclass(frozen=True)
 class Measurement:
-    """One sweep over sizes. A field is None or empty where the file does not tell."""
+    """The times of one ladder of sizes. A field is None or empty where the file does not tell."""
 
     path: str
     line: int | None
@@ -91,4 +89,4 @@ class Measurement:
     data_type: str | None = None
     reduction: str | None = None
     root: int | None = None
-    """With the two fields above, what tells the sweeps of `-d all`, `-o all` or `-r all` apart."""
+    """With the two fields above, what tells the ladders of `-d all`, `-o all` or `-r all` apart."""

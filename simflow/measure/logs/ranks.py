@@ -22,7 +22,7 @@ _COMMUNICATOR_SIZE = re.compile(r"\bn[rR]anks (\d{1,6})\b")
 
 
 @dataclass
-class Placement:
+class InferredRanks:
     gpus: int | None = None
     group_of_rank: tuple[int, ...] = ()
     host_of_rank: tuple[str, ...] = ()
@@ -40,24 +40,26 @@ class _Split:
     """None where the number of groups grows with the number of processes."""
 
 
-def place_ranks(run: Invocation, evidence: Evidence, printed_by: Collective | None) -> Placement:
+def infer_ranks(
+    run: Invocation, evidence: Evidence, printed_by: Collective | None
+) -> InferredRanks:
     counts, clue = _counts_from_table(evidence, printed_by)
     listed = len(run.ranks)
     if listed and max(run.ranks) + 1 == listed and not run.ranks_elided:
-        placement = _from_rank_lines(run, counts, clue)
+        inferred = _from_rank_lines(run, counts, clue)
     else:
-        placement = _without_rank_lines(run, counts, clue)
-    if placement.gpus == 1:
-        placement.warnings.append(
+        inferred = _without_rank_lines(run, counts, clue)
+    if inferred.gpus == 1:
+        inferred.warnings.append(
             "The run has one rank, so nothing crossed a link; if it was launched on more, "
             "nccl-tests was built without MPI (make MPI=1)."
         )
     elif run.ranks_repeat:
-        placement.warnings.append(
+        inferred.warnings.append(
             "Several processes list the same rank, so each ran alone: nccl-tests was probably "
             "built without MPI (make MPI=1)."
         )
-    return placement
+    return inferred
 
 
 def _counts_from_table(evidence: Evidence, collective: Collective | None) -> tuple[range, str]:
@@ -78,33 +80,33 @@ def _counts_from_table(evidence: Evidence, collective: Collective | None) -> tup
     return (counts, evidence.factor_text) if counts and low < MAX_GPUS else (_ANY_COUNT, "")
 
 
-def _from_rank_lines(run: Invocation, counts: range, clue: str) -> Placement:
+def _from_rank_lines(run: Invocation, counts: range, clue: str) -> InferredRanks:
     ranks = [run.ranks[number] for number in range(len(run.ranks))]
-    placement = Placement(len(ranks), host_of_rank=tuple(rank.host for rank in ranks))
+    inferred = InferredRanks(len(ranks), host_of_rank=tuple(rank.host for rank in ranks))
     colours = [rank.group or 0 for rank in ranks]
     if ranks[0].group is None and (split := _split_setting(run.nccl_settings)):
         by_setting = _colours(split, run, len(ranks))
         if by_setting.count(by_setting[0]) in counts:
             colours = by_setting
-            placement.assumptions.append(f"The groups are worked out from {split.setting}.")
+            inferred.assumptions.append(f"The groups are worked out from {split.setting}.")
     group_size = colours.count(colours[0])
     if group_size in counts:
-        _set_groups(placement, colours)
-        return placement
+        _set_groups(inferred, colours)
+        return inferred
     conflict = f"The rank lines show {counted(group_size, 'rank')} in the communicator, but {clue}"
     estimate = _estimate(counts)
     if estimate is None:
-        _set_groups(placement, colours)
-        placement.warnings.append(f"{conflict} does not fit that; the rank lines are trusted.")
-        return placement
+        _set_groups(inferred, colours)
+        inferred.warnings.append(f"{conflict} does not fit that; the rank lines are trusted.")
+        return inferred
     warning = (
         f"{conflict} means {'about ' if len(counts) > 1 else ''}{estimate}; the table is trusted, "
         "because rank lines are often shortened or pasted from another run."
     )
-    return Placement(estimate, warnings=[warning])
+    return InferredRanks(estimate, warnings=[warning])
 
 
-def _without_rank_lines(run: Invocation, counts: range, clue: str) -> Placement:
+def _without_rank_lines(run: Invocation, counts: range, clue: str) -> InferredRanks:
     opening = f"The log lists {'only some' if run.ranks else 'none'} of its ranks"
     last_listed = max(run.ranks, default=-1) + 1
     reported = _reported_count(run)
@@ -119,13 +121,15 @@ def _without_rank_lines(run: Invocation, counts: range, clue: str) -> Placement:
         reason = f"{clue} tells the count only roughly, {counts[0]} to {counts[-1]}: {size} is used"
     else:
         at_least = f" (at least {counts[0]})" if counts[0] > 2 else ""
-        return Placement(warnings=[f"{opening}, and the table does not tell how many{at_least}."])
-    placement = Placement(size, assumptions=[f"{opening}; {reason}."])
-    _add_unlisted_groups(placement, size, run)
-    return placement
+        return InferredRanks(
+            warnings=[f"{opening}, and the table does not tell how many{at_least}."]
+        )
+    inferred = InferredRanks(size, assumptions=[f"{opening}; {reason}."])
+    _add_unlisted_groups(inferred, size, run)
+    return inferred
 
 
-def _add_unlisted_groups(placement: Placement, group_size: int, run: Invocation) -> None:
+def _add_unlisted_groups(inferred: InferredRanks, group_size: int, run: Invocation) -> None:
     """The table tells one group's size; a split setting may tell how many groups ran."""
     split = _split_setting(run.nccl_settings)
     if split and split.groups == 1:
@@ -133,36 +137,36 @@ def _add_unlisted_groups(placement: Placement, group_size: int, run: Invocation)
     if split and split.groups and group_size * split.groups <= MAX_GPUS:
         colours = _colours(split, run, group_size * split.groups)
         if set(Counter(colours).values()) == {group_size}:
-            placement.gpus = len(colours)
-            _set_groups(placement, colours)
-            placement.assumptions.append(
+            inferred.gpus = len(colours)
+            _set_groups(inferred, colours)
+            inferred.assumptions.append(
                 f"{split.setting} makes {split.groups} such groups, {len(colours)} ranks in all."
             )
             return
     if split or len({rank.group for rank in run.ranks.values()}) > 1:
-        placement.warnings.append(
+        inferred.warnings.append(
             "The run is split into groups that the log does not list in full; it is read as one "
             f"group of {counted(group_size, 'rank')}."
         )
 
 
-def _set_groups(placement: Placement, colours: Sequence[int]) -> None:
+def _set_groups(inferred: InferredRanks, colours: Sequence[int]) -> None:
     sizes = Counter(colours)
     if len(sizes) > 1:
         number = {colour: index for index, colour in enumerate(sizes)}
-        placement.group_of_rank = tuple(number[colour] for colour in colours)
+        inferred.group_of_rank = tuple(number[colour] for colour in colours)
     if len(set(sizes.values())) > 1:
-        placement.warnings.append("The groups differ in size; the table is for rank 0's group.")
+        inferred.warnings.append("The groups differ in size; the table is for rank 0's group.")
 
 
 def _estimate(counts: range) -> int | None:
     """The roundest count in a narrow range: clusters are mostly used in powers of two."""
     if counts[-1] > counts[0] * _WIDEST_ESTIMATE or counts[-1] == MAX_GPUS:
         return None
-    step = 1 << counts[-1].bit_length()
-    while counts[-1] // step * step < counts[0]:
-        step //= 2
-    return counts[-1] // step * step
+    multiple = 1 << counts[-1].bit_length()
+    while counts[-1] // multiple * multiple < counts[0]:
+        multiple //= 2
+    return counts[-1] // multiple * multiple
 
 
 def _reported_count(run: Invocation) -> int:

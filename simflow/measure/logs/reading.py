@@ -25,7 +25,7 @@ _FIX = "Give the text or JSON output of nccl-tests, or a CSV with the columns by
 
 
 def read_measurements(path: StrPath, collective: Collective | None = None) -> list[Measurement]:
-    """Every sweep in a file, in all files under a folder, or on stdin for `-`.
+    """Every measurement in a file, in all files under a folder, or on stdin for `-`.
 
     `collective` overrides what the files say. The list is never empty: input that holds no
     measurement raises InputError.

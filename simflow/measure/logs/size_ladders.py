@@ -1,4 +1,7 @@
-"""Regroups rows into sweeps: an invocation may hold several, or be one size of a longer one."""
+"""Regroups rows into ladders, each of which times one operation at growing sizes.
+
+An invocation may hold several ladders, or be one size of a longer one.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,7 +12,7 @@ from simflow.measure.logs.measurement import MAX_RUNS, MeasuredSize, check_count
 
 
 @dataclass
-class _Sweep:
+class _Ladder:
     """Rows that are being collected, with the invocations that printed them."""
 
     parts: list[Invocation]
@@ -26,13 +29,13 @@ class _Sweep:
             self.factor = Interval(low, high)
 
 
-def find_sweeps(runs: Iterable[Invocation]) -> list[Invocation]:
-    """One Invocation for each sweep over sizes."""
-    sweeps: list[Invocation] = []
+def find_ladders(runs: Iterable[Invocation]) -> list[Invocation]:
+    """One Invocation for each ladder of sizes."""
+    ladders: list[Invocation] = []
     for run in runs:
-        sweeps += _split(run)
-        check_count(len(sweeps), MAX_RUNS, "runs")
-    return _join_single_sizes(sweeps)
+        ladders += _split(run)
+        check_count(len(ladders), MAX_RUNS, "runs")
+    return _join_single_sizes(ladders)
 
 
 def best_times(sizes: Iterable[MeasuredSize]) -> tuple[MeasuredSize, ...]:
@@ -75,53 +78,53 @@ def _passes(rows: Sequence[Row]) -> Iterator[list[Row]]:
 
 
 def _split(run: Invocation) -> list[Invocation]:
-    """Part the sweeps of `-d all`, `-o all` or `-r all`, and keep the cycles of `-N` together."""
+    """Part the ladders of `-d all`, `-o all` or `-r all`, and keep the cycles of `-N` together."""
     # Bare tables that were pasted one below the other may come from different runs.
     is_one_run = bool(run.ranks or run.options or run.program)
-    sweeps: list[_Sweep] = []
-    latest: dict[object, _Sweep] = {}
+    ladders: list[_Ladder] = []
+    latest: dict[object, _Ladder] = {}
     for rows in _passes(run.rows):
         evidence = gather_evidence(rows)
         kind = _label(rows[0]) if is_one_run else _kind(rows, evidence)
         if kind not in latest or not (is_one_run or evidence.factor.overlaps(latest[kind].factor)):
-            latest[kind] = _Sweep([run], [], kind, evidence.factor)
-            sweeps.append(latest[kind])
-            check_count(len(sweeps), MAX_RUNS, "runs")
+            latest[kind] = _Ladder([run], [], kind, evidence.factor)
+            ladders.append(latest[kind])
+            check_count(len(ladders), MAX_RUNS, "runs")
         latest[kind].absorb(rows, evidence.factor)
-    if len(sweeps) == 1:
-        return [replace(run, rows=sweeps[0].rows)]
+    if len(ladders) == 1:
+        return [replace(run, rows=ladders[0].rows)]
     return [
         replace(
             run,
-            line=sweep.rows[0].line if index else run.line,
-            rows=sweep.rows,
-            assumptions=[*run.assumptions, _sweep_note(sweep.rows[0], len(sweeps))],
+            line=ladder.rows[0].line if index else run.line,
+            rows=ladder.rows,
+            assumptions=[*run.assumptions, _ladder_note(ladder.rows[0], len(ladders))],
         )
-        for index, sweep in enumerate(sweeps)
+        for index, ladder in enumerate(ladders)
     ]
 
 
-def _sweep_note(row: Row, sweeps: int) -> str:
+def _ladder_note(row: Row, ladders: int) -> str:
     data_type, reduction, root = _label(row)
     parts = [f"type {data_type}"]
     parts += [f"redop {reduction}"] if reduction not in (None, "none") else []
     parts += [f"root {root}"] if root >= 0 else []
-    return f"The table holds {sweeps} sweeps, read one by one; this one has {', '.join(parts)}."
+    return f"The table holds {ladders} sweeps, read one by one; this one has {', '.join(parts)}."
 
 
 def _join_single_sizes(runs: Sequence[Invocation]) -> list[Invocation]:
     """Join the invocations of a script that starts nccl-tests once for each size."""
-    sweeps: list[_Sweep] = []
+    ladders: list[_Ladder] = []
     for run in runs:
         evidence = gather_evidence(run.rows)
         is_single = len({row.size_bytes for row in run.rows}) == 1
         kind = (_kind(run.rows, evidence), _set_up(run)) if is_single else None
-        if sweeps and kind and _continues(sweeps[-1], run, kind, evidence.factor):
-            sweeps[-1].parts.append(run)
+        if ladders and kind and _continues(ladders[-1], run, kind, evidence.factor):
+            ladders[-1].parts.append(run)
         else:
-            sweeps.append(_Sweep([run], [], kind, evidence.factor))
-        sweeps[-1].absorb(run.rows, evidence.factor)
-    return [_joined(sweep) for sweep in sweeps]
+            ladders.append(_Ladder([run], [], kind, evidence.factor))
+        ladders[-1].absorb(run.rows, evidence.factor)
+    return [_joined(ladder) for ladder in ladders]
 
 
 def _set_up(run: Invocation) -> object:
@@ -129,16 +132,16 @@ def _set_up(run: Invocation) -> object:
     return run.program, run.options, run.columns, devices, run.nccl_version
 
 
-def _continues(sweep: _Sweep, run: Invocation, kind: object, factor: Interval) -> bool:
-    first, size_bytes = sweep.parts[0], run.rows[0].size_bytes
-    if kind != sweep.kind or not factor.overlaps(sweep.factor):
+def _continues(ladder: _Ladder, run: Invocation, kind: object, factor: Interval) -> bool:
+    first, size_bytes = ladder.parts[0], run.rows[0].size_bytes
+    if kind != ladder.kind or not factor.overlaps(ladder.factor):
         return False
     if run.echoed_program not in (None, first.echoed_program):
         return False
     settings = first.nccl_settings
-    if size_bytes in sweep.sizes:
-        # A size seen before starts another sweep, unless the same GPUs repeat it at once.
-        repeats_at_once = bool(run.ranks) and size_bytes == sweep.rows[-1].size_bytes
+    if size_bytes in ladder.sizes:
+        # A size seen before starts another ladder, unless the same GPUs repeat it at once.
+        repeats_at_once = bool(run.ranks) and size_bytes == ladder.rows[-1].size_bytes
         return repeats_at_once and run.nccl_settings == settings
     if run.echoed_program:
         return run.nccl_settings == settings
@@ -146,14 +149,14 @@ def _continues(sweep: _Sweep, run: Invocation, kind: object, factor: Interval) -
     return all(settings.get(name, value) == value for name, value in run.nccl_settings.items())
 
 
-def _joined(sweep: _Sweep) -> Invocation:
-    first, parts = sweep.parts[0], sweep.parts
+def _joined(ladder: _Ladder) -> Invocation:
+    first, parts = ladder.parts[0], ladder.parts
     if len(parts) == 1:
         return first
     note = f"{len(parts)} consecutive runs of one size each, set up alike, are read as one sweep."
     return replace(
         first,
-        rows=sweep.rows,
+        rows=ladder.rows,
         nccl_settings={name: value for part in parts for name, value in part.nccl_settings.items()},
         info_lines=[line for part in parts for line in part.info_lines],
         wrong_results=any(part.wrong_results for part in parts),
