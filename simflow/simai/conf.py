@@ -68,7 +68,7 @@ class Conf:
     warnings: tuple[str, ...]
 
 
-class _Setting(NamedTuple):
+class _Entry(NamedTuple):
     key: str
     values: list[str]
     line: int
@@ -81,12 +81,12 @@ def read_conf(path: Path) -> Conf:
     """
     with located(path):
         lines = list(content_lines(read_text(path, MAX_CONF_MIB)))
-        settings = _parse_settings(lines)
-        if not any(folded(setting.key) in _KNOWN_KEYS for setting in settings):
-            _refuse_other_files(lines, len(settings))
-        payloads = [_parse_payload(setting) for setting in settings if setting.key == _PAYLOAD_KEY]
+        entries = _parse_entries(lines)
+        if not any(folded(entry.key) in _KNOWN_KEYS for entry in entries):
+            _refuse_other_files(lines, len(entries))
+        payloads = [_parse_payload(entry) for entry in entries if entry.key == _PAYLOAD_KEY]
     # As in SimAI, the last value of a repeated key counts.
-    by_key = {setting.key: setting for setting in settings}
+    by_key = {entry.key: entry for entry in entries}
     warnings = [_ignored_keys_warning(list(by_key))]
     warnings += [_fault_warning(by_key[key]) for key in _FAULT_KEYS if key in by_key]
     if not payloads:
@@ -96,24 +96,24 @@ def read_conf(path: Path) -> Conf:
     return Conf(payloads[-1] if payloads else None, tuple(filter(None, warnings)))
 
 
-def _parse_settings(lines: list[Line]) -> list[_Setting]:
+def _parse_entries(lines: list[Line]) -> list[_Entry]:
     """Keys with their values. SimAI reads words, so keys may share a line and values may wrap."""
-    settings: list[_Setting] = []
+    entries: list[_Entry] = []
     for line in lines:
         words = [word for word in _SEPARATOR.split(line.text) if word]
         if not words:
             continue
         if folded(words[0]) not in _KNOWN_KEYS:
             if _starts_with_unknown_key(line, words):
-                settings.append(_Setting(words.pop(0), [], line.number))
-            elif not (settings and _continues_values(words)):
+                entries.append(_Entry(words.pop(0), [], line.number))
+            elif not (entries and _continues_values(words)):
                 continue
         for word in words:
             if key := _KNOWN_KEYS.get(folded(word)):
-                settings.append(_Setting(key, [], line.number))
+                entries.append(_Entry(key, [], line.number))
             else:
-                settings[-1].values.append(word)
-    return settings
+                entries[-1].values.append(word)
+    return entries
 
 
 def _starts_with_unknown_key(line: Line, words: list[str]) -> bool:
@@ -132,13 +132,13 @@ def _continues_values(words: list[str]) -> bool:
     )
 
 
-def _refuse_other_files(lines: list[Line], settings: int) -> None:
+def _refuse_other_files(lines: list[Line], entries: int) -> None:
     head = lines[:20]
     if any(map(resembles_workload_header, head)):
         found = "a SimAI workload, not a SimAI.conf"
     elif any(len(line.fields) == 6 and resembles_topology_header(line) for line in head):
         found = "a SimAI topology, not a SimAI.conf"
-    elif 2 * settings < len(lines):
+    elif 2 * entries < len(lines):
         found = "not a SimAI.conf"
     else:
         return
@@ -147,14 +147,14 @@ def _refuse_other_files(lines: list[Line], settings: int) -> None:
     )
 
 
-def _parse_payload(setting: _Setting) -> int:
-    with located(None, setting.line):
-        if len(setting.values) != 1:
-            given = f"is {quoted(' '.join(setting.values))}" if setting.values else "has no value"
+def _parse_payload(entry: _Entry) -> int:
+    with located(None, entry.line):
+        if len(entry.values) != 1:
+            given = f"is {quoted(' '.join(entry.values))}" if entry.values else "has no value"
             raise InputError(
                 f"{_PAYLOAD_KEY} {given}", f"Give it one number of bytes, like {_PAYLOAD_KEY} 9000"
             )
-        return parse_whole(setting.values[0], _PAYLOAD_KEY, 1, MAX_PAYLOAD_BYTES)
+        return parse_whole(entry.values[0], _PAYLOAD_KEY, 1, MAX_PAYLOAD_BYTES)
 
 
 def _ignored_keys_warning(keys: list[str]) -> str:
@@ -182,11 +182,11 @@ def _first_few(keys: Sequence[str]) -> str:
     return f"{', '.join(keys[:_KEYS_NAMED])} and {len(keys) - _KEYS_NAMED:,} more"
 
 
-def _fault_warning(setting: _Setting) -> str:
-    if all(is_number(value) and float(value) == 0 for value in setting.values):
+def _fault_warning(entry: _Entry) -> str:
+    if all(is_number(value) and float(value) == 0 for value in entry.values):
         return ""
-    given = quoted(" ".join(setting.values))
-    return f"The conf's {setting.key} {given} is ignored: {_FAULT_KEYS[setting.key]}."
+    given = quoted(" ".join(entry.values))
+    return f"The conf's {entry.key} {given} is ignored: {_FAULT_KEYS[entry.key]}."
 
 
 def _misspelt_payload_warning(lines: list[Line]) -> str:

@@ -1,15 +1,14 @@
-"""The first line of a SimAI workload file: the kind of workload, then the parallel layout.
+"""Reads and writes SimAI's workload file.
 
-The rows of a SimAI workload file, to and from layers.
-
-SimAI's workload file: a header, a row count, then a layer a line.
+The file has a header with the kind of workload and its parallel layout, then a row count, then one
+row for each layer.
 """
 
 import dataclasses
 import difflib
 import re
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from decimal import Decimal
 from functools import lru_cache
 from itertools import islice
@@ -38,12 +37,27 @@ from simflow.workload.simai.layers import (
     WorkloadRow,
 )
 
-USUAL_KIND = "HYBRID_TRANSFORMER_FWD_IN_BCKWD"
+MAX_WORKLOAD_MIB = 128
+MAX_ROWS = 1 << 20
+MAX_LINES = 4 * MAX_ROWS
+
+_OTHER_FORMATS = {
+    "comm_type,comm_group,": (
+        "this is AICB's replay CSV, not a SimAI workload",
+        "Give the .txt file that AICB's SimAI_training_workload_generator writes",
+    ),
+    "file name, expose dp comm,": (
+        "this is a table of SimAI's results, not a workload",
+        "Give the workload file that it was made from",
+    ),
+}
+
+_USUAL_KIND = "HYBRID_TRANSFORMER_FWD_IN_BCKWD"
 _TP_KEY = "model_parallel_NPU_group"
-HEADER_FORM = f"Start it like: {USUAL_KIND} {_TP_KEY}: 8 ep: 1 pp: 1 vpp: 1 ga: 1 all_gpus: 64"
+_HEADER_FORM = f"Start it like: {_USUAL_KIND} {_TP_KEY}: 8 ep: 1 pp: 1 vpp: 1 ga: 1 all_gpus: 64"
 
 # The other kinds come from ASTRA-sim, where each has a schedule of its own.
-_MODELLED_KINDS = (USUAL_KIND, "HYBRID_TRANSFORMER")
+_MODELLED_KINDS = (_USUAL_KIND, "HYBRID_TRANSFORMER")
 _OTHER_KINDS = (
     "DATA",
     "MODEL",
@@ -65,26 +79,174 @@ _SEPARATOR = re.compile(r"[\s:=,\"\uff1a\uff0c]+")
 _MAX_LIST_VALUE = (1 << 31) - 1
 _UNKNOWN_KEYS_NAMED = 5
 
+_MAX_TIME_NS = 10**15
+_COLUMNS = 12
+_ROW_FORM = (
+    "A row is one line, parted by tabs or spaces: a name, -1, then time, collective and size for "
+    "each of forward, input gradient and weight gradient, then the update time"
+)
+_NONE = "NONE"
+_PHASE_COLUMNS = {Phase.FORWARD: 2, Phase.INPUT_GRADIENT: 5, Phase.WEIGHT_GRADIENT: 8}
+_DEFAULT_GROUPS = {
+    Phase.FORWARD: Group.TP,
+    Phase.INPUT_GRADIENT: Group.TP,
+    Phase.WEIGHT_GRADIENT: Group.DP,
+}
+_NOT_IN_SIMAI = (Collective.BROADCAST, Collective.REDUCE, Collective.SENDRECV)
+
+
+def _token(collective: Collective, suffix: Group | None) -> str:
+    return collective.name if suffix is None else f"{collective.name}_{suffix.name}"
+
+
+_TOKENS = {
+    folded(_token(collective, suffix)): (collective, suffix)
+    for collective in Collective
+    for suffix in (None, *ROW_GROUPS)
+}
+
+
+def read_workload(path: StrPath) -> Workload:
+    """The workload in a SimAI or AICB file.
+
+    Raises InputError for a file that is damaged. Whether its groups fit its GPUs is not checked.
+    """
+    with located(path):
+        text = read_text(path, MAX_WORKLOAD_MIB)
+        if text.count("\n") > MAX_LINES:
+            cause = f"the file is over the limit of {MAX_LINES:,} lines"
+            raise InputError(cause, f"Give at most {MAX_ROWS:,} rows")
+        lines = content_lines(text)
+        header_line, count_line = _find_header(lines)
+        with located(path, header_line.number):
+            workload = _parse_header(header_line)
+        if _is_customized(header_line):
+            lines = map(_without_row_kind, lines)
+        layers, row_warnings = _read_rows(lines, count_line)
+    workload = dataclasses.replace(
+        workload, layers=layers, path=str(path), warnings=workload.warnings + row_warnings
+    )
+    with located(path, header_line.number):
+        _check_checkpoints(workload)
+    return workload
+
+
+def _is_count(line: Line) -> bool:
+    return len(line.fields) == 1 and is_number(line.text)
+
+
+def _find_header(lines: Iterator[Line]) -> tuple[Line, Line]:
+    """The header and the row count. Only the pair tells a header from a title like `Model A`."""
+    before: list[Line] = []
+    for line in islice(lines, MAX_NOISE_LINES + 2):
+        if before and _is_count(line) and _resembles_header(before[-1]):
+            return before[-1], line
+        if _is_topology(before, line):
+            raise InputError(
+                "this is a SimAI topology, not a workload",
+                "Give a workload file here; `simflow workload` writes one",
+            )
+        for start, (cause, fix) in _OTHER_FORMATS.items():
+            if line.text.lower().startswith(start):
+                raise InputError(cause, fix)
+        if _resembles_row(line) and not _resembles_header(line):
+            raise _missing_header(before, line)
+        before.append(line)
+    raise _missing_header(before, None)
+
+
+def _resembles_header(line: Line) -> bool:
+    return _starts_with_kind(line) or resembles_workload_header(line)
+
+
+def _is_topology(before: list[Line], line: Line) -> bool:
+    """Whether `line` is what follows a topology's header: switch ids or a link."""
+    if not before or len(before[-1].fields) > 6 or not resembles_topology_header(before[-1]):
+        return False
+    return resembles_link(line) or _is_count(line)
+
+
+def _missing_header(before: list[Line], first_row: Line | None) -> InputError:
+    for line, following in reversed(list(zip(before, [*before[1:], first_row], strict=False))):
+        if _resembles_header(line):
+            found = "the file ends" if following is None else f"found {quoted(following.text)}"
+            return InputError(
+                f"the row count should follow the header, but {found}",
+                "Keep the header on one line, and put the number of rows alone on the next",
+                line=(following or line).number,
+            )
+    if first_row is not None:
+        if len(before) >= 2 and _is_count(before[-1]):
+            cause = f"{quoted(before[-2].text)} is not a workload header"
+            return InputError(cause, _HEADER_FORM, line=before[-2].number)
+        return InputError("there is no header before this row", _HEADER_FORM, line=first_row.number)
+    return InputError("this is not a SimAI workload: it has no header", _HEADER_FORM)
+
+
+def _read_rows(
+    lines: Iterator[Line], count_line: Line
+) -> tuple[tuple[WorkloadRow, ...], tuple[str, ...]]:
+    with located(None, count_line.number):
+        declared = parse_whole(count_line.text, "the row count", 0, MAX_ROWS)
+    layers: list[WorkloadRow] = []
+    noise: list[Line] = []
+    unused_size_lines: list[int] = []
+    # A file repeats the same few phases for every layer and micro-batch.
+    parse_phase = lru_cache(maxsize=1024)(_parse_phase)
+    for line in lines:
+        if not _resembles_row(line) and len(noise) < MAX_NOISE_LINES:
+            noise.append(line)
+            continue
+        if noise:
+            raise InputError(
+                f"{quoted(noise[0].text)} is not a row of 12 columns",
+                "Complete it or remove it, or start it with # if it is a comment",
+                line=noise[0].number,
+            )
+        if len(layers) > declared:
+            # The count is wrong whatever the rest holds, and counting is quicker than parsing.
+            found = len(layers) + 1 + sum(map(_resembles_row, islice(lines, MAX_ROWS)))
+            if found > MAX_ROWS:
+                cause = f"the file has more rows than the limit of {MAX_ROWS:,}"
+                raise InputError(cause, "Split the workload")
+            raise count_mismatch("rows", declared, found, count_line.number)
+        with located(None, line.number):
+            layers.append(_parse_row(line.fields, parse_phase))
+        if _has_unused_size(line.fields):
+            unused_size_lines.append(line.number)
+    if len(layers) != declared:
+        first_noise = noise[0] if noise else None
+        raise count_mismatch("rows", declared, len(layers), count_line.number, first_noise)
+    if not layers:
+        raise InputError("the workload has no rows", "Add at least one", line=count_line.number)
+    if not unused_size_lines:
+        return tuple(layers), ()
+    warning = (
+        "A size beside NONE sends nothing. The workload has one in "
+        f"{counted(len(unused_size_lines), 'row')}, first on line {unused_size_lines[0]}."
+    )
+    return tuple(layers), (warning,)
+
 
 def _words(line: Line) -> list[str]:
     return [word for word in _SEPARATOR.split(line.text) if word] or [line.text]
 
 
-def starts_with_kind(line: Line) -> bool:
+def _starts_with_kind(line: Line) -> bool:
     return folded(_words(line)[0]) in _KINDS
 
 
-def is_customized(header: Line) -> bool:
+def _is_customized(header: Line) -> bool:
     """Whether each row may name a kind of its own in a last, extra column."""
     return _KINDS.get(folded(_words(header)[0])) == "HYBRID_CUSTOMIZED"
 
 
-def without_row_kind(row: Line) -> Line:
+def _without_row_kind(row: Line) -> Line:
     has_kind = len(row.fields) > 1 and folded(row.fields[-1]) in _KINDS
     return row._replace(fields=row.fields[:-1]) if has_kind else row
 
 
-def parse_header(line: Line) -> Workload:
+def _parse_header(line: Line) -> Workload:
     """A workload with the header's layout and warnings, and no layers yet."""
     first_word, *words = _words(line)
     kind = _parse_kind(first_word)
@@ -101,7 +263,7 @@ def parse_header(line: Line) -> Workload:
         no_tp = "" if _TP_KEY in values else f" The header has no {_TP_KEY}, so TP is 1."
         warnings.append(
             f"The schedule of workload kind {kind} is not modelled. The rows run as in "
-            f"{USUAL_KIND}, with every column used, so times may differ from SimAI's.{no_tp}"
+            f"{_USUAL_KIND}, with every column used, so times may differ from SimAI's.{no_tp}"
         )
     single = {key: numbers[0] for key, numbers in values.items() if key not in _LIST_KEYS}
     return Workload(
@@ -122,7 +284,7 @@ def parse_header(line: Line) -> Workload:
 def _parse_kind(word: str) -> str:
     kind = _KINDS.get(folded(word))
     if kind is None:
-        raise InputError(f"the header starts with {quoted(word)}, an unknown kind", HEADER_FORM)
+        raise InputError(f"the header starts with {quoted(word)}, an unknown kind", _HEADER_FORM)
     return kind
 
 
@@ -169,7 +331,7 @@ def _parse_list(key: str, fields: list[str]) -> tuple[int, ...]:
     return tuple(rows)
 
 
-def check_checkpoints(workload: Workload) -> None:
+def _check_checkpoints(workload: Workload) -> None:
     """Refuse a checkpoint index that names no row."""
     rows = len(workload.layers)
     lists = (workload.checkpoints, workload.checkpoint_initiates)
@@ -188,54 +350,7 @@ def _unknown_key_warning(word: str) -> str:
     return f"The workload header's key {quoted(word)} is unknown and ignored.{hint}"
 
 
-def format_header(workload: Workload) -> str:
-    values = {
-        _TP_KEY: workload.tp,
-        "ep": workload.ep,
-        "pp": workload.pp,
-        "vpp": workload.layers_per_stage,
-        "ga": workload.micro_batches,
-        "all_gpus": workload.gpus,
-        "checkpoints": _format_list(workload.checkpoints),
-        "checkpoint_initiates": _format_list(workload.checkpoint_initiates),
-        "pp_comm": workload.pipeline_send_bytes,
-    }
-    keys = " ".join(f"{key}: {value}" for key, value in values.items() if value is not None)
-    return f"{USUAL_KIND} {keys}"
-
-
-def _format_list(rows: tuple[int, ...]) -> str:
-    return " ".join(map(str, (len(rows), *rows)))
-
-
-MAX_TIME_NS = 10**15
-_COLUMNS = 12
-_ROW_FORM = (
-    "A row is one line, parted by tabs or spaces: a name, -1, then time, collective and size for "
-    "each of forward, input gradient and weight gradient, then the update time"
-)
-_NONE = "NONE"
-_PHASE_COLUMNS = {Phase.FORWARD: 2, Phase.INPUT_GRADIENT: 5, Phase.WEIGHT_GRADIENT: 8}
-_DEFAULT_GROUPS = {
-    Phase.FORWARD: Group.TP,
-    Phase.INPUT_GRADIENT: Group.TP,
-    Phase.WEIGHT_GRADIENT: Group.DP,
-}
-_NOT_IN_SIMAI = (Collective.BROADCAST, Collective.REDUCE, Collective.SENDRECV)
-
-
-def _token(collective: Collective, suffix: Group | None) -> str:
-    return collective.name if suffix is None else f"{collective.name}_{suffix.name}"
-
-
-_TOKENS = {
-    folded(_token(collective, suffix)): (collective, suffix)
-    for collective in Collective
-    for suffix in (None, *ROW_GROUPS)
-}
-
-
-def resembles_row(line: Line) -> bool:
+def _resembles_row(line: Line) -> bool:
     """True also for a damaged row, so that it is reported and not skipped as log output."""
     if "-1" in line.fields[1:2] + line.fields[-_COLUMNS:][1:2]:
         return True
@@ -245,7 +360,7 @@ def resembles_row(line: Line) -> bool:
     return tokens >= 2 or numbers >= (3 if tokens else 7)
 
 
-def parse_row(fields: list[str]) -> WorkloadRow:
+def _parse_row(fields: list[str], parse_phase: Callable[..., RowPhase]) -> WorkloadRow:
     name, rest = fields[: 1 - _COLUMNS], fields[1 - _COLUMNS :]
     # Extra words are part of the name only where nothing suggests two rows run together.
     if len(name) > 1 and rest[0] == "-1" and "-1" not in name:
@@ -256,17 +371,14 @@ def parse_row(fields: list[str]) -> WorkloadRow:
     if not is_number(fields[1]):
         raise InputError(f"the second column is {quoted(fields[1])} where -1 is usual", _ROW_FORM)
     forward, input_gradient, weight_gradient = (
-        _parse_phase(phase, *fields[column : column + 3])
-        for phase, column in _PHASE_COLUMNS.items()
+        parse_phase(phase, *fields[column : column + 3]) for phase, column in _PHASE_COLUMNS.items()
     )
-    update_ns = parse_whole(fields[-1], "the update time", 0, MAX_TIME_NS)
+    update_ns = parse_whole(fields[-1], "the update time", 0, _MAX_TIME_NS)
     return WorkloadRow(fields[0], forward, input_gradient, weight_gradient, update_ns)
 
 
-# A file repeats the same few phases for every layer and micro-batch.
-@lru_cache(maxsize=1024)
 def _parse_phase(phase: Phase, time: str, token: str, size: str) -> RowPhase:
-    compute_ns = parse_whole(time, f"the {phase} time", 0, MAX_TIME_NS)
+    compute_ns = parse_whole(time, f"the {phase} time", 0, _MAX_TIME_NS)
     meaning = _TOKENS.get(folded(token))
     if meaning is None and token.upper() != _NONE:
         raise _unknown_token(token, phase)
@@ -294,7 +406,7 @@ def _unknown_token(token: str, phase: Phase) -> InputError:
     )
 
 
-def has_unused_size(fields: list[str]) -> bool:
+def _has_unused_size(fields: list[str]) -> bool:
     """Whether a valid row gives a size beside NONE."""
     fields = fields[-_COLUMNS:]
     return any(
@@ -303,7 +415,40 @@ def has_unused_size(fields: list[str]) -> bool:
     )
 
 
-def format_row(layer: WorkloadRow) -> str:
+def write_workload(workload: Workload, path: StrPath) -> tuple[str, ...]:
+    """Write a SimAI workload file, and return warnings about what SimAI would read differently."""
+    if not 1 <= len(workload.layers) <= MAX_ROWS:
+        cause = f"a workload file holds from 1 to {MAX_ROWS:,} rows, not {len(workload.layers):,}"
+        raise InputError(cause, path=path)
+    with located(path):
+        _check_checkpoints(workload)
+    with atomic_write(path) as file:
+        file.write(f"{_format_header(workload)}\n{len(workload.layers)}\n")
+        file.writelines(f"{_format_row(layer)}\n" for layer in workload.layers)
+    return _writing_warnings(workload.layers)
+
+
+def _format_header(workload: Workload) -> str:
+    values = {
+        _TP_KEY: workload.tp,
+        "ep": workload.ep,
+        "pp": workload.pp,
+        "vpp": workload.layers_per_stage,
+        "ga": workload.micro_batches,
+        "all_gpus": workload.gpus,
+        "checkpoints": _format_list(workload.checkpoints),
+        "checkpoint_initiates": _format_list(workload.checkpoint_initiates),
+        "pp_comm": workload.pipeline_send_bytes,
+    }
+    keys = " ".join(f"{key}: {value}" for key, value in values.items() if value is not None)
+    return f"{_USUAL_KIND} {keys}"
+
+
+def _format_list(rows: tuple[int, ...]) -> str:
+    return " ".join(map(str, (len(rows), *rows)))
+
+
+def _format_row(layer: WorkloadRow) -> str:
     fields: list[object] = [_writable_name(layer.name), -1]
     for phase, work in layer.phases.items():
         sent = work.communication
@@ -322,7 +467,7 @@ def _writable_name(name: str) -> str:
     return f"_{field}" if not field or field.startswith("#") else field
 
 
-def writing_warnings(layers: Sequence[WorkloadRow]) -> tuple[str, ...]:
+def _writing_warnings(layers: Sequence[WorkloadRow]) -> tuple[str, ...]:
     """Where SimAI, or simflow itself, would read the written rows differently."""
     ignored: dict[str, None] = {}
     suffixed: dict[str, None] = {}
@@ -351,152 +496,3 @@ def writing_warnings(layers: Sequence[WorkloadRow]) -> tuple[str, ...]:
             f"{quoted(renamed[0])} to {quoted(_writable_name(renamed[0]))}."
         )
     return tuple(warnings)
-
-
-MAX_WORKLOAD_MIB = 128
-MAX_ROWS = 1 << 20
-MAX_LINES = 4 * MAX_ROWS
-
-_OTHER_FORMATS = {
-    "comm_type,comm_group,": (
-        "this is AICB's replay CSV, not a SimAI workload",
-        "Give the .txt file that AICB's SimAI_training_workload_generator writes",
-    ),
-    "file name, expose dp comm,": (
-        "this is a table of SimAI's results, not a workload",
-        "Give the workload file that it was made from",
-    ),
-}
-
-
-def read_workload(path: StrPath) -> Workload:
-    """The workload in a SimAI or AICB file.
-
-    Raises InputError for a file that is damaged. Whether its groups fit its GPUs is not checked.
-    """
-    with located(path):
-        text = read_text(path, MAX_WORKLOAD_MIB)
-        if text.count("\n") > MAX_LINES:
-            cause = f"the file is over the limit of {MAX_LINES:,} lines"
-            raise InputError(cause, f"Give at most {MAX_ROWS:,} rows")
-        lines = content_lines(text)
-        header_line, count_line = _find_header(lines)
-        with located(path, header_line.number):
-            workload = parse_header(header_line)
-        if is_customized(header_line):
-            lines = map(without_row_kind, lines)
-        layers, row_warnings = _read_rows(lines, count_line)
-    workload = dataclasses.replace(
-        workload, layers=layers, path=str(path), warnings=workload.warnings + row_warnings
-    )
-    with located(path, header_line.number):
-        check_checkpoints(workload)
-    return workload
-
-
-def _is_count(line: Line) -> bool:
-    return len(line.fields) == 1 and is_number(line.text)
-
-
-def _find_header(lines: Iterator[Line]) -> tuple[Line, Line]:
-    """The header and the row count. Only the pair tells a header from a title like `Model A`."""
-    before: list[Line] = []
-    for line in islice(lines, MAX_NOISE_LINES + 2):
-        if before and _is_count(line) and _resembles_header(before[-1]):
-            return before[-1], line
-        if _is_topology(before, line):
-            raise InputError(
-                "this is a SimAI topology, not a workload",
-                "Give a workload file here; `simflow workload` writes one",
-            )
-        for start, (cause, fix) in _OTHER_FORMATS.items():
-            if line.text.lower().startswith(start):
-                raise InputError(cause, fix)
-        if resembles_row(line) and not _resembles_header(line):
-            raise _missing_header(before, line)
-        before.append(line)
-    raise _missing_header(before, None)
-
-
-def _resembles_header(line: Line) -> bool:
-    return starts_with_kind(line) or resembles_workload_header(line)
-
-
-def _is_topology(before: list[Line], line: Line) -> bool:
-    """Whether `line` is what follows a topology's header: switch ids or a link."""
-    if not before or len(before[-1].fields) > 6 or not resembles_topology_header(before[-1]):
-        return False
-    return resembles_link(line) or _is_count(line)
-
-
-def _missing_header(before: list[Line], first_row: Line | None) -> InputError:
-    for line, following in reversed(list(zip(before, [*before[1:], first_row], strict=False))):
-        if _resembles_header(line):
-            found = "the file ends" if following is None else f"found {quoted(following.text)}"
-            return InputError(
-                f"the row count should follow the header, but {found}",
-                "Keep the header on one line, and put the number of rows alone on the next",
-                line=(following or line).number,
-            )
-    if first_row is not None:
-        if len(before) >= 2 and _is_count(before[-1]):
-            cause = f"{quoted(before[-2].text)} is not a workload header"
-            return InputError(cause, HEADER_FORM, line=before[-2].number)
-        return InputError("there is no header before this row", HEADER_FORM, line=first_row.number)
-    return InputError("this is not a SimAI workload: it has no header", HEADER_FORM)
-
-
-def _read_rows(
-    lines: Iterator[Line], count_line: Line
-) -> tuple[tuple[WorkloadRow, ...], tuple[str, ...]]:
-    with located(None, count_line.number):
-        declared = parse_whole(count_line.text, "the row count", 0, MAX_ROWS)
-    layers: list[WorkloadRow] = []
-    noise: list[Line] = []
-    unused_size_lines: list[int] = []
-    for line in lines:
-        if not resembles_row(line) and len(noise) < MAX_NOISE_LINES:
-            noise.append(line)
-            continue
-        if noise:
-            raise InputError(
-                f"{quoted(noise[0].text)} is not a row of 12 columns",
-                "Complete it or remove it, or start it with # if it is a comment",
-                line=noise[0].number,
-            )
-        if len(layers) > declared:
-            # The count is wrong whatever the rest holds, and counting is quicker than parsing.
-            found = len(layers) + 1 + sum(map(resembles_row, islice(lines, MAX_ROWS)))
-            if found > MAX_ROWS:
-                cause = f"the file has more rows than the limit of {MAX_ROWS:,}"
-                raise InputError(cause, "Split the workload")
-            raise count_mismatch("rows", declared, found, count_line.number)
-        with located(None, line.number):
-            layers.append(parse_row(line.fields))
-        if has_unused_size(line.fields):
-            unused_size_lines.append(line.number)
-    if len(layers) != declared:
-        first_noise = noise[0] if noise else None
-        raise count_mismatch("rows", declared, len(layers), count_line.number, first_noise)
-    if not layers:
-        raise InputError("the workload has no rows", "Add at least one", line=count_line.number)
-    if not unused_size_lines:
-        return tuple(layers), ()
-    warning = (
-        "A size beside NONE sends nothing. The workload has one in "
-        f"{counted(len(unused_size_lines), 'row')}, first on line {unused_size_lines[0]}."
-    )
-    return tuple(layers), (warning,)
-
-
-def write_workload(workload: Workload, path: StrPath) -> tuple[str, ...]:
-    """Write a SimAI workload file, and return warnings about what SimAI would read differently."""
-    if not 1 <= len(workload.layers) <= MAX_ROWS:
-        cause = f"a workload file holds from 1 to {MAX_ROWS:,} rows, not {len(workload.layers):,}"
-        raise InputError(cause, path=path)
-    with located(path):
-        check_checkpoints(workload)
-    with atomic_write(path) as file:
-        file.write(f"{format_header(workload)}\n{len(workload.layers)}\n")
-        file.writelines(f"{format_row(layer)}\n" for layer in workload.layers)
-    return writing_warnings(workload.layers)
