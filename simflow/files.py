@@ -1,6 +1,6 @@
 """Reading text as people save it, and writing outputs whole or not at all."""
 
-import codecs
+import json
 import os
 import re
 import sys
@@ -14,21 +14,17 @@ from simflow.errors import InputError, quoted
 StrPath = str | os.PathLike[str]
 STDIN = "-"
 
-_MARKS = (
-    (codecs.BOM_UTF8, "utf-8"),
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 # What editors, web pages and DOS leave in text that looks clean.
 _INVISIBLE = {"\u00a0": " ", "\u202f": " ", "\ufeff": "", "\u200b": "", "\x1a": ""}
+_INVISIBLE["\ufeff".encode().decode("cp1252")] = ""  # A UTF-8 mark read as Windows-1252.
 _DESCRIPTOR = re.compile(r"/dev/(stdout|stderr|fd/\d+)|/proc/self/fd/\d+")
 _TERMINAL_COLOUR = re.compile(r"\x1b\[[0-9;]{0,40}[mK]")
 
 
 def read_text(path: StrPath, limit_mib: int) -> str:
     """The text of a file, or of stdin for `-`, with plain spaces and `\\n` line ends."""
+    from charset_normalizer import from_bytes
+
     if "\0" in str(path):
         raise InputError(f"{quoted(path)} is not a file name", "Check the path")
     limit_bytes = limit_mib << 20
@@ -50,8 +46,16 @@ def read_text(path: StrPath, limit_mib: int) -> str:
         raise InputError(cause, "Check the path", path) from None
     if len(data) > limit_bytes:
         raise too_large
-    text = _decode(data).rstrip("\0")
+    data += bytes(-len(data) % 4)  # A log in UTF-16 or UTF-32 may be cut off inside a character.
+    encodings = [json.detect_encoding(data).removesuffix("-sig"), "cp1252", "latin_1"]
+    # With no sample to score, the first encoding that fits wins. Scores misjudge short files.
+    text = str(
+        from_bytes(
+            data, steps=1, chunk_size=0, cp_isolation=encodings, preemptive_behaviour=False
+        ).best()
+    )
     del data  # Each step below may copy a text of hundreds of MiB.
+    text = text.rstrip("\0")
     if "\0" in text:
         raise _not_text(text, path)
     for mark, plain in _INVISIBLE.items():
@@ -67,19 +71,6 @@ def _not_text(text: str, path: StrPath) -> InputError:
     if line == 1 or text.startswith("%PDF") or "\0" in text[:16]:
         return InputError("this is not a text file", "Unpack it, or save it as plain text", path)
     return InputError("this line holds a NUL byte", "Remove it, as with tr -d '\\0'", path, line)
-
-
-def _decode(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return data.decode(encoding, errors="replace")
-    for zeros, encoding in ((data[1:64:2], "utf-16-le"), (data[0:64:2], "utf-16-be")):
-        if len(zeros) > 1 and not any(zeros):
-            return data.decode(encoding, errors="replace")
-    try:
-        return data.decode("utf-8")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
 
 
 def check_outputs(outputs: Iterable[StrPath | None], inputs: Iterable[StrPath | None] = ()) -> None:

@@ -30,9 +30,31 @@ def test_invisible_characters_and_colours_are_dropped(path):
     assert read_text(path, 1) == TEXT
 
 
-def test_a_bad_byte_does_not_spoil_marked_utf8(path):
-    path.write_bytes(TEXT.encode("utf-8-sig") + b"\xe6")
-    assert read_text(path, 1) == TEXT + "\ufffd"
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("byte", [b"\xe6", b"\x81"])
+def test_a_stray_byte_does_not_spoil_a_log(path, encoding, byte):
+    path.write_bytes("line 1\n".encode(encoding) + byte + b"\nline 3\n")
+    assert read_text(path, 1).split("\n")[::2] == ["line 1", "line 3"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("text", ["", "8", "4,5,67108864\n" * 9, "# 节点\n", "a \U0001f680\n"])
+def test_text_that_is_like_no_language(path, encoding, text):
+    path.write_bytes(text.encode(encoding))
+    assert read_text(path, 1) == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_a_late_character_counts(path, encoding):
+    text = "0,1,8\n" * 2_000_000 + "1\u2019024 \u00b5s\n"
+    path.write_bytes(text.encode(encoding))
+    assert read_text(path, 16)[-20:] == text[-20:]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32"])
+def test_a_file_cut_inside_a_character(path, encoding):
+    path.write_bytes(TEXT.encode(encoding)[:-1])
+    assert read_text(path, 1).rstrip() == TEXT.rstrip()
 
 
 def test_a_hole_in_a_text_is_named_with_its_line(path):
