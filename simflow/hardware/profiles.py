@@ -1,6 +1,6 @@
 """Profiles: the constants that turn wire speeds into a collective library's behaviour.
 
-A profile's constants as commented TOML.
+A profile is read from TOML and written to it. A user's file lists changes to the built-in one.
 """
 
 import textwrap
@@ -121,7 +121,7 @@ def changes_from_built_in(profile: Profile) -> dict[str, float]:
     return {key: value for key, value in profile.values().items() if value != built_in[key]}
 
 
-def field_of(key: str) -> FieldInfo:
+def _field_of(key: str) -> FieldInfo:
     """The definition of the constant with a dotted key."""
     tables: dict[str, type[Record]] = {
         "host": HostConstants,
@@ -133,7 +133,7 @@ def field_of(key: str) -> FieldInfo:
 
 
 def value_range(key: str) -> tuple[float, float]:
-    least, greatest = field_of(key).metadata
+    least, greatest = _field_of(key).metadata
     return least.ge, greatest.le
 
 
@@ -170,7 +170,10 @@ def _built_in() -> dict[str, Any]:
 def profile_text(
     heading: str, values: Mapping[str, float], remarks: Mapping[str, str] | None = None
 ) -> str:
-    """`values` and `remarks` are by dotted key. A constant is explained where it first occurs."""
+    """A profile as TOML, with a comment that explains each constant where it first occurs.
+
+    `values` and `remarks` are by dotted key.
+    """
     lines = [*_comment(heading), f"format_version = {PROFILE_FORMAT_VERSION}"]
     tables: dict[str, list[str]] = {}
     for key in values:
@@ -179,7 +182,7 @@ def profile_text(
     for table, keys in tables.items():
         lines += ["", f"[{table}]"]
         for key in keys:
-            meaning = field_of(key).description or ""
+            meaning = _field_of(key).description or ""
             lines += _comment("" if meaning in explained else meaning)
             lines += _comment((remarks or {}).get(key, ""))
             explained.add(meaning)

@@ -1,6 +1,6 @@
-"""What gen_Topo_Template.py's flags ask for, checked, with every default filled in.
+"""The stand-in for SimAI's gen_Topo_Template.py.
 
-The stand-in for SimAI's gen_Topo_Template.py.
+It checks that script's flags, fills in its defaults, and builds and writes the same fabric.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,17 +13,17 @@ from simflow.hardware.gpus import DEFAULT_GPU_TYPE, MAX_GPUS_PER_SERVER, GpuType
 from simflow.names import Family, Template
 from simflow.simai.topo_flags import FLAGS, FlagValues, parse_flags
 from simflow.topology.fabric import MAX_GPUS, MAX_NODES, Fabric
-from simflow.topology.formats.simai import write_spelt_topology
-from simflow.topology.formats.simai_hardware import (
-    implied_fabric,
-    link_warnings,
-    unknown_type_warning,
-)
-from simflow.topology.formats.simai_links import (
+from simflow.topology.formats.simai import (
     parse_delay_us,
     parse_error_rate,
     parse_rate_gbps,
     write_spelt_links,
+    write_spelt_topology,
+)
+from simflow.topology.formats.simai_hardware import (
+    implied_fabric,
+    link_warnings,
+    unknown_type_warning,
 )
 from simflow.topology.formats.simai_text import parse_whole
 from simflow.topology.links import links_of
@@ -34,13 +34,10 @@ from simflow.units import counted, format_speed
 T = TypeVar("T")
 
 
-class _SpeltCable(NamedTuple):
-    cable: CableType
-    text: str
-
-
 @dataclass(frozen=True)
 class TopoRequest:
+    """What the flags ask for, checked, with every default filled in."""
+
     servers: Servers
     network: Network
     gpu_name: str
@@ -48,6 +45,56 @@ class TopoRequest:
     """Rate, delay and error rate as typed, for the links of each `Tier`."""
     file_name: str
     warnings: tuple[str, ...]
+
+
+def fabric_for(arguments: Sequence[str]) -> Fabric:
+    """The fabric in the file that gen_Topo_Template.py writes for these arguments."""
+    return requested_fabric(request_of(parse_flags(arguments)))
+
+
+def request_of(values: FlagValues) -> TopoRequest:
+    shape, warnings = _shape(values)
+    flags = _Flags(values, shape)
+    intra, nic = flags.cable("nvlink_bw", "nv_latency"), flags.cable("bandwidth", "latency")
+    uplink = flags.cable("ap_bandwidth", "latency")
+    servers = _servers(flags, intra.cable, nic.cable)
+    network = _network(flags, shape, servers, uplink.cable)
+    if "asw_switch_num" in flags.texts and flags.whole("asw_switch_num", 0) != network.leaves:
+        leaves = counted(network.leaves, "leaf", "leaves")
+        warnings.append(f"-asn has no effect: the other flags give {leaves}.")
+    gpu_name = flags.word("gpu_type", lambda name: GpuType(name=name, nvlink=intra.cable.gbps).name)
+    if "/" in (nic_speed := flags.texts["bandwidth"]):
+        raise InputError(
+            f"-bw {nic_speed} goes into the file's name, which cannot hold a /",
+            f"Write {format_speed(nic.cable.gbps)}",
+        )
+    return TopoRequest(
+        servers=servers,
+        network=network,
+        gpu_name=gpu_name,
+        link_properties=(intra.text, nic.text, uplink.text),
+        file_name=simai_file_name(shape, servers.gpus, servers.gpus_each, nic_speed, gpu_name),
+        warnings=tuple(warnings),
+    )
+
+
+def requested_fabric(request: TopoRequest) -> Fabric:
+    node_kind, cables = wire(request.servers, request.network)
+    fabric = implied_fabric(node_kind, cables, request.servers.gpus_each, request.gpu_name)
+    unknown = [] if find_gpu_type(request.gpu_name) else [unknown_type_warning(request.gpu_name)]
+    return replace(fabric, warnings=(*request.warnings, *unknown, *link_warnings(fabric)))
+
+
+def write_requested(request: TopoRequest, fabric: Fabric) -> None:
+    """Write the request's fabric into the working directory, with its values spelt as typed."""
+    tier = links_of(fabric).tier[::2]
+    write_link_lines = partial(write_spelt_links, fabric.cables.ends, request.link_properties, tier)
+    write_spelt_topology(fabric, request.file_name, request.gpu_name, write_link_lines)
+
+
+class _SpeltCable(NamedTuple):
+    cable: CableType
+    text: str
 
 
 class _Flags:
@@ -94,32 +141,6 @@ class _Flags:
             self.word("error_rate", parse_error_rate),
         )
         return _SpeltCable(cable, " ".join(self.texts[key] for key in (rate, delay, "error_rate")))
-
-
-def request_of(values: FlagValues) -> TopoRequest:
-    shape, warnings = _shape(values)
-    flags = _Flags(values, shape)
-    intra, nic = flags.cable("nvlink_bw", "nv_latency"), flags.cable("bandwidth", "latency")
-    uplink = flags.cable("ap_bandwidth", "latency")
-    servers = _servers(flags, intra.cable, nic.cable)
-    network = _network(flags, shape, servers, uplink.cable)
-    if "asw_switch_num" in flags.texts and flags.whole("asw_switch_num", 0) != network.leaves:
-        leaves = counted(network.leaves, "leaf", "leaves")
-        warnings.append(f"-asn has no effect: the other flags give {leaves}.")
-    gpu_name = flags.word("gpu_type", lambda name: GpuType(name=name, nvlink=intra.cable.gbps).name)
-    if "/" in (nic_speed := flags.texts["bandwidth"]):
-        raise InputError(
-            f"-bw {nic_speed} goes into the file's name, which cannot hold a /",
-            f"Write {format_speed(nic.cable.gbps)}",
-        )
-    return TopoRequest(
-        servers=servers,
-        network=network,
-        gpu_name=gpu_name,
-        link_properties=(intra.text, nic.text, uplink.text),
-        file_name=simai_file_name(shape, servers.gpus, servers.gpus_each, nic_speed, gpu_name),
-        warnings=tuple(warnings),
-    )
 
 
 def _shape(values: FlagValues) -> tuple[Shape, list[str]]:
@@ -175,22 +196,3 @@ def _network(flags: _Flags, shape: Shape, servers: Servers, uplink_cable: CableT
             f"Raise -app to {load}, raise -npa, or lower -g",
         )
     return network
-
-
-def fabric_for(arguments: Sequence[str]) -> Fabric:
-    """The fabric in the file that gen_Topo_Template.py writes for these arguments."""
-    return requested_fabric(request_of(parse_flags(arguments)))
-
-
-def requested_fabric(request: TopoRequest) -> Fabric:
-    node_kind, cables = wire(request.servers, request.network)
-    fabric = implied_fabric(node_kind, cables, request.servers.gpus_each, request.gpu_name)
-    unknown = [] if find_gpu_type(request.gpu_name) else [unknown_type_warning(request.gpu_name)]
-    return replace(fabric, warnings=(*request.warnings, *unknown, *link_warnings(fabric)))
-
-
-def write_requested(request: TopoRequest, fabric: Fabric) -> None:
-    """Write the request's fabric into the working directory, with its values spelt as typed."""
-    tier = links_of(fabric).tier[::2]
-    write_link_lines = partial(write_spelt_links, fabric.cables.ends, request.link_properties, tier)
-    write_spelt_topology(fabric, request.file_name, request.gpu_name, write_link_lines)

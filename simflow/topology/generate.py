@@ -17,7 +17,33 @@ NETWORK_LATENCY_US = 0.5
 
 
 def build_fabric(gpus: int, **options: Unpack[FabricOptions]) -> Fabric:
-    """A fabric of `gpus` GPUs, by default in their usual servers on a non-blocking rail network."""
+    """Generate a fabric: by default, the GPU type's usual servers on a non-blocking rail network.
+
+    Parameters
+    ----------
+    gpus : int
+        The number of GPUs.
+    **options
+        The fabric flags of `simflow topo`, with underscores: `gpu_type`, `gpus_per_server`, `nic`,
+        `oversubscription`, `tiers` and so on. A speed is in Gbps, or text such as `"50GB/s"`.
+
+    Returns
+    -------
+    Fabric
+        The GPUs, switches and cables.
+
+    Raises
+    ------
+    InputError
+        If an option is unknown or out of range, or the options contradict each other.
+
+    Examples
+    --------
+    >>> import simflow
+    >>> fabric = simflow.build_fabric(256, gpu_type="A100", nic=200)
+    >>> fabric.servers, fabric.gpus_per_server
+    (32, 8)
+    """
     return fabric_of(design_of(gpus, options))
 
 

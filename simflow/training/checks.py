@@ -1,7 +1,4 @@
-"""Errors for numbers that do not fit each other, with the nearest values that work.
-
-Refuses layouts that cannot run, with both numbers and the nearest values that work.
-"""
+"""Refuses a job that cannot run, with the numbers that clash and the nearest values that work."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -15,9 +12,17 @@ from simflow.workload.groups import divisors
 
 _MOST_TRIED = 32  # On each side of a value.
 
+_MOST_PASSES = 2_000_000
+# These are built one by one in Python, so they have lower limits than the engine's.
+_MOST_ZERO_BUBBLE_PASSES = 300_000
+_MOST_SLICED_LAYERS = _MOST_SLICED_RING_STEPS = 1 << 15
 
-class MisfitError(InputError):
-    """`tries` has, for each option that could change, its value and others that may work."""
+
+class MismatchError(InputError):
+    """Numbers that do not fit each other.
+
+    `tries` has, for each option that could change, its value and others that may work.
+    """
 
     def __init__(self, cause: str, **tries: tuple[int, Sequence[int]]) -> None:
         super().__init__(cause)
@@ -40,16 +45,16 @@ def as_divisor(value: int, whole: int) -> tuple[int, Sequence[int]]:
     return value, divisors(whole)
 
 
-def as_multiple(value: int, step: int) -> tuple[int, Sequence[int]]:
-    count = value // step
-    return value, range(max(count - _MOST_TRIED, 1) * step, (count + _MOST_TRIED) * step, step)
+def as_multiple(value: int, unit: int) -> tuple[int, Sequence[int]]:
+    count = value // unit
+    return value, range(max(count - _MOST_TRIED, 1) * unit, (count + _MOST_TRIED) * unit, unit)
 
 
 def check_divides(name: str, part: int, of: str, whole: int) -> None:
     """For two options, by their names."""
     if whole % part:
         cause = f"{flag(name)} = {part} does not divide {flag(of)} = {whole}"
-        raise MisfitError(cause, **{name: as_divisor(part, whole)})
+        raise MismatchError(cause, **{name: as_divisor(part, whole)})
 
 
 def _any_value(name: str, value: int) -> bool:
@@ -70,12 +75,6 @@ def _nearest(
     return ", or ".join(fixes)
 
 
-MAX_PASSES = 2_000_000
-# These are built one by one in Python, so they have lower limits than the engine's.
-_MOST_ZERO_BUBBLE_PASSES = 300_000
-_MOST_SLICED_LAYERS = _MOST_SLICED_RING_STEPS = 1 << 15
-
-
 def check_ranks(gpus: int, tp: int, cp: int, pp: int, dp: int | None) -> None:
     sizes = {"tp": tp, "cp": cp, "pp": pp} | ({"dp": dp} if dp else {})
     ranks = tp * cp * pp * (dp or 1)
@@ -85,14 +84,14 @@ def check_ranks(gpus: int, tp: int, cp: int, pp: int, dp: int | None) -> None:
     tries = {name: as_divisor(size, gpus) for name, size in sizes.items() if size > 1}
     if dp:
         cause = f"{names} = {ranks}, but there are {gpus} GPUs"
-        raise MisfitError(cause, gpus=(gpus, [ranks]), **tries | {"dp": as_divisor(dp, gpus)})
+        raise MismatchError(cause, gpus=(gpus, [ranks]), **tries | {"dp": as_divisor(dp, gpus)})
     cause = f"{names} = {ranks} does not divide {gpus} GPUs"
-    raise MisfitError(cause, gpus=as_multiple(gpus, ranks), **tries)
+    raise MismatchError(cause, gpus=as_multiple(gpus, ranks), **tries)
 
 
 def check_expert_ranks(gpus: int, pp: int, ep: int, expert_tp: int) -> None:
     if gpus % (ranks := expert_tp * ep * pp):
-        raise MisfitError(
+        raise MismatchError(
             f"expert TP x EP x PP = {expert_tp} x {ep} x {pp} does not divide {gpus} GPUs",
             ep=as_divisor(ep, gpus // pp),
             expert_tp=as_divisor(expert_tp, gpus // pp),
@@ -116,7 +115,7 @@ def _check_widths(model: Model, parallel: Parallel) -> None:
     check_divides("tp", tp, "heads", model.heads)
     check_divides("tp", tp, "kv_heads", model.kv_heads)
     if model.heads % (tp * ulysses):
-        raise MisfitError(
+        raise MismatchError(
             f"TP x Ulysses ranks = {tp} x {ulysses} does not divide --heads = {model.heads}",
             tp=as_divisor(tp, model.heads),
             **{"ulysses" if ulysses < parallel.cp else "cp": as_divisor(ulysses, model.heads)},
@@ -133,7 +132,7 @@ def _check_sequence(model: Model, batch: Batch, parallel: Parallel) -> None:
     if batch.seq % (pieces := factors["2"] * parallel.cp * tp):
         names = " x ".join(name for name, count in factors.items() if count > 1)
         sizes = {"cp": parallel.cp, "tp": tp}
-        raise MisfitError(
+        raise MismatchError(
             f"{names} = {pieces} does not divide --seq = {batch.seq}",
             seq=as_multiple(batch.seq, pieces),
             **{name: as_divisor(size, batch.seq) for name, size in sizes.items() if size > 1},
@@ -186,17 +185,17 @@ def _check_schedule(batch: Batch, parallel: Parallel, pipeline: Pipeline) -> Non
     if vpp > 1:
         check_divides("sp_splits", splits, "pp", pp)
         if batch.micro_batches * splits % pp:
-            step = parallel.dp * batch.micro_batch * pp // splits
-            raise MisfitError(
+            unit = parallel.dp * batch.micro_batch * pp // splits
+            raise MismatchError(
                 f"interleaving needs micro-batches in multiples of {pp // splits}, but there are "
                 f"{batch.micro_batches}",
-                global_batch=as_multiple(batch.global_batch, step),
+                global_batch=as_multiple(batch.global_batch, unit),
             )
 
 
 def _check_size(model: Model, batch: Batch, parallel: Parallel, pipeline: Pipeline) -> None:
     splits, chunks = pipeline.sp_splits, parallel.pp * pipeline.vpp
-    passes, most_passes = 2 * chunks * splits * batch.micro_batches, MAX_PASSES
+    passes, most_passes = 2 * chunks * splits * batch.micro_batches, _MOST_PASSES
     if pipeline.schedule.is_zero_bubble:
         passes, most_passes = passes * 3 // 2, _MOST_ZERO_BUBBLE_PASSES
     ring_steps = parallel.cp // parallel.ulysses * splits

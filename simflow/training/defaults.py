@@ -6,7 +6,7 @@ from typing import Any
 
 from simflow.errors import InputError
 from simflow.training.checks import (
-    MisfitError,
+    MismatchError,
     as_divisor,
     as_multiple,
     check_divides,
@@ -133,7 +133,7 @@ def _batch(values: Values, notes: list[str]) -> None:
             notes.append(f"No --global-batch was given, so it is {at_once * values['pp']}.")
         values["global_batch"] = at_once * values.get("micro_batches", values["pp"])
     if (batch := values["global_batch"]) % at_once:
-        raise MisfitError(
+        raise MismatchError(
             f"a global batch of {batch} is not a multiple of DP x micro-batch = {values['dp']} x "
             f"{values['micro_batch']}",
             global_batch=as_multiple(batch, at_once),
@@ -147,7 +147,7 @@ def _pipeline(values: Values, notes: list[str]) -> None:
         values["layers_per_chunk"] = 0
     elif each := values["layers_per_chunk"]:
         if layers % (pp * each):
-            raise MisfitError(
+            raise MismatchError(
                 f"PP x layers per chunk = {pp} x {each} does not divide --layers = {layers}",
                 layers_per_chunk=as_divisor(each, layers),
                 pp=as_divisor(pp, layers),
@@ -176,7 +176,7 @@ def _pipeline(values: Values, notes: list[str]) -> None:
 
 def _check_chunk_count(pp: int, vpp: int, layers: int) -> None:
     if pp * vpp > layers + 2:  # The embedding and the head may each have a chunk to themselves.
-        raise MisfitError(
+        raise MismatchError(
             f"PP x VPP = {pp * vpp} leaves chunks with none of the {layers} layers",
             pp=(pp, range(1, max(layers // vpp, 1) + 1)),
             vpp=(vpp, range(1, max(layers // pp, 1) + 1)),

@@ -1,7 +1,4 @@
-"""How Seq1F1B cuts a sequence (github.com/thunlp/Seq1F1B).
-
-A training job whose options are complete and checked.
-"""
+"""A training job whose options are complete and checked."""
 
 import math
 from collections.abc import Mapping
@@ -14,7 +11,7 @@ from pydantic import BeforeValidator, Field, create_model
 from simflow.errors import InputError
 from simflow.hardware.validation import Record
 from simflow.names import Name
-from simflow.training.checks import MisfitError, check_job
+from simflow.training.checks import MismatchError, check_job
 from simflow.training.defaults import completed
 from simflow.training.names import SplitStrategy
 from simflow.training.options import (
@@ -29,39 +26,6 @@ from simflow.training.options import (
     Pipeline,
 )
 from simflow.workload.groups import ParallelLayout
-
-
-def slice_tokens(model: Model, seq: int, pipeline: Pipeline, multiple: int) -> list[int]:
-    """Each is a multiple of `multiple`. The first takes what rounding leaves."""
-    count = pipeline.sp_splits
-    if pipeline.split_strategy is SplitStrategy.AVERAGE:
-        later = [seq // count // multiple * multiple] * (count - 1)
-    else:
-        later = _of_equal_work(model, seq, count, multiple)
-    return [seq - sum(later), *later]
-
-
-def check_slices(slices: list[int], seq: int) -> None:
-    if 0 in slices:
-        count = len(slices)
-        raise MisfitError(
-            f"--sp-splits = {count} leaves slices of --seq = {seq} with no tokens",
-            sp_splits=(count, [1 << power for power in range(count.bit_length())]),
-        )
-
-
-def _of_equal_work(model: Model, seq: int, count: int, multiple: int) -> list[int]:
-    """By the fork's estimate: n tokens that end at z cost linear * n + square * (n z - n^2 / 2)."""
-    hidden, layers = model.hidden, model.layers
-    linear = 4 * hidden * model.vocab + layers * (8 * hidden**2 + 4 * hidden * model.ffn)
-    square = layers * (4 * hidden + 3 * model.heads)
-    work = (linear * seq + square * seq**2 / 2) / count
-    later: list[int] = []
-    for _ in range(count - 1):
-        slope = linear + square * (seq - sum(later))
-        tokens = (slope - math.sqrt(slope**2 - 2 * square * work)) / square
-        later.insert(0, int(tokens) // multiple * multiple)
-    return later
 
 
 @dataclass(frozen=True)
@@ -97,7 +61,7 @@ class Job:
     def slices(self) -> list[int]:
         """The tokens in each slice of a sequence. Outside Seq1F1B there is one."""
         multiple = self.parallel.cp * (self.parallel.tp if self.parallel.sequence_parallel else 1)
-        return slice_tokens(self.model, self.batch.seq, self.pipeline, multiple)
+        return _slice_tokens(self.model, self.batch.seq, self.pipeline, multiple)
 
     def is_moe(self, layer: int) -> bool:
         return self.model.experts > 0 and layer >= self.model.dense_layers
@@ -116,7 +80,7 @@ def job_of(options: Mapping[str, Any], gpus: int | None) -> tuple[Job, list[str]
 
     try:
         return _job_of(given, gpus)
-    except MisfitError as error:
+    except MismatchError as error:
         error.works = works
         raise
 
@@ -128,7 +92,7 @@ def _job_of(given: dict[str, Any], gpus: int | None) -> tuple[Job, list[str]]:
     ]
     check_job(*topics[:4])
     job = Job(layout, *topics)
-    check_slices(job.slices, job.batch.seq)
+    _check_slices(job.slices, job.batch.seq)
     return job, notes
 
 
@@ -157,3 +121,39 @@ def _record_type() -> type[Record]:
 
 def _listed(value: object) -> object:
     return str(value).replace(",", " ").split() if isinstance(value, str | int) else value
+
+
+def _slice_tokens(model: Model, seq: int, pipeline: Pipeline, multiple: int) -> list[int]:
+    """How Seq1F1B (github.com/thunlp/Seq1F1B) cuts a sequence.
+
+    Each slice is a multiple of `multiple` tokens. The first takes what rounding leaves.
+    """
+    count = pipeline.sp_splits
+    if pipeline.split_strategy is SplitStrategy.AVERAGE:
+        later = [seq // count // multiple * multiple] * (count - 1)
+    else:
+        later = _of_equal_work(model, seq, count, multiple)
+    return [seq - sum(later), *later]
+
+
+def _of_equal_work(model: Model, seq: int, count: int, multiple: int) -> list[int]:
+    """By the fork's estimate: n tokens that end at z cost linear * n + square * (n z - n^2 / 2)."""
+    hidden, layers = model.hidden, model.layers
+    linear = 4 * hidden * model.vocab + layers * (8 * hidden**2 + 4 * hidden * model.ffn)
+    square = layers * (4 * hidden + 3 * model.heads)
+    work = (linear * seq + square * seq**2 / 2) / count
+    later: list[int] = []
+    for _ in range(count - 1):
+        slope = linear + square * (seq - sum(later))
+        tokens = (slope - math.sqrt(slope**2 - 2 * square * work)) / square
+        later.insert(0, int(tokens) // multiple * multiple)
+    return later
+
+
+def _check_slices(slices: list[int], seq: int) -> None:
+    if 0 in slices:
+        count = len(slices)
+        raise MismatchError(
+            f"--sp-splits = {count} leaves slices of --seq = {seq} with no tokens",
+            sp_splits=(count, [1 << power for power in range(count.bit_length())]),
+        )

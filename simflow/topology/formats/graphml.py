@@ -13,11 +13,26 @@ if TYPE_CHECKING:
 
 
 def to_networkx(fabric: Fabric) -> "nx.MultiGraph[int]":
-    """The nodes and links of the fabric's SimAI file.
+    """Convert a fabric to a graph with the nodes and links of its SimAI file.
 
-    Nodes have `kind` (gpu, nvswitch or switch) and `tier`, and GPUs `server`. Edges have `gbps` and
-    `latency_us`. An edge from a GPU to a switch also has `nic`, a number that GPUs which share a
-    NIC have in common; `gbps` is then the GPU's share.
+    Parameters
+    ----------
+    fabric : Fabric
+        From `build_fabric` or `read_topology`.
+
+    Returns
+    -------
+    networkx.MultiGraph
+        Nodes have `kind` (gpu, nvswitch or switch) and `tier`, and GPUs have `server`. Edges have
+        `gbps` and `latency_us`. An edge from a GPU to a switch also has `nic`, a number that GPUs
+        which share a NIC have in common; `gbps` is then the GPU's share.
+
+    Examples
+    --------
+    >>> import simflow
+    >>> graph = simflow.to_networkx(simflow.build_fabric(16))
+    >>> graph.nodes[9]
+    {'kind': 'gpu', 'tier': 0, 'server': 1}
     """
     import networkx as nx
 

@@ -1,9 +1,9 @@
 """DeepSpeed's JSON, with "auto" filled in as Hugging Face's Trainer does."""
 
 from simflow.errors import InputError
-from simflow.training.launch.draft import Draft
+from simflow.training.launch.flags import Draft
 from simflow.training.launch.json_file import Section
-from simflow.training.launch.unknown import known_part
+from simflow.training.launch.shell.unknown import known_part
 from simflow.training.names import Precision, Sharding
 
 _BATCH_KEYS = {

@@ -1,17 +1,14 @@
-"""The model's shape from Megatron's flags.
+"""A job's options from the flags of Megatron, MindSpeed and their forks.
 
-Tensor, context, expert and data parallelism from Megatron's and MindSpeed's flags.
-
-The pipeline's schedule and its split of the layers, from Megatron's flags and its forks'.
-
-A job's options from the flags of Megatron, MindSpeed and their forks.
+`read_megatron` states what the flags say, topic by topic: the model, parallelism, the pipeline,
+kernels and recomputation. `assume_megatron` then adds Megatron's defaults.
 """
 
 import re
 
 from simflow.errors import InputError
 from simflow.training.launch.catalogue import catalogue, find_model
-from simflow.training.launch.draft import Draft
+from simflow.training.launch.flags import Draft
 from simflow.training.names import (
     Attention,
     ContextAlgorithm,
@@ -37,8 +34,97 @@ _POSITIONS = {
 _VOCABULARIES = {"Llama2Tokenizer": 32000, "Llama3Tokenizer": 128256, "GPT2BPETokenizer": 50257}
 _PATTERN_TERM = re.compile(r"\[([01](?:,[01])*)\](?:\*([0-9]{1,4}))?")
 
+CP_TYPES = {
+    "p2p": ContextAlgorithm.RING,
+    "a2a": ContextAlgorithm.ULYSSES,
+    "a2a+p2p": ContextAlgorithm.HYBRID,
+    "all_gather": ContextAlgorithm.ALLGATHER,
+}
+DISPATCHERS = {
+    "allgather": Dispatcher.ALLGATHER,
+    "alltoall": Dispatcher.ALLTOALL,
+    "alltoall_seq": Dispatcher.ALLTOALL_SEQ,
+    "flex": Dispatcher.DEEPEP,
+}
+FSDP_STAGES = {"no_shard": 0, "optim": 1, "optim_grads": 2, "optim_grads_params": 3}
+_MINDSPEED_CP = {
+    "megatron_cp_algo": ContextAlgorithm.RING,
+    "ulysses_cp_algo": ContextAlgorithm.ULYSSES,
+    "hybrid_cp_algo": ContextAlgorithm.HYBRID,
+    "kvallgather_cp_algo": ContextAlgorithm.ALLGATHER,
+    "adaptive_cp_algo": ContextAlgorithm.RING,
+    "hybrid_adaptive_cp_algo": ContextAlgorithm.HYBRID,
+}
+_MOST_PIECES = JOB_OPTIONS["ep_pieces"].metadata["most"]
 
-def read_model(draft: Draft, has_defaults: bool) -> None:
+_ENDS = ("decoder-first-pipeline-num-layers", "decoder-last-pipeline-num-layers")
+_PLACEHOLDERS = ("account-for-embedding-in-pipeline-split", "account-for-loss-in-pipeline-split")
+_REPEATED = re.compile(r"(?:\(([^()]*+)\)|([EtmL|]))\*([0-9]{1,4})")
+
+_FLASH = ("use-flash-attn", "use-flash-attn-v1", "use-flash-attn-v2", "use-flash-attn-triton")
+_BACKENDS = {
+    **dict.fromkeys(("flash", "fused"), Attention.FLASH),
+    **dict.fromkeys(("unfused", "local"), Attention.UNFUSED),
+    "auto": None,
+}
+_STACKS = {"local": Stack.FUSED, "transformer_engine": Stack.TUNED}
+_GRANULARITIES = {"selective": Recompute.SELECTIVE, "full": Recompute.FULL}
+_UNFUSED_NOTE = (
+    "No Megatron flag asks for flash attention or Transformer Engine, so attention is unfused. "
+    "If yours uses them by default, give --attention flash or --stack tuned."
+)
+
+
+def read_megatron(draft: Draft, shape_has_defaults: bool) -> None:
+    """State what the flags themselves say."""
+    _read_model(draft, shape_has_defaults)
+    draft.count("seq", "seq-length", "encoder-seq-length")
+    draft.count("micro_batch", "micro-batch-size")
+    draft.count("global_batch", "global-batch-size")
+    _read_parallel(draft)
+    _read_pipeline(draft)
+    _read_kernels(draft)
+    _read_recompute(draft)
+
+
+def assume_megatron(draft: Draft) -> None:
+    """State Megatron's defaults where they are not ours."""
+    if not any(draft.value(name) for name in ("global_batch", "micro_batches")):
+        draft.state(micro_batches=1)
+    if draft.flags.on("use-mcore-models") and not draft.is_mindspeed:
+        draft.assume(stack=Stack.TUNED)  # Megatron-Core's layers default to Transformer Engine.
+    # Context parallelism exists only in the fused attention kernels.
+    is_fused = draft.value("stack") == Stack.TUNED or draft.value("cp", 1) > 1
+    if not is_fused and draft.value("attention") is None:
+        draft.request.warnings.append(_UNFUSED_NOTE)
+    draft.assume(
+        attention=Attention.FLASH if is_fused else Attention.UNFUSED,
+        # These forks predate the broadcast: each rank builds its own mask.
+        mask_broadcast=draft.flags.find("pipe-sp-splits", "enable-zero-bubble", "deepspeed")
+        is None,
+        fused_loss=False,
+    )
+    is_megatrons = draft.value("sharding", Sharding.MEGATRON) == Sharding.MEGATRON
+    if draft.value("precision") == Precision.FP8 and draft.flags.on("bf16") and is_megatrons:
+        draft.assume(gradient_bytes=4)  # fp8 changes only the GEMMs of a bf16 job.
+    if draft.value("experts"):
+        draft.assume(
+            dispatcher=Dispatcher.ALLGATHER,
+            expert_tp=draft.value("tp", 1),
+            fused_permute=False,
+            grouped_gemm=False,
+        )
+    if draft.is_mindspeed:
+        draft.assume(cp_algo=ContextAlgorithm.ULYSSES, cp_duplex=False)
+        draft.assume(fused_rope=False, fused_ring_update=False)
+        is_gated = draft.value("gated_mlp", False)
+        if is_gated:
+            draft.assume(fused_activation=False)
+        if draft.value("norm", Norm.RMS if is_gated else Norm.LAYER) == Norm.RMS:
+            draft.assume(fused_norm=False)
+
+
+def _read_model(draft: Draft, has_defaults: bool) -> None:
     """Without `has_defaults`, a named model keeps whatever the flags do not mention."""
     flags = draft.flags
     draft.count("layers", "num-layers", "encoder-num-layers")
@@ -151,31 +237,7 @@ def _assume_vocabulary(draft: Draft) -> None:
         )
 
 
-CP_TYPES = {
-    "p2p": ContextAlgorithm.RING,
-    "a2a": ContextAlgorithm.ULYSSES,
-    "a2a+p2p": ContextAlgorithm.HYBRID,
-    "all_gather": ContextAlgorithm.ALLGATHER,
-}
-DISPATCHERS = {
-    "allgather": Dispatcher.ALLGATHER,
-    "alltoall": Dispatcher.ALLTOALL,
-    "alltoall_seq": Dispatcher.ALLTOALL_SEQ,
-    "flex": Dispatcher.DEEPEP,
-}
-FSDP_STAGES = {"no_shard": 0, "optim": 1, "optim_grads": 2, "optim_grads_params": 3}
-_MINDSPEED_CP = {
-    "megatron_cp_algo": ContextAlgorithm.RING,
-    "ulysses_cp_algo": ContextAlgorithm.ULYSSES,
-    "hybrid_cp_algo": ContextAlgorithm.HYBRID,
-    "kvallgather_cp_algo": ContextAlgorithm.ALLGATHER,
-    "adaptive_cp_algo": ContextAlgorithm.RING,
-    "hybrid_adaptive_cp_algo": ContextAlgorithm.HYBRID,
-}
-_MOST_PIECES = JOB_OPTIONS["ep_pieces"].metadata["most"]
-
-
-def read_parallel(draft: Draft) -> None:
+def _read_parallel(draft: Draft) -> None:
     draft.count("tp", "tensor-model-parallel-size")
     draft.count("pp", "pipeline-model-parallel-size")
     draft.switch("sequence_parallel", "sequence-parallel")
@@ -269,12 +331,7 @@ def _read_sharding(draft: Draft) -> None:
     draft.count("bucket", "ddp-bucket-size")
 
 
-_ENDS = ("decoder-first-pipeline-num-layers", "decoder-last-pipeline-num-layers")
-_PLACEHOLDERS = ("account-for-embedding-in-pipeline-split", "account-for-loss-in-pipeline-split")
-_REPEATED = re.compile(r"(?:\(([^()]*+)\)|([EtmL|]))\*([0-9]{1,4})")
-
-
-def read_pipeline(draft: Draft) -> None:
+def _read_pipeline(draft: Draft) -> None:
     flags = draft.flags
     draft.count("layers_per_chunk", "num-layers-per-virtual-pipeline-stage")
     draft.count(
@@ -372,69 +429,6 @@ def _chunks_with_short_ends(draft: Draft) -> tuple[int, ...]:
     chunks[0] -= embedding
     chunks[-1] -= loss
     return tuple(chunks)
-
-
-_FLASH = ("use-flash-attn", "use-flash-attn-v1", "use-flash-attn-v2", "use-flash-attn-triton")
-_BACKENDS = {
-    **dict.fromkeys(("flash", "fused"), Attention.FLASH),
-    **dict.fromkeys(("unfused", "local"), Attention.UNFUSED),
-    "auto": None,
-}
-_STACKS = {"local": Stack.FUSED, "transformer_engine": Stack.TUNED}
-_GRANULARITIES = {"selective": Recompute.SELECTIVE, "full": Recompute.FULL}
-_UNFUSED_NOTE = (
-    "No Megatron flag asks for flash attention or Transformer Engine, so attention is unfused. "
-    "If yours uses them by default, give --attention flash or --stack tuned."
-)
-
-
-def read_megatron(draft: Draft, shape_has_defaults: bool) -> None:
-    """State what the flags themselves say."""
-    read_model(draft, shape_has_defaults)
-    draft.count("seq", "seq-length", "encoder-seq-length")
-    draft.count("micro_batch", "micro-batch-size")
-    draft.count("global_batch", "global-batch-size")
-    read_parallel(draft)
-    read_pipeline(draft)
-    _read_kernels(draft)
-    _read_recompute(draft)
-
-
-def assume_megatron(draft: Draft) -> None:
-    """State Megatron's defaults where they are not ours."""
-    if not any(draft.value(name) for name in ("global_batch", "micro_batches")):
-        draft.state(micro_batches=1)
-    if draft.flags.on("use-mcore-models") and not draft.is_mindspeed:
-        draft.assume(stack=Stack.TUNED)  # Megatron-Core's layers default to Transformer Engine.
-    # Context parallelism exists only in the fused attention kernels.
-    is_fused = draft.value("stack") == Stack.TUNED or draft.value("cp", 1) > 1
-    if not is_fused and draft.value("attention") is None:
-        draft.request.warnings.append(_UNFUSED_NOTE)
-    draft.assume(
-        attention=Attention.FLASH if is_fused else Attention.UNFUSED,
-        # These forks predate the broadcast: each rank builds its own mask.
-        mask_broadcast=draft.flags.find("pipe-sp-splits", "enable-zero-bubble", "deepspeed")
-        is None,
-        fused_loss=False,
-    )
-    is_megatrons = draft.value("sharding", Sharding.MEGATRON) == Sharding.MEGATRON
-    if draft.value("precision") == Precision.FP8 and draft.flags.on("bf16") and is_megatrons:
-        draft.assume(gradient_bytes=4)  # fp8 changes only the GEMMs of a bf16 job.
-    if draft.value("experts"):
-        draft.assume(
-            dispatcher=Dispatcher.ALLGATHER,
-            expert_tp=draft.value("tp", 1),
-            fused_permute=False,
-            grouped_gemm=False,
-        )
-    if draft.is_mindspeed:
-        draft.assume(cp_algo=ContextAlgorithm.ULYSSES, cp_duplex=False)
-        draft.assume(fused_rope=False, fused_ring_update=False)
-        is_gated = draft.value("gated_mlp", False)
-        if is_gated:
-            draft.assume(fused_activation=False)
-        if draft.value("norm", Norm.RMS if is_gated else Norm.LAYER) == Norm.RMS:
-            draft.assume(fused_norm=False)
 
 
 def _read_kernels(draft: Draft) -> None:

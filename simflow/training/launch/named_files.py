@@ -6,12 +6,11 @@ import re
 
 from simflow.errors import InputError, quoted
 from simflow.training.launch.catalogue import find_model, model_request
-from simflow.training.launch.draft import Draft
-from simflow.training.launch.finding import Launch
-from simflow.training.launch.flags import Flag
+from simflow.training.launch.flags import Draft, Flag
 from simflow.training.launch.json_file import Section, parse_json, read_json
-from simflow.training.launch.shell.script import find_beside
-from simflow.training.launch.unknown import first_mark, is_known, known_part, require_known
+from simflow.training.launch.launch_command import Launch
+from simflow.training.launch.shell.interpreter import find_beside
+from simflow.training.launch.shell.unknown import first_mark, is_known, known_part, require_known
 
 _JSON_TOKEN = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|[^\s,:{}\[\]"]++')
 

@@ -8,17 +8,15 @@ from simflow.files import StrPath
 from simflow.names import folded
 from simflow.training.launch.catalogue import model_request
 from simflow.training.launch.deepspeed import read_deepspeed
-from simflow.training.launch.draft import Draft
-from simflow.training.launch.finding import Launch, find_launch
-from simflow.training.launch.flags import Flag, Flags, parse_flags, split_arguments
+from simflow.training.launch.flags import Draft, Flag, Flags, parse_flags, split_arguments
 from simflow.training.launch.json_file import read_json
 from simflow.training.launch.known_flags import MEGATRON, MINDSPEED, SHAPE, TRAINER, has_no_effect
-from simflow.training.launch.launcher import count_ranks
+from simflow.training.launch.launch_command import Launch, count_ranks, find_launch
 from simflow.training.launch.megatron import assume_megatron, read_megatron
 from simflow.training.launch.named_files import named_json, read_named_model, shown_path
 from simflow.training.launch.request import Request
+from simflow.training.launch.shell.unknown import is_known, known_part, without_unset
 from simflow.training.launch.trainer import assume_trainer, read_trainer
-from simflow.training.launch.unknown import is_known, known_part, without_unset
 from simflow.training.names import Sharding
 
 _DIMENSIONS = {"layers": "num-layers", "hidden": "hidden-size", "heads": "num-attention-heads"}

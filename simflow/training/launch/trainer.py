@@ -1,7 +1,7 @@
 """A job's options from the flags of Hugging Face's Trainer and of LLaMA-Factory."""
 
-from simflow.training.launch.draft import Draft
-from simflow.training.launch.finding import Launch
+from simflow.training.launch.flags import Draft
+from simflow.training.launch.launch_command import Launch
 from simflow.training.launch.named_files import named_json, shown_path
 from simflow.training.names import Attention, Precision, Recompute, Sharding, Stack
 

@@ -7,7 +7,7 @@ from simflow.errors import InputError
 from simflow.hardware.gpus import Architecture, catalogue
 from simflow.names import Intra, NicKind
 from simflow.topology.fabric import Cables, Fabric
-from simflow.topology.formats import simai_links
+from simflow.topology.formats import simai
 from simflow.topology.formats.simai import MAX_TOPOLOGY_MIB, read_topology, write_topology
 from simflow.topology.summary import summarize
 from tests.damage import QUICK, damaged
@@ -188,7 +188,7 @@ def test_a_short_link_does_not_borrow_from_the_next(read):
 
 def test_blocks_keep_links_and_line_numbers(read, monkeypatch):
     whole = contents(read(CLEAN))
-    monkeypatch.setattr(simai_links, "_BLOCK_CHARACTERS", 40)
+    monkeypatch.setattr(simai, "_BLOCK_CHARACTERS", 40)
     for text in SAME_AS_CLEAN.values():
         assert contents(read(text)) == whole
     with pytest.raises(InputError, match="line 11: node 9"):

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 
 from simflow.training.launch.shell.state import State
-from simflow.training.launch.unknown import first_mark, is_known, unknown, unset
+from simflow.training.launch.shell.unknown import first_mark, is_known, unknown, unset
 
 _TOKEN = re.compile(r"\w+|\+\+|--|\*\*|&&|\|\||<<|>>|[-+*/%<>=!]=|\S")
 _NUMBER = re.compile(r"0[xX][0-9a-fA-F]{1,16}|[0-9]{1,19}")

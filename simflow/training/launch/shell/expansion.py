@@ -8,7 +8,13 @@ from fnmatch import fnmatchcase
 from simflow.training.launch.shell.arithmetic import evaluate
 from simflow.training.launch.shell.state import State
 from simflow.training.launch.shell.syntax import Arithmetic, Parameter, Substitution, Text, Word
-from simflow.training.launch.unknown import first_mark, is_known, unknown, unset, without_unset
+from simflow.training.launch.shell.unknown import (
+    first_mark,
+    is_known,
+    unknown,
+    unset,
+    without_unset,
+)
 
 _BREAK = None
 _Piece = tuple[str, bool] | None

@@ -4,12 +4,12 @@ from dataclasses import dataclass, field, replace
 
 from simflow.errors import InputError
 from simflow.files import StrPath
-from simflow.training.launch.unknown import UNDECIDED, either, unknown
+from simflow.training.launch.shell.unknown import UNDECIDED, either, unknown
 
 MAX_SCRIPT_MIB = 1
 MAX_VALUE_CHARACTERS = 1 << 18
-MAX_STEPS = 200_000
-_CHARACTERS_PER_STEP = 64
+MAX_OPERATIONS = 200_000
+_CHARACTERS_PER_OPERATION = 64
 
 Array = dict[str, str]
 """Every variable is one: as in Bash, a plain value is element 0. Never changed in place."""
@@ -17,15 +17,15 @@ Array = dict[str, str]
 
 @dataclass
 class Budget:
-    steps: int = 0
+    operations: int = 0
 
-    def spend(self, steps: int = 1, characters: int = 0) -> None:
-        self.steps += steps + characters // _CHARACTERS_PER_STEP
+    def spend(self, operations: int = 1, characters: int = 0) -> None:
+        self.operations += operations + characters // _CHARACTERS_PER_OPERATION
         if characters > MAX_VALUE_CHARACTERS:
             cause = f"a value grows past the limit of {MAX_VALUE_CHARACTERS:,} characters"
             raise InputError(cause, "Look for a variable that is added to itself")
-        if self.steps > MAX_STEPS:
-            cause = f"following the script takes over the limit of {MAX_STEPS:,} steps"
+        if self.operations > MAX_OPERATIONS:
+            cause = f"following the script takes over the limit of {MAX_OPERATIONS:,} operations"
             raise InputError(cause, "Keep only the launch and the variables that it uses")
 
 

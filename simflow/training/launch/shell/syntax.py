@@ -98,7 +98,7 @@ class While:
     line: int
     condition: "Node"
     body: "Node"
-    step: "Node | None" = None
+    update: "Node | None" = None
 
 
 @dataclass

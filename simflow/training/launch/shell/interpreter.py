@@ -1,4 +1,8 @@
-"""The commands that a script would start, through its functions and the scripts that it calls."""
+"""Finds the commands that a script would start, without running any.
+
+It follows the script's branches, loops and functions, and the scripts that it calls. Where only a
+run would decide a condition, it follows both ways and keeps what they agree on.
+"""
 
 import os
 import re
@@ -6,17 +10,36 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from simflow.errors import located
+from simflow.errors import InputError, located
 from simflow.files import StrPath, read_text
-from simflow.training.launch.shell.builtins import BUILTINS, assign, run_builtin
-from simflow.training.launch.shell.commands import literal
-from simflow.training.launch.shell.conditions import Truth, decide
+from simflow.training.launch.shell.builtins import (
+    BUILTINS,
+    Truth,
+    any_true,
+    assign,
+    decide,
+    matches,
+    negated,
+    run_builtin,
+)
 from simflow.training.launch.shell.expansion import fields, joined
-from simflow.training.launch.shell.flow import Flow, Jump, too_deep
-from simflow.training.launch.shell.parser import parse
+from simflow.training.launch.shell.parser import literal, parse
 from simflow.training.launch.shell.state import MAX_SCRIPT_MIB, Array, State
-from simflow.training.launch.shell.syntax import Simple
-from simflow.training.launch.unknown import UNDECIDED, known_part, unknown, without_unset
+from simflow.training.launch.shell.syntax import (
+    Block,
+    CaseStatement,
+    For,
+    Function,
+    If,
+    Node,
+    Not,
+    Simple,
+    While,
+)
+from simflow.training.launch.shell.unknown import UNDECIDED, known_part, unknown, without_unset
+
+_RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
+_CHOICES = re.compile(r"\{([^{},]*(?:,[^{},]*)+)\}")
 
 _SUCCEED = (":", "true", "cd", "pushd", "popd", "mkdir", "ulimit", "sleep", "wait", "trap")
 _FAIL = ("false", "getopts")
@@ -24,6 +47,13 @@ _WRITERS = ("cat", "tee", "echo", "printf")
 _FILE_TOOLS = ("cp", "mv", "rm", "ln", "ls", "chmod", "scp", "rsync", "sed", "grep", "pkill")
 _SHELL = re.compile(r"(.*/)?(ba|z|da)?sh")
 _FENCE = re.compile(r"^```\w*[ \t]*$", re.MULTILINE)
+
+
+class _Jump(Exception):  # noqa: N818
+    """`break`, `continue`, `return` or `exit`."""
+
+    def __init__(self, kind: str) -> None:
+        self.kind = kind
 
 
 @dataclass(frozen=True)
@@ -51,14 +81,17 @@ def find_beside(name: str, script: StrPath | None) -> Path | None:
     return next((place for place in places if name and os.path.exists(place)), None)  # noqa: PTH110
 
 
-class Script(Flow):
+class Script:
     def __init__(self, path: StrPath, on_command: Callable[[Command], None]) -> None:
-        super().__init__(State(path))
+        self.state = State(path)
         self.texts: dict[str, str] = {}
         self.written: dict[str, Written] = {}
         self.missing: list[Command] = []
         """Calls of scripts that are not there. The one word of each is the script's name."""
         self._on_command = on_command
+        self._functions: dict[str, Node] = {}
+        self._doubts: list[int] = []
+        """The lines of the undecided conditions around the present command."""
         self._wrapper: list[str] = []
         self._open: list[Path] = []
         self._hidden: list[dict[str, Array]] = []
@@ -74,9 +107,121 @@ class Script(Flow):
         try:
             self._follow_text(text, 1, "exit", "return", "break", "continue")
         except RecursionError:
-            raise too_deep(self.state) from None
+            fix = "Look for a function that calls itself, or keep only the launch"
+            raise InputError("the script nests too deeply", fix, self.state.path) from None
 
-    def simple(self, command: Simple) -> Truth:
+    def _follow(self, node: Node) -> Truth:
+        """Whether the node succeeds."""
+        with located(self.state.path, getattr(node, "line", None)):
+            self.state.budget.spend()
+            match node:
+                case Simple():
+                    return self._simple(node)
+                case Block():
+                    return self._subshell(node) if node.is_subshell else self._all(node.nodes)
+                case Not():
+                    return negated(self._follow(node.node))
+                case If():
+                    truth = self._follow(node.condition)
+                    return self._branch(truth, node.then, node.otherwise, node.line)
+                case CaseStatement():
+                    return self._case(node)
+                case For():
+                    self._for(node)
+                case While():
+                    self._while(node)
+                case Function():
+                    self._functions[node.name] = node.body
+        return True
+
+    def _follow_until(self, node: Node, *kinds: str) -> Truth:
+        try:
+            return self._follow(node)
+        except _Jump as jump:
+            if jump.kind not in kinds:
+                raise
+        return None
+
+    def _all(self, nodes: list[Node]) -> Truth:
+        return [True, *map(self._follow, nodes)][-1]
+
+    def _subshell(self, block: Block) -> Truth:
+        outer, self.state = self.state, self.state.copy()
+        try:
+            return self._follow_until(Block(block.nodes), "exit")
+        finally:
+            self.state = outer
+
+    def _branch(self, truth: Truth, then: Node | None, otherwise: Node | None, line: int) -> Truth:
+        if truth is not None:
+            chosen = then if truth else otherwise
+            return truth if chosen is None else self._follow(chosen)
+        before, ends, truths, jumps = self.state, [], set(), []
+        self._doubts.append(line)
+        for taken in (True, False):
+            self.state = before.copy()
+            try:
+                truths.add(self._branch(taken, then, otherwise, line))
+            except _Jump as jump:
+                jumps.append(jump)
+                if jump.kind == "exit":
+                    continue
+            ends.append(self.state)
+        self._doubts.pop()
+        self.state = ends[0] if ends else before
+        if len(ends) == 2:
+            self.state.merge(ends[1], line)
+        # A loop that may end here, such as one that retries a launch, is taken to end.
+        breaks = [jump for jump in jumps if jump.kind == "break"]
+        if breaks or len(jumps) == 2:
+            raise (breaks or jumps)[0]
+        return truths.pop() if len(truths) == 1 else None
+
+    def _case(self, node: CaseStatement) -> Truth:
+        subject = joined(node.subject, self.state)
+        for index, (patterns, body) in enumerate(node.arms):
+            texts = [joined(pattern, self.state, as_pattern=True) for pattern in patterns]
+            truth = any_true(matches(subject, text) for text in texts)
+            if truth is not False:
+                rest = CaseStatement(node.line, node.subject, node.arms[index + 1 :])
+                return self._branch(truth, body, rest, node.line)
+        return True
+
+    def _for(self, node: For) -> None:
+        for field in fields(node.items, self.state):
+            items: list[str] | range = [field]
+            if found := _RANGE.fullmatch(field):
+                items = range(int(found[1]), int(found[2]) + 1)
+            elif found := _CHOICES.fullmatch(field):
+                items = found[1].split(",")
+            for item in items:
+                if matches(str(item), "") and field:  # An unset variable gives no word.
+                    continue
+                self.state.set(node.name, str(item))
+                if not self._goes_on(node.body):
+                    return
+
+    def _while(self, node: While) -> None:
+        while (truth := self._follow(node.condition)) is not False:
+            before = self.state.copy()
+            goes_on = self._goes_on(node.body)
+            if node.update is not None:
+                self._follow(node.update)
+            if truth is None:
+                self.state.merge(before, node.line)
+            if truth is None or not goes_on or self.state == before:
+                return
+
+    def _goes_on(self, body: Node) -> bool:
+        try:
+            self._follow_until(body, "continue")
+        except _Jump as jump:
+            if jump.kind != "break":
+                raise
+            return False
+        return True
+
+    def _simple(self, command: Simple) -> Truth:
         name = literal(command.words[0]) if command.words else ""
         if name in ("[", "[[", "test"):
             return decide(command, name, self.state)
@@ -102,19 +247,19 @@ class Script(Flow):
 
     def _command(self, words: list[str], command: Simple) -> Truth:
         name = words[0]
-        if name in self.functions:
+        if name in self._functions:
             outer, self.state.arguments = self.state.arguments, words[1:]
             self._hidden.append({})
             try:
-                return self.follow_until(self.functions[name], "return")
+                return self._follow_until(self._functions[name], "return")
             finally:
                 self.state.arguments = outer
                 self.state.variables |= self._hidden.pop()
         # A failed check of the script's own arguments is passed over: it is read with none.
         if name in ("break", "continue", "return") or (
-            name == "exit" and (self.doubts or words[1:] in ([], ["0"]))
+            name == "exit" and (self._doubts or words[1:] in ([], ["0"]))
         ):
-            raise Jump(name)
+            raise _Jump(name)
         if name == "eval":
             return self._follow_text(" ".join(words[1:]), command.line)
         if name in ("source", ".") and len(words) > 1:
@@ -172,7 +317,7 @@ class Script(Flow):
     def _follow_text(self, text: str, first_line: int, *endings: str) -> Truth:
         with located(self.state.path):
             self.state.budget.spend(len(text) // 16)
-            return self.follow_until(parse(text, first_line), *endings)
+            return self._follow_until(parse(text, first_line), *endings)
 
     def _write(self, words: list[str], command: Simple) -> None:
         text = " ".join(word for word in words[1:] if word not in ("-e", "-n"))
@@ -186,8 +331,8 @@ class Script(Flow):
         appends = any(redirect.operator == ">>" for redirect in command.redirects)
         for target in map(os.path.normpath, targets if has_text else []):
             earlier = self.written.get(target)
-            if earlier and self.doubts:
-                text = unknown(UNDECIDED, self.state.path, self.doubts[-1])
+            if earlier and self._doubts:
+                text = unknown(UNDECIDED, self.state.path, self._doubts[-1])
             elif earlier and appends:
                 text, line = f"{earlier.text}\n{text}", earlier.line
             self.state.budget.spend(len(text) // 1024)

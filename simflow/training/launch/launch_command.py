@@ -1,0 +1,275 @@
+"""The one training run that a script starts: its flags, and the ranks that its launcher makes.
+
+The launcher may be torchrun, deepspeed, accelerate, Slurm or MPI.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from simflow.errors import InputError, located, quoted
+from simflow.files import StrPath
+from simflow.training.launch.flags import Flag, Flags, parse_flags
+from simflow.training.launch.known_flags import MEGATRON, TRAINER
+from simflow.training.launch.shell.interpreter import Command, Script, Written
+from simflow.training.launch.shell.unknown import first_mark, is_known, known_part, origin, unknown
+
+_OTHER_TASK = re.compile(r"convert|preprocess|eval|generat|infer|merge|export|ckpt|checkpoint")
+_SET_UP = re.compile(r"activate|env|conda|bashrc|profile|module|setup", re.IGNORECASE)
+_ONLY_FLAGS = re.compile(r"(?:\s*+#[^\n]*+)*+\s*+--[a-z]")
+_SIZES = ("nproc-per-node", "nnodes", "num-gpus", "num-nodes", "num-processes", "nodes", "ntasks")
+_SWEEP_FIX = "Keep one launch, or list the cases in a matrix for `simflow sweep`"
+
+_DIRECTIVE = re.compile(r"^#SBATCH[ \t]+([^#\n]*)", re.MULTILINE)
+_SHORT = {"-N": "--nodes", "-n": "--ntasks", "-np": "--ntasks", "-G": "--gpus"}
+_SPAWNERS = {
+    "torchrun": "torchrun",
+    "torch.distributed.run": "torchrun",
+    "torch.distributed.launch": "torchrun",
+    "deepspeed": "deepspeed",
+    "accelerate": "accelerate",
+    "accelerate.commands.launch": "accelerate",
+    "llamafactory-cli": "llamafactory",
+}
+_ENTRY = re.compile(r".*\.py|llamafactory-cli")
+_VISIBLE = ("CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES")
+
+
+@dataclass
+class Launch:
+    flags: dict[str, Flag] = field(default_factory=dict)
+    command: Command | None = None
+    slurm: dict[str, Flag] = field(default_factory=dict)
+    written: dict[str, Written] = field(default_factory=dict)
+    inputs: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Ranks:
+    gpus: int | None = None
+    per_server: int | None = None
+
+
+def find_launch(path: StrPath) -> Launch:
+    finder = _LaunchFinder()
+    script = Script(path, finder.see)
+    text = script.read(path)
+    if _ONLY_FLAGS.match(text):
+        text = "python pretrain.py " + re.sub(r"(?<!\S)#.*|\\[ \t]*$", "", text, flags=re.MULTILINE)
+        text = text.replace("\n", " \\\n")
+    slurm = _slurm_flags(text)
+    for name, value in _slurm_variables(slurm).items():
+        script.state.set(name, value)
+        script.state.exported.add(name)
+    try:
+        with located(path):
+            script.start(text)
+    except InputError:
+        if finder.command is None:
+            _refuse_loop(script.missing)
+        raise
+    if finder.command is None:
+        _refuse_loop(script.missing)
+        raise _no_launch(script.missing, path)
+    absent = {each.words[0] for each in script.missing if not _SET_UP.search(each.words[0])}
+    warnings = [f"The script calls {quoted(name)}, which is not here." for name in sorted(absent)]
+    warnings += finder.warnings.values()
+    flags = _placed(finder.command, script.texts)
+    warnings += _unread(finder.command, flags)
+    return Launch(flags, finder.command, slurm, script.written, list(script.texts), warnings[:20])
+
+
+class _LaunchFinder:
+    def __init__(self) -> None:
+        self.command: Command | None = None
+        self.warnings: dict[int, str] = {}
+        self._signature: object = None
+
+    def see(self, command: Command) -> None:
+        if command.words[0].startswith("--"):
+            self.warnings[command.line] = (
+                f"Line {command.line} starts with {quoted(known_part(command.words[0]))}, which"
+                " the shell takes as a new command, so its flags are not read. Look above it for"
+                " a comment, an empty line or a missing backslash."
+            )
+        entry = _entry_index(command.words)
+        if entry is None:
+            return
+        program = command.words[entry].rpartition("/")[2]
+        flags = parse_flags(command.words[entry + 1 :])
+        signature = {name: flags[name].values for name in flags.keys() & (MEGATRON | TRAINER)}
+        is_training = "train" in " ".join(command.words[entry : entry + 2]).rpartition("/")[2]
+        if not signature or (_OTHER_TASK.search(program) and not is_training):
+            return
+        launcher = parse_flags(command.words[:entry])
+        signature |= {name: launcher[name].values[:1] for name in _SIZES if name in launcher}
+        if self.command is None:
+            self.command, self._signature = command, signature
+        elif signature != self._signature:
+            cause = "the script loops over several different training runs"
+            if command.line != self.command.line:
+                cause = f"this training run differs from the one on line {self.command.line}"
+            raise InputError(cause, _SWEEP_FIX, command.path, command.line)
+
+
+def _entry_index(words: list[str]) -> int | None:
+    """Where the program stands: its launchers are before it and its own arguments after."""
+    for index, word in enumerate(words):
+        is_module = index > 0 and words[index - 1] in ("-m", "--module") and word not in _SPAWNERS
+        if is_module or _ENTRY.fullmatch(word.rpartition("/")[2]):
+            return index
+    return None
+
+
+def _placed(command: Command, texts: dict[str, str]) -> dict[str, Flag]:
+    """The program's flags, each with the line on which it is written."""
+    places: dict[str, tuple[StrPath, int]] = {}
+    for path, text in texts.items():
+        for number, line in enumerate(text.split("\n"), start=1):
+            for name in re.findall(r"--[\w-]+", line.partition(" #")[0] * (line[:1] != "#")):
+                places[name] = path, number
+    flags = parse_flags(command.words[(_entry_index(command.words) or 0) + 1 :])
+    for name, flag in flags.items():
+        path_of_flag, number = places.get(flag.shown, (command.path, command.line))
+        flags[name] = replace(flag, path=path_of_flag, line=number)
+    return flags
+
+
+def _unread(command: Command, flags: dict[str, Flag]) -> list[str]:
+    """Warnings for arguments that are not known and stand where more flags could."""
+    words = command.words[(_entry_index(command.words) or 0) + 1 :][:1]
+    for name, flag in flags.items():
+        if not name.endswith("path"):
+            words += flag.values[0 if name in MEGATRON or name in TRAINER else 1 :]
+    origins = {origin(word): None for word in words if first_mark(word) == word != ""}
+    return [
+        f"Line {line} of {Path(path).name} passes {cause}; any flags in it are not read."
+        for cause, path, line in origins
+    ]
+
+
+def _refuse_loop(missing: list[Command]) -> None:
+    calls = Counter((call.words[0], call.path, call.line) for call in missing)
+    for (name, path, line), count in calls.items():
+        if count > 1 and not _SET_UP.search(name):
+            cause = f"the script loops over several runs of {quoted(name)}"
+            raise InputError(cause, _SWEEP_FIX, path, line)
+
+
+def _no_launch(missing: list[Command], path: StrPath) -> InputError:
+    for call in reversed(missing):
+        if not _SET_UP.search(call.words[0]):
+            cause = f"the script starts no training itself, and {quoted(call.words[0])} is not here"
+            return InputError(cause, "Put that file beside the script", call.path, call.line)
+    return InputError(
+        "found no command that starts a Python program with Megatron or Trainer flags",
+        "Give the script that holds the torchrun line, or its flags with --megatron-args",
+        path,
+    )
+
+
+def _slurm_flags(text: str) -> dict[str, Flag]:
+    return parse_flags(_long(" ".join(_DIRECTIVE.findall(text)).split()))
+
+
+def _slurm_variables(directives: Mapping[str, Flag]) -> dict[str, str]:
+    """What Slurm would export for the script's `#SBATCH` lines."""
+    values = {name: flag.values[0] for name, flag in directives.items() if flag.values}
+    per_node = (values.get("gpus-per-node") or values.get("gres", "")).rpartition(":")[2]
+    nodes, tasks = values.get("nodes", "1" if values else ""), values.get("ntasks-per-node", "")
+    total = str(int(nodes) * int(tasks)) if _is_count(nodes) and _is_count(tasks) else ""
+    variables = {
+        "SLURM_NNODES": nodes,
+        "SLURM_JOB_NUM_NODES": nodes,
+        "SLURM_GPUS_ON_NODE": per_node,
+        "SLURM_GPUS_PER_NODE": per_node,
+        "SLURM_NTASKS_PER_NODE": tasks,
+        "SLURM_NTASKS": values.get("ntasks", total),
+        "SLURM_GPUS": values.get("gpus", "").rpartition(":")[2],
+    }
+    return {name: value for name, value in variables.items() if _is_count(value)}
+
+
+def count_ranks(command: Command, slurm: Mapping[str, Flag], given: Mapping[str, object]) -> Ranks:
+    """A count that is not known is an error, unless the user gave the job's size."""
+    words = command.words[: (_entry_index(command.words) or 0) + 1]
+    names = [word.rpartition("/")[2] for word in words]
+    spawner = next((_SPAWNERS[name] for name in names if name in _SPAWNERS), None)
+    by_name = {
+        name: replace(flag, path=command.path, line=command.line)
+        for name, flag in (dict(slurm) | parse_flags(_long(words))).items()
+    }
+    visible = next((command.environment[key] for key in _VISIBLE if key in command.environment), "")
+    devices = len(visible.split(",")) if visible and is_known(visible) else None
+    for name, key in (("nnodes", "NNODES"), ("nproc-per-node", "NPROC_PER_NODE")):
+        if spawner == "llamafactory" and key in command.environment:
+            by_name[name] = Flag(key, [command.environment[key]], command.path, command.line)
+    _simplify(by_name, devices, command)
+    flags = Flags(by_name, {"gpus": True} if {"gpus", "dp"} & given.keys() else {})
+
+    def count(*spellings: str) -> int | None:
+        return flags.count(*spellings, option="gpus")
+
+    nodes_flags = ("nnodes", "num-nodes", "num-machines", "nodes")
+    nodes = count(*nodes_flags) if flags.find(*nodes_flags) else 1
+    total = None
+    if spawner == "torchrun":
+        has_count = "nproc-per-node" in flags
+        per_server = count("nproc-per-node") if has_count else 1
+        nodes = nodes if "nnodes" in flags else 1
+    elif spawner is not None:
+        total = count("num-processes")
+        per_server = count("nproc-per-node", "num-gpus", "include", "gpus-per-node", "gres")
+        per_server = per_server or devices
+        if "hostfile" in flags and not flags.find(*nodes_flags):
+            nodes = None
+    elif {"srun", "mpirun", "mpiexec"} & set(names):
+        total = count("ntasks", "np")
+        per_server = count("ntasks-per-node", "npernode") or count("gpus-per-node", "gres")
+    else:
+        return Ranks()
+    total = total or (nodes * per_server if nodes and per_server else None)
+    if total and nodes and nodes > 1 and total % nodes == 0:
+        per_server = total // nodes
+    # A run on part of one server says nothing about the server's size.
+    return Ranks(total, per_server if total and per_server and total > per_server else None)
+
+
+def _simplify(by_name: dict[str, Flag], devices: int | None, command: Command) -> None:
+    """Turn each way to write a count into a number."""
+    for name, flag in list(by_name.items()):
+        value = flag.values[0] if flag.values else ""
+        if not value or first_mark(value):
+            continue
+        if name in ("nnodes", "gres", "gpus-per-node", "nodes"):
+            value = re.split(r"[:-]", value)[-1]
+            if name == "gres" and not _is_count(value):
+                del by_name[name]
+                continue
+        elif name == "include":
+            hosts = value.split("@")
+            if ":" not in hosts[0]:
+                del by_name[name]
+                by_name.setdefault("num-nodes", replace(flag, values=[str(len(hosts))]))
+                continue
+            value = str(len(hosts[0].split(",")))
+            by_name.setdefault("num-nodes", replace(flag, values=[str(len(hosts))]))
+        elif name == "nproc-per-node" and value in ("gpu", "auto"):
+            cause = "the GPUs of the machine that runs the script"
+            value = str(devices) if devices else unknown(cause, command.path, command.line)
+        by_name[name] = replace(flag, values=[value])
+
+
+def _long(words: list[str]) -> list[str]:
+    spelt: list[str] = []
+    for word in words:
+        joined = re.fullmatch(r"(-[NnG])(\d+)", word)
+        spelt += [_SHORT[joined[1]], joined[2]] if joined else [_SHORT.get(word, word)]
+    return spelt
+
+
+def _is_count(text: str) -> bool:
+    return re.fullmatch(r"[0-9]{1,9}", text) is not None
