@@ -1,10 +1,16 @@
-"""JSON configuration files as people edit them, and typed access to their keys."""
+"""JSON configuration files as people edit them, and typed access to their keys.
+
+DeepSpeed reads its file as Hjson, so comments and trailing commas are common in it.
+"""
 
 import json
 import math
 import re
-from dataclasses import dataclass
+from bisect import bisect_left
+from dataclasses import dataclass, replace
 from typing import Any
+
+from json_comments import strip_json
 
 from simflow.errors import InputError, located, quoted
 from simflow.files import StrPath, read_text
@@ -12,12 +18,7 @@ from simflow.training.launch.shell.unknown import require_known
 
 MAX_JSON_MIB = 4
 _FIX = "Correct the JSON"
-# DeepSpeed reads its file as Hjson, so comments and trailing commas are common in it.
-_LENIENT = re.compile(
-    r'("(?:[^"\\\n]|\\.)*+"?)|(?://|#|^[ \t]*+```)[^\n]*+|/\*.*?(?:\*/|\Z)',
-    re.DOTALL | re.MULTILINE,
-)
-_TRAILING_COMMA = re.compile(r'("(?:[^"\\\n]|\\.)*+"?)|,(?=\s*+[}\]])')
+_FENCE = re.compile(r"^[ \t]*```", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class Section:
 
     values: dict[str, Any]
     text: str
+    plain: str
+    """`text` with a space for each byte of its comments, line ends included."""
     path: StrPath | None
     first_line: int = 1
 
@@ -37,7 +40,7 @@ class Section:
         value = self.get(key)
         if value is not None and not isinstance(value, dict):
             raise self.error(key, "Write an object in braces")
-        return Section(value or {}, self.text, self.path, self.first_line)
+        return replace(self, values=value or {})
 
     def number(self, *keys: str) -> float | None:
         """The value of the first of `keys` that is present."""
@@ -72,9 +75,13 @@ class Section:
     def error(self, key: str, fix: str) -> InputError:
         if isinstance(value := self.values.get(key), str):
             require_known(value, f"`{key}`")
-        position = self.text.find(f'"{key}"')
-        line = self.first_line + self.text.count("\n", 0, position) if position >= 0 else None
+        position = self.plain.find(f'"{key}"')
+        line = self.line_at(position) if position >= 0 else None
         return InputError(f"`{key}` is {quoted(self.values.get(key))}", fix, self.path, line)
+
+    def line_at(self, position: int) -> int:
+        offset = len(self.plain[:position].encode())
+        return self.first_line + self.text.encode(errors="replace").count(b"\n", 0, offset)
 
 
 def read_json(path: StrPath) -> Section:
@@ -82,16 +89,27 @@ def read_json(path: StrPath) -> Section:
 
 
 def parse_json(text: str, path: StrPath | None, first_line: int = 1) -> Section:
-    plain = _LENIENT.sub(lambda found: found[1] or "\n" * found[0].count("\n"), text)
-    plain = _TRAILING_COMMA.sub(lambda found: found[1] or "", plain)
+    text = _FENCE.sub("#", text)
+    if (plain := _stripped(text + "\n")) is None:
+        # The library refuses a stray slash without saying where. Cut there, json gives the line.
+        end = bisect_left(range(len(text) + 1), True, key=lambda end: _stripped(text[:end]) is None)
+        plain = f"{_stripped(text[: end - 2])}/"
+    file = Section({}, text, plain, path, first_line)
     with located(path):
         try:
             values = json.loads(plain)
         except json.JSONDecodeError as error:
             cause = f"the JSON is not valid ({error.msg.removesuffix(' at').lower()})"
-            raise InputError(cause, _FIX, line=first_line + error.lineno - 1) from None
+            raise InputError(cause, _FIX, line=file.line_at(error.pos)) from None
         except (RecursionError, ValueError):
             raise InputError("the JSON nests too deeply or has a huge number", _FIX) from None
         if not isinstance(values, dict):
             raise InputError("the JSON is not an object in braces", "Check the path")
-    return Section(values, plain, path, first_line)
+    return replace(file, values=values)
+
+
+def _stripped(text: str) -> str | None:
+    try:
+        return strip_json(text)
+    except ValueError:
+        return None

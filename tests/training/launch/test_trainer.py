@@ -111,6 +111,36 @@ def test_a_written_file_may_depend_on_what_is_not_known(read):
         read(script + FACTORY, model="qwen-7b")
 
 
+COMMENTED = """```json
+{ # "stage": 1
+  /* 第二阶段, or
+     "stage": 2 */ "note": "http://a/#b /*", "limits": [0.0, Infinity,],
+  "zero_optimization": {"stage": STAGE, // last
+  },
+}
+```"""
+
+
+def test_comments_and_trailing_commas(tmp_path):
+    (tmp_path / "ds.json").write_text(COMMENTED.replace("STAGE", "3"), encoding="utf-8")
+    assert launch_request(None, None, tmp_path / "ds.json", {}).options["zero"] == 3
+
+
+@pytest.mark.parametrize(
+    ("stage", "message"),
+    [
+        ("7", "`stage` is '7'"),
+        ("three", "expecting value"),
+        ("6/2", "not valid"),
+        ('"3', "not valid"),
+    ],
+)
+def test_an_error_below_comments_has_its_line(tmp_path, stage, message):
+    (tmp_path / "ds.json").write_text(COMMENTED.replace("STAGE", stage), encoding="utf-8")
+    with pytest.raises(InputError, match=f"line 5: .*{message}"):
+        launch_request(None, None, tmp_path / "ds.json", {})
+
+
 @QUICK
 @given(damaged(AUTO))
 def test_a_damaged_file_is_read_or_refused(tmp_path_factory, data):
