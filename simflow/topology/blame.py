@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from simflow.errors import CutFabricError, InputError
 from simflow.topology import connectivity
-from simflow.topology.connectivity import components, name_gpus
+from simflow.topology.connectivity import islands, name_gpus
 from simflow.topology.fabric import Fabric, NodeKind
 from simflow.topology.faults import DamagedFabric
 from simflow.topology.links import Links, Tier, describe_link, links_of
@@ -108,7 +108,7 @@ def _listed(names: list[str]) -> str:
 
 def check_whole(fabric: Fabric) -> None:
     links = links_of(fabric)
-    if (island := _islands(fabric, links, through_gpus=True)[: fabric.gpus]).any():
+    if (island := islands(fabric, links)[: fabric.gpus]).any():
         raise no_route(fabric, links, 0, int(np.argmax(island > 0)))
 
 
@@ -117,14 +117,14 @@ def no_route(fabric: Fabric, links: Links, one: int, other: int) -> InputError:
     if not isinstance(fabric, DamagedFabric):
         return connectivity.no_route(fabric, links, one, other)
     was = links_of(fabric.healthy)
-    if len(set(_islands(fabric.healthy, was, through_gpus=True)[[one, other]])) > 1:
+    if len(set(islands(fabric.healthy, was)[[one, other]])) > 1:
         return connectivity.no_route(fabric.healthy, was, one, other)
-    island = _islands(fabric, links, through_gpus=True)
+    island = islands(fabric, links)
     if island[one] != island[other]:
         inside = min(island == island[one], island == island[other], key=np.count_nonzero)
         few, many = (name_gpus(np.flatnonzero(side[: fabric.gpus])) for side in (inside, ~inside))
     else:  # Only a relay over NVLink joins them, and this traffic has none.
-        island = _islands(fabric, links, through_gpus=False)
+        island = islands(fabric, links, through_gpus=False)
         reach = {gpu: _reach(links, island, gpu) for gpu in (one, other)}
         one, other = sorted(reach, key=lambda gpu: int(reach[gpu].sum()))
         inside, few, many = reach[one], f"GPU {one}", f"GPU {other} (GPUs do not forward)"
@@ -136,12 +136,6 @@ def no_route(fabric: Fabric, links: Links, one: int, other: int) -> InputError:
         "Remove a fault, or place the job on other servers",
         fabric.path,
     )
-
-
-def _islands(fabric: Fabric, links: Links, through_gpus: bool) -> NDArray[np.int32]:
-    ends = np.concatenate([fabric.cables.ends, links.head.reshape(-1, 2)])
-    ends = ends if through_gpus else ends[ends.min(axis=1) >= fabric.gpus]
-    return components(len(fabric.node_kind), ends[:, 0], ends[:, 1])
 
 
 def _reach(links: Links, island: NDArray[np.int32], gpu: int) -> _Flags:

@@ -11,7 +11,10 @@ _MOST_RANGES_SHOWN = 6
 
 
 def components(node_count: int, a: NDArray[np.int32], b: NDArray[np.int32]) -> NDArray[np.int32]:
-    """The lowest node of each node's connected component, where a[i] is joined to b[i]."""
+    """The lowest node of each node's connected component, where a[i] is joined to b[i].
+
+    SciPy's `connected_components` would add a third to a small `simflow topo` by its import.
+    """
     root = np.arange(node_count, dtype=np.int32)
     while len(a):
         np.minimum.at(root, np.maximum(a, b), np.minimum(a, b))
@@ -44,7 +47,7 @@ def name_ids(ids: NDArray[np.integer], noun: str, plural: str) -> str:
 
 
 def check_connected(fabric: Fabric, links: Links) -> None:
-    island = _islands(fabric, links)
+    island = islands(fabric, links)[: fabric.gpus]
     if island.any():
         raise no_route(fabric, links, 0, int(np.argmax(island > 0)))
 
@@ -52,7 +55,7 @@ def check_connected(fabric: Fabric, links: Links) -> None:
 def no_route(fabric: Fabric, links: Links, one: int, other: int) -> InputError:
     """The error for two GPUs that have no route, with the likeliest cause."""
     low, high = sorted((one, other))
-    island = _islands(fabric, links)
+    island = islands(fabric, links)[: fabric.gpus]
     fix = "Add the missing links"
     for gpu in (low, high):
         if not (fabric.cables.ends == gpu).any():
@@ -67,6 +70,8 @@ def no_route(fabric: Fabric, links: Links, one: int, other: int) -> InputError:
     return InputError(cause, fix, fabric.path)
 
 
-def _islands(fabric: Fabric, links: Links) -> NDArray[np.int32]:
+def islands(fabric: Fabric, links: Links, through_gpus: bool = True) -> NDArray[np.int32]:
+    """Per node: the lowest node that cables join it to."""
     ends = np.concatenate([fabric.cables.ends, links.head.reshape(-1, 2)])
-    return components(len(fabric.node_kind), ends[:, 0], ends[:, 1])[: fabric.gpus]
+    ends = ends if through_gpus else ends[ends.min(axis=1) >= fabric.gpus]
+    return components(len(fabric.node_kind), ends[:, 0], ends[:, 1])
