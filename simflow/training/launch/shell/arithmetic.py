@@ -8,8 +8,13 @@ from simflow.training.launch.shell.state import State
 from simflow.training.launch.shell.unknown import first_mark, is_known, unknown, unset
 
 _TOKEN = re.compile(r"\w+|\+\+|--|\*\*|&&|\|\||<<|>>|[-+*/%<>=!]=|\S")
-_NUMBER = re.compile(r"0[xX][0-9a-fA-F]{1,16}|[0-9]{1,19}")
+_NUMBER = re.compile(r"0[xX][0-9a-fA-F]{1,16}|0[0-7]{0,21}|[1-9][0-9]{0,18}")
 _ASSIGNMENTS = ("=", "+=", "-=", "*=", "/=", "%=")
+_CHANGED = re.compile(
+    r"\b([A-Za-z_]\w*+)(\[[^][]*+\])?\s*+(?:(?:[-+*/%&|^]|<<|>>)?=(?!=)|\+\+|--)"
+    r"|(?:\+\+|--)\s*+([A-Za-z_]\w*+)(\[)?"
+)
+_CONDITION = re.compile(r"&&|\|\||\?")
 _BITS = 64
 
 
@@ -40,14 +45,21 @@ class _UnknownError(Exception):
 
 def evaluate(text: str, state: State, line: int) -> str:
     """The value in decimal, or a mark."""
+    changes = list(_CHANGED.finditer(text))
+    condition = _CONDITION.search(text)
     try:
+        if any(
+            each[2] or each[4] or (condition and each.end() > condition.end()) for each in changes
+        ):
+            cause = "arithmetic that changes an array, or has a change under a condition"
+            raise _UnknownError(unknown(cause, state.path, line))
         return str(_Expression(text, state, line).whole())
     except _UnknownError as error:
         mark = str(error.args[0])
     except (ArithmeticError, IndexError, SyntaxError, RecursionError):
-        mark = unknown("arithmetic that the shell would refuse", state.path, line)
-    if target := re.match(r"\s*([A-Za-z_]\w*)\s*(?:[-+*/%]?=(?!=)|\+\+|--)", text):
-        state.set(target[1], mark)
+        mark = unknown("arithmetic that is faulty or not supported", state.path, line)
+    for each in changes:
+        state.set(state.target(each[1] or each[3]), mark, mark if each[2] or each[4] else "0")
     return mark
 
 
@@ -55,7 +67,7 @@ class _Expression:
     def __init__(self, text: str, state: State, line: int) -> None:
         if not is_known(text):
             raise _UnknownError(first_mark(text))
-        self._tokens = ["", "", *reversed(_TOKEN.findall(text.replace("10#", "")))]
+        self._tokens = ["", "", *reversed(_TOKEN.findall(re.sub(r"\b10#0*(?=\d)", "", text)))]
         self._state, self._line = state, line
         state.budget.spend(len(self._tokens))
 
@@ -106,7 +118,7 @@ class _Expression:
             value = self._operand()
             return {"+": value, "-": -value, "!": int(not value), "~": ~value}[token]
         if _NUMBER.fullmatch(token):
-            return int(token, 16 if "x" in token.lower() else 10)
+            return int(token, 16 if "x" in token.lower() else 8 if token[0] == "0" else 10)
         value = self._load(token)
         if self._tokens[-1] in ("++", "--"):
             self._store(token, _apply(self._tokens.pop()[0], value, 1))
@@ -115,9 +127,9 @@ class _Expression:
     def _load(self, name: str) -> int:
         if not name.isidentifier():
             raise SyntaxError
-        key = "0"
+        name, key = self._state.target(name), "0"
         if self._take("["):
-            key = self._tokens.pop() if name in self._state.associative else str(self._assignment())
+            key = self._tokens.pop() if self._state.has(name, "A") else str(self._assignment())
             self._expect("]")
         text = self._state.variables.get(name, {}).get(key)
         if text is None:
@@ -125,7 +137,7 @@ class _Expression:
         return _Expression(text, self._state, self._line).whole()
 
     def _store(self, name: str, value: int) -> int:
-        self._state.set(name, str(value))
+        self._state.set(self._state.target(name), str(value))
         return value
 
 

@@ -1,4 +1,4 @@
-"""From words to text: variables, defaults, arrays, patterns and field splitting."""
+"""From words to text: braces, variables, defaults, arrays, patterns and field splitting."""
 
 import glob
 import re
@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
 from simflow.training.launch.shell.arithmetic import evaluate
-from simflow.training.launch.shell.state import State
+from simflow.training.launch.shell.state import BLANKS, Array, State
 from simflow.training.launch.shell.syntax import Arithmetic, Parameter, Substitution, Text, Word
 from simflow.training.launch.shell.unknown import (
+    either,
     first_mark,
     is_known,
+    may_be_empty,
     unknown,
     unset,
     without_unset,
@@ -19,27 +21,93 @@ from simflow.training.launch.shell.unknown import (
 _BREAK = None
 _Piece = tuple[str, bool] | None
 """Text and whether it is quoted, or the break between two elements of an array."""
-_SPACES = re.compile(r"[ \t\n]+")
+_RANGE = re.compile(r"(-?\d{1,9})\.\.(-?\d{1,9})(?:\.\.-?([1-9]\d{0,8}))?", re.ASCII)
+_LONGEST_RANGE = 10_000
+# Bash's spellings inside the brackets of a pattern, and fnmatch's.
+_CLASSES = {
+    "[^": "[!",
+    "[:digit:]": "0-9",
+    "[:alpha:]": "a-zA-Z",
+    "[:alnum:]": "a-zA-Z0-9",
+    "[:lower:]": "a-z",
+    "[:upper:]": "A-Z",
+    "[:space:]": BLANKS,
+}
 
 
 def fields(words: list[Word], state: State) -> list[str]:
     """The arguments that `words` become."""
     result: list[str] = []
-    for word in words:
+    for word in (each for whole in words for each in _without_braces(whole, state)):
         is_open = False
-        for piece in _pieces(word, state):
-            if piece is _BREAK:
-                is_open = False
-                continue
-            text, quoted = piece
-            for index, each in enumerate([text] if quoted else _SPACES.split(text)):
-                if is_open and index == 0:
-                    result[-1] += each
-                    state.budget.spend(0, len(result[-1]))
-                elif is_open := quoted or bool(each):
-                    result.append(each)
+        for part in word:
+            for piece in _pieces([part], state):
+                if piece is _BREAK:
+                    is_open = False
+                    continue
+                text, quoted = piece
+                is_whole = quoted or isinstance(part, Text)
+                for index, (each, is_kept) in enumerate(
+                    [(text, quoted)] if is_whole else _split(text, state)
+                ):
+                    if is_open and index == 0:
+                        result[-1] += each
+                        state.budget.spend(0, len(result[-1]))
+                    elif is_open := is_kept or bool(each):
+                        result.append(each)
     state.budget.spend(len(result), sum(map(len, result)))
     return result
+
+
+def _split(text: str, state: State) -> list[tuple[str, bool]]:
+    """The fields, each with whether it counts when empty, as it does before a comma of `IFS`."""
+    # Any other separator could cut a mark in two.
+    separators = re.escape(state.separators if is_known(text) else BLANKS)
+    pieces = re.split(f"([{separators}]+)", text) if separators else [text]
+    result = []
+    for field, gap in zip(pieces[::2], [*pieces[1::2], ""], strict=True):
+        signs = len("".join(gap.split()))
+        result += [(field, signs > 0), *[("", True)] * (signs - 1)]
+    return result
+
+
+def _without_braces(word: Word, state: State) -> Iterator[Word]:
+    """The words that `a{b,c}` and `{1..8}` stand for."""
+    opened: list[int] = []
+    for end, part in enumerate(word):
+        if part == Text("{", False):
+            opened.append(end)
+        elif part == Text("}", False) and opened:
+            start = opened.pop()
+            for choice in (choices := [] if opened else _choices(word[start + 1 : end], state)):
+                state.budget.spend(len(word) // 16)
+                yield from _without_braces(word[:start] + choice + word[end + 1 :], state)
+            if choices:
+                return
+    yield word
+
+
+def _choices(inner: Word, state: State) -> list[Word]:
+    match inner:
+        case [Text(text, False)] if found := _RANGE.fullmatch(text):
+            first, last, stride = map(int, found.groups("1"))
+            sign = 1 if first <= last else -1
+            numbers = range(first, last + sign, sign * stride)
+            width = max(len(end) * bool(re.match(r"-?0\d", end)) for end in found.group(1, 2))
+            texts = [f"{number:0{width}}" for number in numbers[:_LONGEST_RANGE]]
+            texts += [unknown("a long range", state.path, 1)] * (len(numbers) > _LONGEST_RANGE)
+            return [[Text(each, True)] for each in texts]
+    choices: list[Word] = [[]]
+    depth = 0
+    for part in inner:
+        depth += (part == Text("{", False)) - (part == Text("}", False))
+        if isinstance(part, Text) and not part.quoted and not depth:
+            head, *others = part.text.split(",")
+            choices[-1].append(Text(head, False))
+            choices += [[Text(each, False)] for each in others]
+        else:
+            choices[-1].append(part)
+    return choices if len(choices) > 1 else []
 
 
 def joined(word: Word, state: State, as_pattern: bool = False) -> str:
@@ -47,15 +115,21 @@ def joined(word: Word, state: State, as_pattern: bool = False) -> str:
     pieces = [piece or (" ", True) for piece in _pieces(word, state)]
     text = "".join(glob.escape(text) if as_pattern and quoted else text for text, quoted in pieces)
     state.budget.spend(0, len(text))
+    for spelling, meaning in _CLASSES.items() if as_pattern else ():
+        text = text.replace(spelling, meaning)
     return text
 
 
 def array_key(name: str, subscript: Word, state: State, line: int) -> str:
     text = joined(subscript, state)
-    if name in state.associative:
+    if state.has(name, "A"):
         return text
     index = evaluate(text, state, line)
-    return str(len(state.variables.get(name, {})) + int(index)) if index[0] == "-" else index
+    return str(next_index(state.variables.get(name, {})) + int(index)) if index[0] == "-" else index
+
+
+def next_index(array: Array) -> int:
+    return max((int(key) + 1 for key in array if re.fullmatch(r"[0-9]{1,19}", key)), default=0)
 
 
 def _pieces(word: Word, state: State) -> Iterator[_Piece]:
@@ -65,7 +139,7 @@ def _pieces(word: Word, state: State) -> Iterator[_Piece]:
             case Text():
                 yield part.text, part.quoted
             case Substitution():
-                yield unknown("the output of a command", state.path, part.line), True
+                yield unknown(part.cause, state.path, part.line), True
             case Arithmetic():
                 yield evaluate(joined(part.expression, state), state, part.line), True
             case Parameter():
@@ -81,23 +155,30 @@ def _parameter(part: Parameter, state: State) -> Iterator[_Piece]:
     )
     if kind == "=" and not is_set:
         values = [joined(part.argument, state)]
-        state.set(part.name, values[0])
+        state.set(state.target(part.name), values[0])
+    elif kind == "+" and is_set and all(map(may_be_empty, values)):
+        values = [either(joined(part.argument, state), "", first_mark(without_unset(values[0])))]
     elif kind == ("+" if is_set else "-"):
+        yield "", part.quoted
         yield from _pieces(part.argument, state)
         return
     elif kind == "+":
-        values = [""]
+        values = [] if is_list else [""]
     elif part.prefix == "#":
-        length = len(values) if is_list else len(without_unset("".join(values)))
-        values = [("" if is_list else first_mark(without_unset("".join(values)))) or str(length)]
+        if is_list:
+            doubts = (each for each in values if may_be_empty(each) or first_mark(each) == each)
+            values = [first_mark("".join(doubts)) or str(len(values))]
+        else:
+            text = without_unset("".join(values))
+            values = [first_mark(text) or str(len(text))]
     elif not values and not is_list:
         values = [unset(part.name, state.path, part.line)]
     elif part.operator == ":":
         values = _slice(values, is_list, part, state)
-    elif kind not in ("", "-", "=", "?"):
+    elif kind not in ("-", "=", "?") and (kind or part.argument):
         values = [_edited(value, part, state) for value in values]
     if "*" in (part.name, part.subscript and joined(part.subscript, state)):
-        values = [" ".join(values)]
+        values = [(state.separators[:1] if part.quoted else " ").join(values)]
     for index, value in enumerate(values):
         if index:
             yield _BREAK
@@ -106,7 +187,7 @@ def _parameter(part: Parameter, state: State) -> Iterator[_Piece]:
 
 def _values(part: Parameter, state: State) -> tuple[list[str], bool]:
     """What the parameter holds, and whether that is a whole array."""
-    name = part.name
+    name = state.target(part.name)
     if name in ("@", "*"):
         return state.arguments, True
     if name == "#":
@@ -117,12 +198,24 @@ def _values(part: Parameter, state: State) -> tuple[list[str], bool]:
         return state.arguments[int(name[:9]) - 1 : int(name[:9])], False
     array = state.variables.get(name, {})
     if part.subscript in ([Text("@", True)], [Text("*", True)]):
-        return list(array if part.prefix == "!" else array.values()), True
+        keys = list(array) if state.has(name, "A") else sorted(array, key=_in_order)
+        return keys if part.prefix == "!" else [array[key] for key in keys], True
     key = "0" if part.subscript is None else array_key(name, part.subscript, state, part.line)
-    value = array.get(key) if is_known(key) else first_mark(key)
+    state.budget.spend(len(array) // 16)
+    # An element that may be any number of words moves all those after it.
+    earlier = (
+        []
+        if state.has(name, "A")
+        else [array[each] for each in array if _in_order(each) < _in_order(key)]
+    )
+    value = first_mark("".join([key, *array, *filter(may_be_empty, earlier)])) or array.get(key)
     if part.prefix == "!" and value and is_known(value):
         value = state.value(value)
     return [] if value is None else [value], False
+
+
+def _in_order(index: str) -> tuple[int, str]:
+    return len(index), index
 
 
 def _slice(values: list[str], is_list: bool, part: Parameter, state: State) -> list[str]:
@@ -133,16 +226,20 @@ def _slice(values: list[str], is_list: bool, part: Parameter, state: State) -> l
     start = int(bounds[0])
     if part.name in ("@", "*") and start > 0:
         start -= 1
+    if -start > len(values if is_list else values[0]):
+        return [] if is_list else [""]
     length = int(bounds[1]) if len(bounds) > 1 else None
     return values[start:][:length] if is_list else [values[0][start:][:length]]
 
 
 def _edited(value: str, part: Parameter, state: State) -> str:
     operator = part.operator
-    argument = joined(part.argument, state, as_pattern=operator[0] != "/")
+    argument = joined(part.argument, state, as_pattern="/" not in operator)
+    if not operator or (operator[0] in "^," and argument):
+        return unknown("an expansion that is not supported", state.path, part.line)
     if operator[0] == "/":
-        old, _, new = argument.partition("/")
-        if re.search(r"[*?\[]|^[#%]", old) or first_mark(value + old):
+        old, new = argument, joined(part.replacement, state)
+        if re.search(r"[*?\[]|^[#%]", old) or "&" in new or first_mark(value + old):
             return first_mark(value + old) or unknown("a pattern", state.path, part.line)
         state.budget.spend(0, value.count(old) * len(new))
         return value.replace(old, new, -1 if operator == "//" else 1) if old else value

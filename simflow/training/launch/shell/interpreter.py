@@ -7,7 +7,7 @@ run would decide a condition, it follows both ways and keeps what they agree on.
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from simflow.errors import InputError, located
@@ -24,7 +24,7 @@ from simflow.training.launch.shell.builtins import (
 )
 from simflow.training.launch.shell.expansion import fields, joined
 from simflow.training.launch.shell.parser import literal, parse
-from simflow.training.launch.shell.state import MAX_SCRIPT_MIB, Array, State
+from simflow.training.launch.shell.state import MAX_SCRIPT_MIB, State
 from simflow.training.launch.shell.syntax import (
     Block,
     CaseStatement,
@@ -34,15 +34,19 @@ from simflow.training.launch.shell.syntax import (
     Node,
     Not,
     Simple,
+    Substitution,
     While,
 )
-from simflow.training.launch.shell.unknown import UNDECIDED, known_part, unknown, without_unset
+from simflow.training.launch.shell.unknown import (
+    UNDECIDED,
+    known_part,
+    may_be_empty,
+    unknown,
+    without_unset,
+)
 
-_RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
-_CHOICES = re.compile(r"\{([^{},]*(?:,[^{},]*)+)\}")
-
+_JUMPS = ("exit", "return", "break", "continue")
 _SUCCEED = (":", "true", "cd", "pushd", "popd", "mkdir", "ulimit", "sleep", "wait", "trap")
-_FAIL = ("false", "getopts")
 _WRITERS = ("cat", "tee", "echo", "printf")
 _FILE_TOOLS = ("cp", "mv", "rm", "ln", "ls", "chmod", "scp", "rsync", "sed", "grep", "pkill")
 _SHELL = re.compile(r"(.*/)?(ba|z|da)?sh")
@@ -52,8 +56,10 @@ _FENCE = re.compile(r"^```\w*[ \t]*$", re.MULTILINE)
 class _Jump(Exception):  # noqa: N818
     """`break`, `continue`, `return` or `exit`."""
 
-    def __init__(self, kind: str) -> None:
+    def __init__(self, kind: str, count: int = 0) -> None:
         self.kind = kind
+        self.count = count
+        """The loops to leave, or the exit status."""
 
 
 @dataclass(frozen=True)
@@ -89,13 +95,12 @@ class Script:
         self.missing: list[Command] = []
         """Calls of scripts that are not there. The one word of each is the script's name."""
         self._on_command = on_command
-        self._functions: dict[str, Node] = {}
         self._doubts: list[int] = []
         """The lines of the undecided conditions around the present command."""
         self._wrapper: list[str] = []
         self._open: list[Path] = []
-        self._hidden: list[dict[str, Array]] = []
-        """For each function in progress, the variables that its `local` ones hide."""
+        self._early_ends: list[tuple[str, State, int]] = []
+        """Each `return` or `continue` that may have been taken, with its state and condition."""
 
     def read(self, path: StrPath) -> str:
         if str(path) not in self.texts:
@@ -105,7 +110,7 @@ class Script:
     def start(self, text: str) -> None:
         self._open = [Path(self.state.path).resolve()]
         try:
-            self._follow_text(text, 1, "exit", "return", "break", "continue")
+            self._follow_text(text, 1, *_JUMPS)
         except RecursionError:
             fix = "Look for a function that calls itself, or keep only the launch"
             raise InputError("the script nests too deeply", fix, self.state.path) from None
@@ -131,16 +136,24 @@ class Script:
                 case While():
                     self._while(node)
                 case Function():
-                    self._functions[node.name] = node.body
+                    self.state.define(node.name, node.body)
         return True
 
     def _follow_until(self, node: Node, *kinds: str) -> Truth:
+        truth, known = None, len(self._early_ends)
         try:
-            return self._follow(node)
+            truth = self._follow(node)
         except _Jump as jump:
-            if jump.kind not in kinds:
+            if jump.kind not in kinds or (jump.kind == "continue" and jump.count > 1):
                 raise
-        return None
+        ends, self._early_ends[known:] = self._early_ends[known:], []
+        for kind, state, line in ends:
+            if kind in kinds:
+                self.state.merge(state, line)
+                truth = None
+            else:
+                self._early_ends.append((kind, state, line))
+        return truth
 
     def _all(self, nodes: list[Node]) -> Truth:
         return [True, *map(self._follow, nodes)][-1]
@@ -148,7 +161,7 @@ class Script:
     def _subshell(self, block: Block) -> Truth:
         outer, self.state = self.state, self.state.copy()
         try:
-            return self._follow_until(Block(block.nodes), "exit")
+            return self._follow_until(Block(block.nodes), *_JUMPS)
         finally:
             self.state = outer
 
@@ -166,6 +179,9 @@ class Script:
                 jumps.append(jump)
                 if jump.kind == "exit":
                     continue
+                # A `return` with a failure is a check that the run is taken to pass.
+                if jump.kind == "continue" or (jump.kind == "return" and not jump.count):
+                    self._early_ends.append((jump.kind, self.state.copy(), line))
             ends.append(self.state)
         self._doubts.pop()
         self.state = ends[0] if ends else before
@@ -189,23 +205,21 @@ class Script:
 
     def _for(self, node: For) -> None:
         for field in fields(node.items, self.state):
-            items: list[str] | range = [field]
-            if found := _RANGE.fullmatch(field):
-                items = range(int(found[1]), int(found[2]) + 1)
-            elif found := _CHOICES.fullmatch(field):
-                items = found[1].split(",")
-            for item in items:
-                if matches(str(item), "") and field:  # An unset variable gives no word.
-                    continue
-                self.state.set(node.name, str(item))
-                if not self._goes_on(node.body):
-                    return
+            if field and matches(field, ""):  # An unset variable gives no word.
+                continue
+            before = self.state.copy() if may_be_empty(field) else None
+            self.state.set(node.name, field)
+            goes_on = self._goes_on(node.body)
+            if before is not None:
+                self.state.merge(before, node.line)
+            if not goes_on:
+                return
 
     def _while(self, node: While) -> None:
         while (truth := self._follow(node.condition)) is not False:
             before = self.state.copy()
             goes_on = self._goes_on(node.body)
-            if node.update is not None:
+            if goes_on and node.update is not None:
                 self._follow(node.update)
             if truth is None:
                 self.state.merge(before, node.line)
@@ -216,8 +230,10 @@ class Script:
         try:
             self._follow_until(body, "continue")
         except _Jump as jump:
-            if jump.kind != "break":
+            if jump.kind not in ("break", "continue"):
                 raise
+            if jump.count > 1:
+                raise _Jump(jump.kind, jump.count - 1) from None
             return False
         return True
 
@@ -226,9 +242,8 @@ class Script:
         if name in ("[", "[[", "test"):
             return decide(command, name, self.state)
         words = fields(command.words, self.state)
-        if words[:1] == ["local"] and self._hidden:
-            for each in [*words[1:], *(each.name for each in command.assignments)]:
-                self._hidden[-1].setdefault(each, self.state.variables.get(each, {}))
+        if words[:2] == ["printf", "-v"]:
+            words = ["read", *words[2:3]]
         if words and words[0] in BUILTINS:
             return run_builtin(words, command, self.state)
         before = {each.name: self.state.variables.get(each.name) for each in command.assignments}
@@ -237,7 +252,8 @@ class Script:
         while words and not without_unset(words[0]) and len(words) > 1:
             del words[0]
         if not words:
-            return True
+            parts = (part for each in command.assignments for part in each.value)
+            return None if any(isinstance(part, Substitution) for part in parts) else True
         passing = before.keys() - self.state.exported
         self.state.exported |= passing
         truth = self._command(words, command)
@@ -247,30 +263,35 @@ class Script:
 
     def _command(self, words: list[str], command: Simple) -> Truth:
         name = words[0]
-        if name in self._functions:
-            outer, self.state.arguments = self.state.arguments, words[1:]
-            self._hidden.append({})
-            try:
-                return self._follow_until(self._functions[name], "return")
-            finally:
-                self.state.arguments = outer
-                self.state.variables |= self._hidden.pop()
+        if body := self.state.functions.get(name):
+            return self._function(body, words[1:])
         # A failed check of the script's own arguments is passed over: it is read with none.
         if name in ("break", "continue", "return") or (
             name == "exit" and (self._doubts or words[1:] in ([], ["0"]))
         ):
-            raise _Jump(name)
+            raise _Jump(name, int(words[-1]) if re.fullmatch(r"[0-9]{1,9}", words[-1]) else 0)
         if name == "eval":
             return self._follow_text(" ".join(words[1:]), command.line)
         if name in ("source", ".") and len(words) > 1:
-            self._call(words[1], words[2:] or self.state.arguments, command.line, "return")
+            self._call(words[1], words[2:], command.line, "return")
         elif name in _WRITERS:
             self._write(words, command)
         elif name not in _SUCCEED:
-            if name not in _FAIL + _FILE_TOOLS:
+            if name not in ("false", *_FILE_TOOLS):
                 self._external(words, command.line)
-            return False if name in _FAIL else None
+            return False if name == "false" else None
         return True
+
+    def _function(self, body: Node, arguments: list[str]) -> Truth:
+        outer = self.state.arguments, self.state.hidden
+        self.state.arguments, self.state.hidden = arguments, {}
+        try:
+            return self._follow_until(body, "return")
+        finally:
+            for name, (array, attributes) in (self.state.hidden or {}).items():
+                self.state.variables[name] = array
+                self.state.declare(name, attributes)
+            self.state.arguments, self.state.hidden = outer
 
     def _external(self, words: list[str], line: int) -> None:
         for index, word in enumerate(words):
@@ -292,13 +313,17 @@ class Script:
     def _child(self, wrapper: list[str], words: list[str], is_inline: bool, line: int) -> None:
         """Another shell, which sees only what is exported."""
         outer, outer_wrapper = self.state, self._wrapper
-        variables = {name: {"0": value} for name, value in outer.environment().items()}
-        self.state = replace(outer, variables=variables, exported=set(variables), arguments=[])
+        passed = dict(word.split("=", 1) for word in wrapper if re.match(r"\w+=", word))
+        variables = {name: {"0": value} for name, value in (outer.environment() | passed).items()}
+        self.state = State(
+            outer.path, outer.budget, variables, set(variables), functions=outer.functions
+        )
         self._wrapper = outer_wrapper + wrapper
         if is_inline:
-            self._follow_text(words[0], line, "exit")
+            self.state.arguments = words[2:]
+            self._follow_text(words[0], line, *_JUMPS)
         else:
-            self._call(words[0], words[1:], line, "exit", "return")
+            self._call(words[0], words[1:], line, *_JUMPS)
         self.state, self._wrapper = outer, outer_wrapper
 
     def _call(self, name: str, arguments: list[str], line: int, *endings: str) -> None:
@@ -309,9 +334,11 @@ class Script:
             self.missing.append(Command([known_part(name, "...")], {}, caller, line))
         elif path.resolve() not in self._open:
             self._open.append(path.resolve())
-            self.state.path, self.state.arguments = path, arguments
+            self.state.path, self.state.arguments = path, arguments or caller_arguments
             self._follow_text(self.read(path), 1, *endings)
-            self.state.path, self.state.arguments = caller, caller_arguments
+            self.state.path = caller
+            if arguments:
+                self.state.arguments = caller_arguments
             self._open.pop()
 
     def _follow_text(self, text: str, first_line: int, *endings: str) -> Truth:

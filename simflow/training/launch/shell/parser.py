@@ -32,6 +32,9 @@ _WORD_END = " \t\n;&|<>()"
 _CONTINUATION = re.compile(r"\\[ \t]*\n")
 _BLANKS = re.compile(r"(?:[ \t]++|\\[ \t]*+\n|#[^\n]*+)*+")
 _PLAIN = re.compile(r"""[^\s;&|<>()\\$`"'\[\]{}]+|.""", re.DOTALL)
+_CHARACTER = re.compile(r".", re.DOTALL)
+_ESCAPE = re.compile(r"\\(.)", re.DOTALL)
+_ESCAPED = {"n": "\n", "t": "\t", "\\": "\\", "'": "'", '"': '"'}
 _NAME = re.compile(r"[A-Za-z_]\w*|[\d@*#?$!-]", re.ASCII)
 _BRACED = re.compile(r"([#!](?=[\w@*]))?(\w+|[@*#?$!-])?", re.ASCII)
 _OPERATOR = re.compile(r":?[-=+?]|##?|%%?|//?|\^\^?|,,?|:|")
@@ -128,8 +131,8 @@ class _Parser:
         nodes = []
         self._skip_lines()
         while not _CLOSER.match(self.text, self.position):
-            nodes.append(self._chain())
-            self._match(_END)
+            node, end = self._chain(), self._match(_END)
+            nodes.append(Block([node], is_subshell=True) if end and end[0] == "&" else node)
             self._skip_lines()
         return Block(nodes)
 
@@ -151,7 +154,7 @@ class _Parser:
         while self._match(_PIPE):
             self._skip_lines()
             nodes.append(self._command())
-        return nodes[0] if len(nodes) == 1 else Block(nodes, is_subshell=True)
+        return nodes[0] if len(nodes) == 1 else Block([Block([node], True) for node in nodes])
 
     def _command(self) -> Node:
         self._skip_blanks()
@@ -230,7 +233,7 @@ class _Parser:
 
     def _case(self, line: int) -> CaseStatement:
         self._skip_blanks()
-        node = CaseStatement(line, self.word(), [])
+        node, ends = CaseStatement(line, self.word(), []), []
         self._skip_lines()
         self._close("in", "case", line)
         self._skip_lines()
@@ -244,8 +247,15 @@ class _Parser:
             if not self._take(")"):
                 raise self.unexpected()
             node.arms.append((patterns, self.block()))
-            self._match(_END_OF_ARM)
+            ends.append(self._match(_END_OF_ARM))
             self._skip_lines()
+        # `;&` goes on into the next arm's body, and `;;&` goes on to test the later arms.
+        for index in reversed(range(len(ends) - 1)):
+            if (end := ends[index]) and end[0] != ";;":
+                (patterns, body), later = node.arms[index], node.arms[index + 1 :]
+                self._budget.spend(len(later) // 16)
+                rest = later[0][1] if end[0] == ";&" else CaseStatement(line, node.subject, later)
+                node.arms[index] = patterns, Block([body, rest])
         return node
 
     def _simple(self) -> Simple:
@@ -338,7 +348,7 @@ class _Parser:
             elif has_quotes and self._take('"'):
                 parts += self.word('"', quoted=True) or [Text("", True)]
                 self._close('"', '"', line)
-            elif found := self._match(_PLAIN):
+            elif found := self._match(_CHARACTER if "/" in ends else _PLAIN):
                 parts.append(Text(found[0], quoted))
         return parts
 
@@ -383,7 +393,11 @@ class _Parser:
             return [self._braced(quoted, line)]
         if not quoted and self._sees("'"):
             text = self._enclosed(_ESCAPED_QUOTED, "'")[1]
-            return [Text(text.replace("\\n", "\n").replace("\\t", "\t"), True)]
+            if not set(_ESCAPE.findall(text)) <= _ESCAPED.keys():
+                return [Substitution(line, "an escape in $'...'")]
+            return [Text(_ESCAPE.sub(lambda found: _ESCAPED[found[1]], text), True)]
+        if not quoted and self._sees('"'):
+            return []
         name = self._match(_NAME)
         return [Parameter(name[0], quoted, line) if name else Text("$", quoted)]
 
@@ -397,6 +411,10 @@ class _Parser:
         operator = self._match(_OPERATOR)
         parameter.operator = operator[0] if operator else ""
         is_default = parameter.operator.endswith(("-", "=", "+", "?"))
-        parameter.argument = self.word("}", quoted and is_default)
+        parameter.argument = self.word(
+            "/}" if "/" in parameter.operator else "}", quoted and is_default
+        )
+        if self._take("/"):
+            parameter.replacement = self.word("}")
         self._close("}", "${", line)
         return parameter

@@ -20,6 +20,8 @@ class Parameter:
     subscript: "Word | None" = None
     operator: str = ""
     argument: "Word" = field(default_factory=list)
+    replacement: "Word" = field(default_factory=list)
+    """What follows the pattern in `${name/pattern/replacement}`."""
 
 
 @dataclass
@@ -30,9 +32,10 @@ class Arithmetic:
 
 @dataclass
 class Substitution:
-    """The output of a command."""
+    """Text that only a run would give."""
 
     line: int
+    cause: str = "the output of a command"
 
 
 Word = list[Text | Parameter | Arithmetic | Substitution]

@@ -49,6 +49,12 @@ def origin(text: str) -> tuple[str, str, int]:
     return cause, path, int(line)
 
 
+def may_be_empty(text: str) -> bool:
+    """Whether only a run would tell how many words `text` is, if any."""
+    mark = first_mark(without_unset(text))
+    return bool(mark) and (not known_part(text).strip() or origin(mark)[0] == UNDECIDED)
+
+
 def require_known(text: str, subject: str, option: str | None = None) -> str:
     """`text`, or an error at the line where it stopped being known."""
     if not first_mark(text):
