@@ -1,5 +1,5 @@
-# The axes of the sweep script in github.com/thunlp/Seq1F1B, and its 1F1B baselines.
-# simflow sweep workloads/seq1f1b_sweep.yaml -o seq1f1b
+# The cases of the sweep script in github.com/thunlp/Seq1F1B, and their 1F1B baselines:
+#   simflow sweep workloads/seq1f1b_sweep.yaml -o seq1f1b
 layout: seq1f1b
 
 spec:
@@ -10,7 +10,7 @@ spec:
   positions: rope
   sequence_parallel: true
   zero: 1
-  # Its 30b model and its layout.
+  # The script's 30b model, and the layout on which it runs that.
   model_size: 30b
   layers: 64
   hidden: 6144
