@@ -67,13 +67,13 @@ def ring_step(communicator: Communicator, pxn: bool) -> RingStep:
     member, channel = np.arange(len(count)).repeat(count), ranges(np.zeros_like(count), count)
     segment, group = communicator.segment_of_member[member], member // communicator.ranks
     first, size = communicator.first_member[segment], communicator.segment_size[segment]
-    neighbour: Longs = first + (member - first + 1) % size
+    neighbour = first + (member - first + 1) % size
     segments, first_segment = communicator.segments_in_group, communicator.first_segment[group]
     leaves = (neighbour == first + channel) & (segments[group] > 1)
     next_segment = first_segment + (segment - first_segment + 1) % segments[group]
     receiver = np.where(leaves, communicator.first_member[next_segment] + channel, neighbour)
     before = np.empty_like(member)
-    before[(np.cumsum(count) - count)[receiver] + channel] = np.arange(len(member))
+    before[np.take(np.cumsum(count) - count, receiver) + channel] = np.arange(len(member))
 
     legs = 1 + (leaves & pxn & (size > 1))
     flow, last_leg = np.arange(len(legs)).repeat(legs), np.cumsum(legs) - 1

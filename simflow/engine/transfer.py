@@ -98,7 +98,8 @@ class Transfer(ABC):
     def _hop_weights(self) -> Floats:
         """Connections get equal rates in bytes, whatever the sizes of their messages."""
         pattern = self.loaded.pattern
-        return np.full(len(pattern.over_network), self.schedule.connections_per_hop) / pattern.share
+        hops, connections = len(pattern.over_network), self.schedule.connections_per_hop
+        return np.full(hops, connections / pattern.share)
 
     @abstractmethod
     def spell_out(

@@ -11,18 +11,13 @@ _MOST_RANGES_SHOWN = 6
 
 
 def components(node_count: int, a: NDArray[np.int32], b: NDArray[np.int32]) -> NDArray[np.int32]:
-    """The lowest node of each node's connected component, where a[i] is joined to b[i].
+    """The lowest node of each node's connected component, where a[i] is joined to b[i]."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
 
-    SciPy's `connected_components` would add a third to a small `simflow topo` by its import.
-    """
-    root = np.arange(node_count, dtype=np.int32)
-    while len(a):
-        np.minimum.at(root, np.maximum(a, b), np.minimum(a, b))
-        while not np.array_equal(root, above := root[root]):
-            root = above
-        apart = root[a] != root[b]
-        a, b = root[a[apart]], root[b[apart]]
-    return root
+    graph = coo_array((np.ones(len(a), np.float64), (a, b)), shape=(node_count, node_count))
+    labels = connected_components(graph, directed=False)[1]
+    return np.unique(labels, return_index=True)[1].astype(np.int32)[labels]
 
 
 def nvlink_domains(fabric: Fabric, links: Links) -> NDArray[np.int32]:

@@ -3,14 +3,12 @@
 DeepSpeed reads its file as Hjson, so comments and trailing commas are common in it.
 """
 
-import json
 import math
 import re
-from bisect import bisect_left
 from dataclasses import dataclass, replace
 from typing import Any
 
-from json_comments import strip_json
+import rapidjson
 
 from simflow.errors import InputError, located, quoted
 from simflow.files import StrPath, read_text
@@ -18,7 +16,11 @@ from simflow.training.launch.shell.unknown import require_known
 
 MAX_JSON_MIB = 4
 _FIX = "Correct the JSON"
-_FENCE = re.compile(r"^[ \t]*```", re.MULTILINE)
+_LENIENT = rapidjson.PM_COMMENTS | rapidjson.PM_TRAILING_COMMAS
+_STRING_OR_COMMENT = re.compile(
+    r'"(?:[^"\\\n]|\\.)*+"?|//[^\n]*+|/\*.*?(?:\*/|\Z)|(#|^[ \t]*+```)[^\n]*+',
+    re.DOTALL | re.MULTILINE,
+)
 
 
 @dataclass(frozen=True)
@@ -27,8 +29,6 @@ class Section:
 
     values: dict[str, Any]
     text: str
-    plain: str
-    """`text` with a space for each byte of its comments, line ends included."""
     path: StrPath | None
     first_line: int = 1
 
@@ -75,13 +75,10 @@ class Section:
     def error(self, key: str, fix: str) -> InputError:
         if isinstance(value := self.values.get(key), str):
             require_known(value, f"`{key}`")
-        position = self.plain.find(f'"{key}"')
-        line = self.line_at(position) if position >= 0 else None
+        tokens = _STRING_OR_COMMENT.finditer(self.text)
+        found = next((each for each in tokens if each[0] == f'"{key}"'), None)
+        line = self.first_line + self.text.count("\n", 0, found.start()) if found else None
         return InputError(f"`{key}` is {quoted(self.values.get(key))}", fix, self.path, line)
-
-    def line_at(self, position: int) -> int:
-        offset = len(self.plain[:position].encode())
-        return self.first_line + self.text.encode(errors="replace").count(b"\n", 0, offset)
 
 
 def read_json(path: StrPath) -> Section:
@@ -89,27 +86,19 @@ def read_json(path: StrPath) -> Section:
 
 
 def parse_json(text: str, path: StrPath | None, first_line: int = 1) -> Section:
-    text = _FENCE.sub("#", text)
-    if (plain := _stripped(text + "\n")) is None:
-        # The library refuses a stray slash without saying where. Cut there, json gives the line.
-        end = bisect_left(range(len(text) + 1), True, key=lambda end: _stripped(text[:end]) is None)
-        plain = f"{_stripped(text[: end - 2])}/"
-    file = Section({}, text, plain, path, first_line)
+    # The library knows neither `#` comments nor the fences of a paste from Markdown.
+    text = _STRING_OR_COMMENT.sub(lambda found: "" if found[1] else found[0], text)
+    data = text.encode(errors="replace")
     with located(path):
         try:
-            values = json.loads(plain)
-        except json.JSONDecodeError as error:
-            cause = f"the JSON is not valid ({error.msg.removesuffix(' at').lower()})"
-            raise InputError(cause, _FIX, line=file.line_at(error.pos)) from None
+            values = rapidjson.loads(data, parse_mode=_LENIENT)
+        except rapidjson.JSONDecodeError as error:
+            place, _, reason = str(error).partition(": ")
+            line = first_line + data.count(b"\n", 0, int(place.split()[-1]))
+            cause = f"the JSON is not valid ({reason.rstrip('.').lower()})"
+            raise InputError(cause, _FIX, line=line) from None
         except (RecursionError, ValueError):
             raise InputError("the JSON nests too deeply or has a huge number", _FIX) from None
         if not isinstance(values, dict):
             raise InputError("the JSON is not an object in braces", "Check the path")
-    return replace(file, values=values)
-
-
-def _stripped(text: str) -> str | None:
-    try:
-        return strip_json(text)
-    except ValueError:
-        return None
+    return Section(values, text, path, first_line)

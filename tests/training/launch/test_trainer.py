@@ -130,7 +130,7 @@ def test_comments_and_trailing_commas(tmp_path):
     ("stage", "message"),
     [
         ("7", "`stage` is '7'"),
-        ("three", "expecting value"),
+        ("three", "invalid value"),
         ("6/2", "not valid"),
         ('"3', "not valid"),
     ],
