@@ -67,7 +67,7 @@ def ring_step(communicator: Communicator, pxn: bool) -> RingStep:
     member, channel = np.arange(len(count)).repeat(count), ranges(np.zeros_like(count), count)
     segment, group = communicator.segment_of_member[member], member // communicator.ranks
     first, size = communicator.first_member[segment], communicator.segment_size[segment]
-    neighbour = first + (member - first + 1) % size
+    neighbour = (first + (member - first + 1) % size).astype(np.int64)
     segments, first_segment = communicator.segments_in_group, communicator.first_segment[group]
     leaves = (neighbour == first + channel) & (segments[group] > 1)
     next_segment = first_segment + (segment - first_segment + 1) % segments[group]
