@@ -6,6 +6,8 @@ The names in `__all__` are the public interface; the modules behind them are not
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from simflow.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from simflow.api.bench import bench
     from simflow.api.calibrate import calibrate
@@ -34,8 +36,6 @@ if TYPE_CHECKING:
     from simflow.workload.simai.file import read_workload, write_workload
     from simflow.workload.simai.generate import collective_workload
     from simflow.workload.simai.layers import Workload
-
-__version__ = "0.1.0"
 
 __all__ = [
     "BenchResult",

@@ -1,6 +1,7 @@
 import gc
 import json
 import os
+import signal
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +11,9 @@ import pytest
 from simflow.cli.main import main
 
 ROOT = Path(__file__).resolve().parents[1]
+
+# A shell starts a background job with SIGINT ignored, and the tests' children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 class Outcome(NamedTuple):

@@ -1,4 +1,7 @@
+import doctest
+import inspect
 import re
+from collections import Counter
 
 import pytest
 
@@ -24,6 +27,29 @@ def test_every_public_name_exists_and_is_documented():
     for name in simflow.__all__:
         assert getattr(simflow, name).__name__ == name
         assert f"`{name}" in page
+
+
+FUNCTIONS = [name for name in simflow.__all__ if name.islower()]
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_public_function_explains_its_parameters_and_its_example_runs(
+    name, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "measurements").symlink_to(ROOT / "measurements")
+    function = getattr(simflow, name)
+    text = inspect.getdoc(function)
+    assert [each for each in inspect.signature(function).parameters if each not in text] == []
+    example = doctest.DocTestParser().get_doctest(text, {}, name, None, 0)
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert attempted > failed == 0
+
+
+def test_no_two_classes_share_a_name():
+    files = [*ROOT.glob("simflow/**/*.py"), *ROOT.glob("native/**/*.py")]
+    names = Counter(re.findall(r"(?m)^class ([A-Z]\w*)", "\n".join(f.read_text() for f in files)))
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def prose_of(page):

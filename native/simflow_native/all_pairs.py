@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from simflow_native.connections import (
     NO_ROUTE,
-    Router,
     Routes,
+    RoutingState,
     between_given_nics,
     connection_key,
     gpu_at_nic,
@@ -43,7 +43,7 @@ class AllPairs(NamedTuple):
 
 
 @kernel
-def route_all_pairs(router: Router, pairs: AllPairs, routes: Routes, done: int) -> int:
+def route_all_pairs(router: RoutingState, pairs: AllPairs, routes: Routes, done: int) -> int:
     """Add up a load of 1 between each two members, as one route a group.
 
     Works through the destinations of all groups in turn, from number `done`, and returns how many
@@ -68,7 +68,7 @@ def route_all_pairs(router: Router, pairs: AllPairs, routes: Routes, done: int) 
 
 
 @inlined
-def _are_alike(router: Router, pairs: AllPairs, gpu: int, other: int) -> bool:
+def _are_alike(router: RoutingState, pairs: AllPairs, gpu: int, other: int) -> bool:
     """Whether any source sends to both from the same NIC to the same switch."""
     one, two, links = router.gpus[gpu], router.gpus[other], router.loads.links
     lanes = one["end_nic"] - one["first_nic"]
@@ -82,7 +82,7 @@ def _are_alike(router: Router, pairs: AllPairs, gpu: int, other: int) -> bool:
 
 
 @inlined
-def _load_destinations(router: Router, pairs: AllPairs, group: int, alike: Ints) -> None:
+def _load_destinations(router: RoutingState, pairs: AllPairs, group: int, alike: Ints) -> None:
     nodes, members = router.nvlink.nodes, pairs.members[group]
     lanes = router.gpus[alike[0]]["end_nic"] - router.gpus[alike[0]]["first_nic"]
     for destination in alike:
@@ -102,7 +102,7 @@ def _load_destinations(router: Router, pairs: AllPairs, group: int, alike: Ints)
 
 @inlined
 def _load_lane(
-    router: Router, pairs: AllPairs, group: int, alike: Ints, lane: int, lanes: int
+    router: RoutingState, pairs: AllPairs, group: int, alike: Ints, lane: int, lanes: int
 ) -> float:
     """Load the paths into one NIC of each of some GPUs. Returns the longest latency."""
     loads, nodes, receiver = router.loads, router.nvlink.nodes, router.gpus[alike[0]]
@@ -162,7 +162,7 @@ def _load_lane(
 
 
 @inlined
-def _load_relays(router: Router, pairs: AllPairs, group: int) -> float:
+def _load_relays(router: RoutingState, pairs: AllPairs, group: int) -> float:
     longest = 0.0
     for rank in range(pairs.members.shape[1]):
         source = widened(pairs.members[group, rank])

@@ -52,7 +52,7 @@ class Nics(NamedTuple):
     """Per GPU: links the GPUs of an NVLink domain in a cycle."""
 
 
-class Router(NamedTuple):
+class RoutingState(NamedTuple):
     nvlink: Walker
     network: Walker
     loads: LinkLoads
@@ -94,7 +94,7 @@ def new_router(
     speed: Floats,
     adaptive: bool,
     seed: int,
-) -> Router:
+) -> RoutingState:
     """Link l leads to node head[l] in latency[l]."""
     gpus = records(
         _GPU,
@@ -108,10 +108,10 @@ def new_router(
         (new_walker(nvlink, speed[nvlink.link]), new_walker(network, 1.0)),
         new_link_loads(head, latency),
     )
-    return Router(*walkers, loads, gpus, nics.nic.astype(np.int64), adaptive, np.uint64(seed))
+    return RoutingState(*walkers, loads, gpus, nics.nic.astype(np.int64), adaptive, np.uint64(seed))
 
 
-def with_own_room(router: Router) -> Router:
+def with_own_room(router: RoutingState) -> RoutingState:
     """For another thread: the same tables, and a copy of all that routing writes to."""
     nvlink, network = (
         walker._replace(nodes=walker.nodes.copy(), arcs=walker.arcs.copy(), wet=walker.wet.copy())
@@ -123,7 +123,7 @@ def with_own_room(router: Router) -> Router:
 
 @kernel
 def route_connections(
-    router: Router, connections: Connections, routes: Routes, first: int, last: int
+    router: RoutingState, connections: Connections, routes: Routes, first: int, last: int
 ) -> int:
     """Route connections `first` to `last` - 1 while there is room. Returns the next to do."""
     for index in range(first, last):
@@ -175,13 +175,13 @@ def over_nvlink(
 
 
 @inlined
-def hops_between_nics(router: Router, source_nic: int, destination_nic: int) -> int:
+def hops_between_nics(router: RoutingState, source_nic: int, destination_nic: int) -> int:
     links = router.loads.links
     return hops_between(router.network, links[source_nic]["head"], links[destination_nic]["head"])
 
 
 @inlined
-def gpu_at_nic(router: Router, gpu: int, nic: int) -> int:
+def gpu_at_nic(router: RoutingState, gpu: int, nic: int) -> int:
     """The GPU through which `gpu` uses a NIC: itself, if it is attached."""
     state = router.gpus[gpu]
     for index in range(state["first_nic"], state["end_nic"]):
@@ -192,7 +192,7 @@ def gpu_at_nic(router: Router, gpu: int, nic: int) -> int:
 
 @outlined
 def between_given_nics(
-    router: Router,
+    router: RoutingState,
     source: int,
     destination: int,
     nics: tuple[int, int],
@@ -223,7 +223,7 @@ def between_given_nics(
 
 @inlined
 def _between_nearest_nics(
-    router: Router, source: int, destination: int, key: np.uint64, load: float
+    router: RoutingState, source: int, destination: int, key: np.uint64, load: float
 ) -> float:
     near, far = router.gpus[source], router.gpus[destination]
     fewest, ties = widened(UNREACHABLE), 0
@@ -249,7 +249,9 @@ def _between_nearest_nics(
 
 
 @inlined
-def _joined_nics(router: Router, source: int, destination: int, preferred: int) -> tuple[int, int]:
+def _joined_nics(
+    router: RoutingState, source: int, destination: int, preferred: int
+) -> tuple[int, int]:
     """A NIC in each GPU's domain with a path between them, `preferred` at the far end if it can."""
     found = _nic_that_reaches(router, source, preferred)
     if found != ANY_NIC:
@@ -266,7 +268,7 @@ def _joined_nics(router: Router, source: int, destination: int, preferred: int) 
 
 
 @outlined
-def _nic_that_reaches(router: Router, source: int, destination_nic: int) -> int:
+def _nic_that_reaches(router: RoutingState, source: int, destination_nic: int) -> int:
     gpu = source
     while True:
         for index in range(router.gpus[gpu]["first_nic"], router.gpus[gpu]["end_nic"]):

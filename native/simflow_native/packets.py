@@ -8,8 +8,8 @@ import numpy as np
 from simflow_native.connections import (
     NO_ROUTE,
     Connections,
-    Router,
     Routes,
+    RoutingState,
     between_given_nics,
     connection_key,
     store_loads,
@@ -43,7 +43,9 @@ class WireTimes(NamedTuple):
 
 
 @kernel
-def route_flows(router: Router, flows: Connections, routes: Routes, first: int, last: int) -> int:
+def route_flows(
+    router: RoutingState, flows: Connections, routes: Routes, first: int, last: int
+) -> int:
     """As `route_connections`. A flow's `channel` counts the earlier flows between its GPUs."""
     for index in range(first, last):
         source, destination = widened(flows.source[index]), widened(flows.destination[index])
@@ -96,7 +98,7 @@ def _whole_ns(size_bytes: float, gbps: float) -> float:
 
 
 @inlined
-def _over_network(router: Router, flow: tuple[int, int, int]) -> float:
+def _over_network(router: RoutingState, flow: tuple[int, int, int]) -> float:
     source, destination, earlier = flow
     near, far, links = router.gpus[source], router.gpus[destination], router.loads.links
     if near["first_nic"] == near["end_nic"] or far["first_nic"] == far["end_nic"]:
@@ -123,7 +125,7 @@ def _over_network(router: Router, flow: tuple[int, int, int]) -> float:
 
 
 @inlined
-def _hops_to(router: Router, walker: Walker, node: int, gpu: int, by_nic: bool) -> int:
+def _hops_to(router: RoutingState, walker: Walker, node: int, gpu: int, by_nic: bool) -> int:
     """To the GPU itself, or to the nearest of its NICs' switches."""
     if not by_nic:
         return hops_between(walker, node, gpu)
@@ -135,7 +137,7 @@ def _hops_to(router: Router, walker: Walker, node: int, gpu: int, by_nic: bool) 
 
 @inlined
 def _walk(
-    router: Router, walker: Walker, node: int, flow: tuple[int, int, int], by_nic: bool
+    router: RoutingState, walker: Walker, node: int, flow: tuple[int, int, int], by_nic: bool
 ) -> float:
     destination, latency = flow[1], 0.0
     for nearer in range(_hops_to(router, walker, node, destination, by_nic) - 1, -1, -1):
@@ -160,7 +162,7 @@ def _walk(
 
 
 @inlined
-def _hashed(router: Router, flow: tuple[int, int, int], seed: int) -> int:
+def _hashed(router: RoutingState, flow: tuple[int, int, int], seed: int) -> int:
     """Of the flow's addresses and ports. Node i has the address 11.(i // 256).(i % 256).1."""
     source, destination, earlier = flow
     ports = (_FIRST_PORT + earlier) % (1 << 16) + (_DESTINATION_PORT << 16)

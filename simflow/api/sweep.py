@@ -4,17 +4,21 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
-from simflow.engine.settings import OnProgress, ignore_progress
+from simflow.engine.settings import OnProgress, Settings, ignore_progress
 from simflow.errors import InputError
-from simflow.files import StrPath, atomic_write, check_outputs
+from simflow.files import StrPath, atomic_write, check_outputs, read_text
+from simflow.hardware.gpus import DEFAULT_GPU_TYPE, load_gpu_type
+from simflow.hardware.profiles import load_profile
 from simflow.names import flag
 from simflow.results.study import SweepResult
 from simflow.study.sweep import result_files as tables
 from simflow.study.sweep.backlog import Backlog
 from simflow.study.sweep.cases import Cases
+from simflow.study.sweep.identity import digest, own_identity
 from simflow.study.sweep.inputs import Shared
 from simflow.study.sweep.keys import key_named
 from simflow.study.sweep.matrix import layout_named, read_matrix
@@ -23,6 +27,7 @@ from simflow.study.sweep.store import STORE_FILE, Store, StoredCase, opened_stor
 from simflow.units import counted
 
 MAX_WORKERS = 512
+_MAX_LOG_MIB = 512
 _CSV, _PARQUET, _TIMINGS, _PAGE = "results.csv", "results.parquet", "timings.csv", "results.html"
 
 
@@ -40,18 +45,39 @@ def sweep(
 ) -> SweepResult:
     """Run the cases of a YAML matrix that the folder `output` does not hold yet.
 
-    They run in this process, on `workers` new ones, or on a Dask `scheduler`. A `workers` of None
-    starts one for each core if the sweep proves long. `options` fill in what the file leaves out.
+    Parameters
+    ----------
+    matrix, output : The YAML file, and the folder for results; by default `NAME-results`.
+    workers : 0 runs the cases in this process. None starts one for each core in a long sweep.
+    scheduler, dashboard : A Dask scheduler's address; and whether to serve Dask's dashboard.
+    on_progress : As for `bench`.
+    layout, html : Also write the columns of another tool (`seq1f1b`), or a page.
+    **options : Those of `train`, the fabric and `Settings`. They fill in what the file leaves out.
+
+    Raises
+    ------
+    InputError
+        If the matrix is bad or the folder cannot be used. A bad case only gets a row that says why.
+
+    Examples
+    --------
+    >>> import pathlib, simflow
+    >>> _ = pathlib.Path("m.yaml").write_text("spec: {collective: allreduce, size: [1M, 1G]}")
+    >>> list(simflow.sweep("m.yaml", gpus=16).to_frame()["status"])
+    ['ok', 'ok']
     """
     _check_execution(workers, scheduler, dashboard)
     read = read_matrix(matrix)
     layout = layout_named(layout) if layout else read.layout
-    filling = {key_named(name): value for name, value in options.items() if value is not None}
+    given = {key_named(name): value for name, value in options.items() if value is not None}
     folder = Path(output or f"{read.path.stem}-results")
     page = folder / _PAGE if html is True else Path(html) if html else None
     names = [_CSV, _PARQUET, _TIMINGS, STORE_FILE, *[f"{layout}.csv"] * bool(layout)]
-    outputs, shared = [*(folder / name for name in names), page], Shared(folder)
-    cases = Cases(read, filling, shared)
+    outputs, shared = (
+        [*(folder / name for name in names), page],
+        Shared(partial(_calibrated, folder)),
+    )
+    cases = Cases(read, given, shared)
     _make(folder)
     check_outputs(outputs, cases.files)
     with opened_store(folder) as store:
@@ -63,10 +89,31 @@ def sweep(
         else:
             backlog.run_here()
         check_outputs(outputs, cases.files)
-        unused = [key for key in filling if key not in cases.used_options]
+        unused = [key for key in given if key not in cases.used_options]
         result = _result(store, folder, page, [*read.warnings, *_unused_note(unused)])
         _write_files(store, result, layout, read.path.name)
     return result
+
+
+def _calibrated(
+    folder: Path, logs: tuple[str, ...], start: str | Path, server: tuple[tuple[str, Any], ...]
+) -> Path:
+    """The profile that fits these logs. It is kept on disk for the next run."""
+    from simflow.api.calibrate import calibrate
+    from simflow.api.calibrate_step import calibrate_step
+    from simflow.measure.logs.megatron_log import is_megatron_log
+
+    hardware = dict(server)
+    gpu_type = load_gpu_type(str(hardware.get("gpu_type", DEFAULT_GPU_TYPE)))
+    texts = [read_text(log, _MAX_LOG_MIB) for log in logs]
+    key = digest(own_identity(), *texts, load_profile(start), server, gpu_type)
+    path = folder / f"calibration-{key[:16]}.toml"
+    if not path.exists():
+        if len(logs) == 1 and is_megatron_log(logs[0]):
+            calibrate_step(logs[0], path, None, Settings(profile=start), **hardware)
+        else:
+            calibrate(list(logs), path, None, Settings(profile=start), **hardware)
+    return path
 
 
 def _check_execution(workers: int | None, scheduler: str | None, dashboard: bool) -> None:
@@ -104,6 +151,11 @@ def _result(store: Store, folder: Path, page: Path | None, notes: list[str]) -> 
                 f"{counted(counts[status], 'case')} {status}. The first is case "
                 f"{first[status].number}: {first[status].outcome.reason}"
             )
+    if resumed + counts[Status.INVALID] < counts.total() and (old := store.count_from_other_code()):
+        notes.append(
+            f"The folder has {counted(old, 'result')} from another release or edit of simflow, "
+            f"whose model may differ. None was reused, and {STORE_FILE} still holds them."
+        )
     return SweepResult(
         path=str(folder / _CSV),
         html=str(page) if page else None,

@@ -41,6 +41,9 @@ def main(
     flows_file: FlowsFile = None,
     matrix_file: MatrixFile = None,
     html_file: HtmlFile = None,
+    list_ranks: Annotated[
+        bool, Option("--list-ranks", help="Print a line for every rank, as nccl-tests does.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Print the table that nccl-tests would print on all the GPUs.
@@ -72,7 +75,8 @@ def main(
             html_file: html_of(result),
         }
     )
-    # Parsers count the ranks in the device list; a reader would only scroll past it.
-    table = nccl_table(result, size_flags.factor, list_ranks=not sys.stdout.isatty())
+    # `compare` and other parsers read where the ranks are; a person would only scroll past that.
+    listed = list_ranks or (False if sys.stdout.isatty() else None)
+    table = nccl_table(result, size_flags.factor, listed)
     more = (f"# {line}".rstrip() for line in network_lines(result, settings))
     show(result, result.warnings, None if as_json else chain(table, more))

@@ -3,6 +3,7 @@
 import gc
 import os
 import re
+import shlex
 import signal
 import sys
 from itertools import pairwise
@@ -33,6 +34,7 @@ from simflow.cli.simai import analytical, simulator
 from simflow.cli.simai import topo as simai_topo
 from simflow.errors import InputError
 from simflow.names import folded
+from simflow.report.origin import COMMAND_LINE
 
 _COMMANDS = (
     topo,
@@ -141,6 +143,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     arguments = _with_workload_train_joined(_with_each_size_flagged(sys.argv[1:]))
     arguments = _with_bare_html_filled(arguments)
+    token = COMMAND_LINE.set(shlex.join(["simflow", *sys.argv[1:]]))
     try:
         _app("".join(arguments[:1]))(arguments, prog_name="simflow")
     except InputError as error:
@@ -154,4 +157,5 @@ def main() -> None:
         say("error: this case needs more memory than the machine has. Use fewer GPUs or sizes.")
         sys.exit(2)
     finally:
+        COMMAND_LINE.reset(token)
         gc.freeze()  # Spares a last pass over all those objects at exit.

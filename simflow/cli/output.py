@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TextIO
 
 from simflow.files import atomic_write
 from simflow.report.csv_file import write_csv
-from simflow.report.table import printable
+from simflow.report.table import WIDTH, printable, wrapped
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -36,9 +36,18 @@ def discard_stdout() -> None:
 
 def show(result: "BaseModel", warnings: Sequence[str], lines: Iterable[str] | None) -> None:
     """Print `lines`, or the result as JSON if there are none, and then the warnings."""
-    print(result.model_dump_json(indent=2) if lines is None else "\n".join(lines), flush=True)
+    text = result.model_dump_json(indent=2) if lines is None else "\n".join(map(_fitted, lines))
+    print(text, flush=True)
     for warning in warnings:
         say(f"note: {warning}")
+
+
+def _fitted(line: str) -> str:
+    """A long sentence goes on at its own indent, or as another comment."""
+    if len(line) <= WIDTH:
+        return line
+    lead = line[: len(line) - len(line.lstrip("# "))]
+    return "\n".join(lead + each for each in wrapped(line[len(lead) :], width=WIDTH - len(lead)))
 
 
 def network_lines(

@@ -38,7 +38,7 @@ _LEAST_STEPS = 4
 _MOST_ALL_TO_ALL_RANKS = 128
 
 
-class RingStep(NamedTuple):
+class AlgorithmStep(NamedTuple):
     """The flows of one step of all rings, group by group."""
 
     group: Longs
@@ -53,7 +53,7 @@ class RingStep(NamedTuple):
     """Per group."""
 
 
-def ring_step(communicator: Communicator, pxn: bool) -> RingStep:
+def ring_step(communicator: Communicator, pxn: bool) -> AlgorithmStep:
     """A group has a channel for each of its members in a server. Channel c enters each server at
     member c and leaves from member c - 1, which with `pxn` hands its data to member c to send."""
     channels = np.minimum.reduceat(communicator.segment_size, communicator.first_segment[:-1])
@@ -67,19 +67,19 @@ def ring_step(communicator: Communicator, pxn: bool) -> RingStep:
     member, channel = np.arange(len(count)).repeat(count), ranges(np.zeros_like(count), count)
     segment, group = communicator.segment_of_member[member], member // communicator.ranks
     first, size = communicator.first_member[segment], communicator.segment_size[segment]
-    neighbour = (first + (member - first + 1) % size).astype(np.int64)
+    neighbour = first + (member - first + 1) % size
     segments, first_segment = communicator.segments_in_group, communicator.first_segment[group]
     leaves = (neighbour == first + channel) & (segments[group] > 1)
-    next_segment = first_segment + (segment - first_segment + 1) % segments[group]
+    next_segment = (first_segment + (segment - first_segment + 1) % segments[group]).astype(int)
     receiver = np.where(leaves, communicator.first_member[next_segment] + channel, neighbour)
     before = np.empty_like(member)
-    before[np.take(np.cumsum(count) - count, receiver) + channel] = np.arange(len(member))
+    before[(np.cumsum(count) - count)[receiver] + channel] = np.arange(len(member))
 
     legs = 1 + (leaves & pxn & (size > 1))
     flow, last_leg = np.arange(len(legs)).repeat(legs), np.cumsum(legs) - 1
     is_relayed = np.diff(flow, prepend=-1) == 0
     hands_over = np.r_[is_relayed[1:], False]
-    return RingStep(
+    return AlgorithmStep(
         group[flow],
         communicator.members[np.where(is_relayed, neighbour[flow], member[flow])],
         communicator.members[np.where(hands_over, neighbour[flow], receiver[flow])],
@@ -91,7 +91,7 @@ def ring_step(communicator: Communicator, pxn: bool) -> RingStep:
 
 
 def _lay_out_ring_steps(
-    communicator: Communicator, one: RingStep, steps: int, turn_share: float
+    communicator: Communicator, one: AlgorithmStep, steps: int, turn_share: float
 ) -> FlowPattern:
     first = offsets(one.group, communicator.groups)
     width = np.diff(first).repeat(steps)
@@ -262,7 +262,7 @@ class SimaiLibrary(Library):
         )
 
     @cached_property
-    def _ring_step(self) -> RingStep:
+    def _ring_step(self) -> AlgorithmStep:
         return ring_step(self.communicator, self._simai.pxn)
 
     def _ring(self, collective: Collective, share_bytes: float) -> CollectiveSchedule:

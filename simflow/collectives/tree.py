@@ -1,9 +1,8 @@
-"""NCCL's double binary tree. A server that is interior in one tree is a leaf in the other.
-
-Patterns that reduce inside each server, then across servers, and send the result back out.
+"""Patterns that reduce inside each server, then across servers, and send the result back out.
 
 Tree, NVLS, NVLSTree and the two CollNet algorithms are each one way to do the inner part with one
 way to do the outer. In each server a stream has a *head*, the GPU beside the NIC that it uses.
+Servers form NCCL's double binary tree: one that is interior in one tree is a leaf in the other.
 """
 
 from enum import Enum, auto

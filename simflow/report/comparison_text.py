@@ -1,15 +1,13 @@
 """The result of `compare` as text: the answer first."""
 
-import textwrap
 from collections import Counter
 from collections.abc import Iterator
 
-from simflow.report.table import printable, table
+from simflow.report.table import printable, table, wrapped
 from simflow.report.text import limits_by_size, validated_errors
 from simflow.results.comparison import ComparedRun, Comparison
 from simflow.units import counted, format_size
 
-_WIDTH = 100
 _MOST_RUNS_IN_FULL = 3
 _MOST_RUNS_OF_ONE_LOG = 10
 _MOST_OVERVIEW_ROWS = 30
@@ -91,14 +89,14 @@ def _diagnosis(run: ComparedRun) -> Iterator[str]:
 
 def _causes(run: ComparedRun) -> Iterator[str]:
     for number, cause in enumerate(run.causes[:_MOST_CAUSES_IN_FULL], 1):
-        yield from _wrapped(f"{cause.summary} ({cause.cause})", f"  {number}. ")
-        yield from _wrapped(" ".join(cause.evidence), "     ")
-        yield from _wrapped(f"Check: {cause.check}", "     ")
+        yield from wrapped(f"{cause.summary} ({cause.cause})", f"  {number}. ")
+        yield from wrapped(" ".join(cause.evidence), "     ")
+        yield from wrapped(f"Check: {cause.check}", "     ")
     if rest := run.causes[_MOST_CAUSES_IN_FULL:]:
         names = ", ".join(cause.cause for cause in rest)
-        yield from _wrapped(f"Also possible: {names} (--json has their checks).", "  ")
+        yield from wrapped(f"Also possible: {names} (--json has their checks).", "  ")
     if (first := run.causes[0]).alike:
-        yield from _wrapped(
+        yield from wrapped(
             f"The curve alone cannot tell {first.cause} from {', '.join(first.alike)}; "
             "the checks can.",
             "  ",
@@ -109,17 +107,7 @@ def _items(title: str, texts: list[str]) -> Iterator[str]:
     if texts:
         yield from ("", f"{title}:")
     for text in dict.fromkeys(texts):
-        yield from _wrapped(text, "  - ")
-
-
-def _wrapped(text: str, lead: str) -> list[str]:
-    return textwrap.wrap(
-        printable(text),
-        _WIDTH,
-        initial_indent=lead,
-        subsequent_indent=" " * len(lead),
-        break_on_hyphens=False,
-    )
+        yield from wrapped(text, "  - ")
 
 
 def _sizes(run: ComparedRun) -> Iterator[str]:

@@ -19,12 +19,14 @@ _COLUMNS = {
     Collective.REDUCE: ("reduce_perf", "sum", 0),
     Collective.SENDRECV: ("sendrecv_perf", "sum", -1),
 }
-_PREFIX = "{:>12}  {:>12}  {:>8}  {:>6}  {:>6}"
-_GROUP = "  {:>7}  {:>6}  {:>6}  {:>6}"
+_NAMES = ("size", "count", "type", "redop", "root", *("time", "algbw", "busbw", "#wrong") * 2)
+_UNITS = ("(B)", "(elements)", "", "", "", *("(us)", "(GB/s)", "(GB/s)", "") * 2)
+_MOST_RANKS_LISTED = 128
 
 
-def nccl_table(result: BenchResult, factor: float, list_ranks: bool) -> Iterator[str]:
-    """`factor` is shown in the header as the step between sizes."""
+def nccl_table(result: BenchResult, factor: float, list_ranks: bool | None) -> Iterator[str]:
+    """`factor` is shown in the header as the ratio between sizes. With `list_ranks` None, a large
+    run's ranks are listed only if one line cannot say where they are."""
     program = _COLUMNS[result.collective][0]
     sizes = [row.bytes for row in result.rows]
     yield (
@@ -36,24 +38,34 @@ def nccl_table(result: BenchResult, factor: float, list_ranks: bool) -> Iterator
     yield f"# Collective test starting: {program}"
     yield (
         f"# nThread 1 nGpus {result.gpus_per_thread} minBytes {min(sizes)} maxBytes {max(sizes)} "
-        f"step: {factor:g}(factor) warmup iters: 1 iters: 1 agg iters: 1 validation: 1 graph: 0"
+        f"step: {factor:g}(factor) warmup iters: 1 iters: 1"
     )
     yield "#"
-    if list_ranks:
+    if list_ranks or (list_ranks is None and _needs_list(result)):
         yield from _rank_lines(result)
-    yield f"#{'out-of-place':>75}{'in-place':>31}"
-    for prefix, group in (
-        (("size", "count", "type", "redop", "root"), ("time", "algbw", "busbw", "#wrong")),
-        (("(B)", "(elements)", "", "", ""), ("(us)", "(GB/s)", "(GB/s)", "")),
-    ):
-        yield "#" + (_PREFIX.format(*prefix) + 2 * _GROUP.format(*group))[1:].rstrip()
-    yield from (_row(result, row) for row in result.rows)
+    elif list_ranks is None:
+        yield (
+            f"# Devices in rank order: {result.gpus_per_server} x {result.gpu_type} on each of "
+            f"server0 to server{result.servers - 1}"
+        )
+    rows = [_NAMES, _UNITS, *(_cells(result, row) for row in result.rows)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [" ".join(["", *map(str.rjust, row, widths)]).rstrip() for row in rows]
+    place = sum(widths[5:9]) + 4
+    yield f"#{'out-of-place':>{sum(widths[:5]) + 4 + place}}{'in-place':>{place}}"
+    yield from (f"#{line[1:]}" for line in lines[:2])
+    yield from lines[2:]
     yield "# Out of bounds values : 0 OK"
     yield f"# Avg bus bandwidth    : {fmean(row.busbw_gbs for row in result.rows):g}"
     yield "#"
     yield f"# Collective test concluded: {program}"
     yield "#"
     yield from (f"# {line}" for line in limits_by_size(result.rows) + validated_errors(result.rows))
+
+
+def _needs_list(result: BenchResult) -> bool:
+    in_order = result.gpu_of_rank == [*range(result.servers * result.gpus_per_server)]
+    return result.gpus <= _MOST_RANKS_LISTED or result.group_size < result.gpus or not in_order
 
 
 def _rank_lines(result: BenchResult) -> Iterator[str]:
@@ -69,15 +81,17 @@ def _rank_lines(result: BenchResult) -> Iterator[str]:
     yield "#"
 
 
-def _row(result: BenchResult, row: BenchRow) -> str:
+def _cells(result: BenchResult, row: BenchRow) -> tuple[str, ...]:
     collective = result.collective
     _, reduction, root = _COLUMNS[collective]
     count = (
         row.bytes // BENCH_ELEMENT_BYTES // (result.group_size if collective.splits_buffer else 1)
     )
     decimals = 2 if row.time_us < 1e4 else 1 if row.time_us < 1e5 else 0
-    figures = (f"{row.time_us:.{decimals}f}", f"{row.algbw_gbs:.2f}", f"{row.busbw_gbs:.2f}")
+    figures = [f"{row.time_us:.{decimals}f}"]
+    figures += [f"{gbs:.{2 if gbs < 999.99 else 1}f}" for gbs in (row.algbw_gbs, row.busbw_gbs)]
     # nccl-tests cannot check these two in place, and parsers tell them from the others by that.
     in_place = "N/A" if collective in (Collective.ALLTOALL, Collective.SENDRECV) else 0
-    prefix = _PREFIX.format(row.bytes, count, "float", reduction, root)
-    return prefix + _GROUP.format(*figures, 0) + _GROUP.format(*figures, in_place)
+    return tuple(
+        map(str, (row.bytes, count, "float", reduction, root, *figures, 0, *figures, in_place))
+    )

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from simflow.report.table import printable, table
+from simflow.report.table import WIDTH, printable, table
 from simflow.results.network import HotLink, Seeds, ShareResult
 from simflow.units import counted, first_few, format_time
 
@@ -35,7 +35,8 @@ def share_text(result: ShareResult) -> list[str]:
 
 def hot_links_text(links: Sequence[HotLink]) -> list[str]:
     rows = [(f"{each.utilization:.1%}", _loaded_by(each), each.link) for each in links]
-    return ["", *table((">busy", "loaded by", "hottest network links"), rows)] if rows else []
+    header = (">busy", "loaded by", "hottest network links")
+    return ["", *table(header, rows, WIDTH - len("# "))] if rows else []
 
 
 def _loaded_by(link: HotLink) -> str:

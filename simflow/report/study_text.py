@@ -1,9 +1,10 @@
 """Sweeps and plans as text for people."""
 
 import csv
+import re
 from pathlib import Path
 
-from simflow.report.table import printable, table
+from simflow.report.table import WIDTH, printable, table, wrapped
 from simflow.results.study import Plan, PlanResult, SweepResult
 from simflow.units import counted, format_seconds
 
@@ -45,11 +46,16 @@ def _case_table(results_csv: Path) -> list[str]:
     for name in names[1 : names.index("status")]:
         if len(set(by_column[name]) - {""}) > 1:
             shown[name] = [_shortened(cell) for cell in by_column[name]]
-    shown["status"] = by_column["status"]
+    inputs = table([*shown], zip(*shown.values(), strict=True))
+    # Where one table would be too wide, the results get their own.
+    results = {">case": by_column["case"], "status": by_column["status"]}
     for name, spec in HEADLINE_COLUMNS.items():
         if name in by_column:
-            shown[f">{name}"] = [cell and format(float(cell), spec) for cell in by_column[name]]
-    return table([*shown], zip(*shown.values(), strict=True))
+            results[f">{name}"] = [cell and format(float(cell), spec) for cell in by_column[name]]
+    whole = table([*shown | results], zip(*(shown | results).values(), strict=True))
+    if len(whole) == len(inputs) and max(map(len, whole)) <= WIDTH:
+        return whole
+    return [*inputs, "", *table([*results], zip(*results.values(), strict=True))]
 
 
 def _shortened(text: str) -> str:
@@ -74,7 +80,10 @@ def plan_text(result: PlanResult) -> list[str]:
         "Megatron's arguments:",
     ]
     for rank, plan in ranked:
-        lines += ["", f"{rank}: {plan.megatron_args}"]
+        # As a shell continues a line, and never between a flag and its value.
+        flags = re.sub(r" (?!--)", "\u00b7", plan.megatron_args)
+        text = " \\\n".join(wrapped(flags, f"{rank}: ", WIDTH - 2)).replace("\u00b7", " ")
+        lines += ["", *text.splitlines()]
     return lines
 
 

@@ -1,6 +1,12 @@
-"""Plain-text tables that stay whole in a pipe, whatever the terminal's width."""
+"""Plain text and tables that fit 100 columns, on a terminal and in a pipe alike."""
 
+import textwrap
 from collections.abc import Iterable, Sequence
+from itertools import zip_longest
+
+WIDTH = 100
+
+_NARROWEST_PROSE, _NARROWEST_TEXT = 40, 14
 
 
 def printable(text: str) -> str:
@@ -8,10 +14,36 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
-    """A heading that starts with `>` aligns its column to the right."""
+def wrapped(text: str, lead: str = "", width: int = WIDTH) -> list[str]:
+    """Later lines are indented as far as `lead`. A long word, such as a path, stays whole."""
+    indent, text = " " * len(lead), printable(text)
+    wrapper = textwrap.TextWrapper(width, lead, indent, break_long_words=False)
+    wrapper.break_on_hyphens = False
+    return wrapper.wrap(text)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]], width: int = WIDTH) -> list[str]:
+    """A heading that starts with `>` aligns its column to the right.
+
+    To fit, a last column of text wraps or moves below its row, and then the widest text wraps.
+    """
     cells = [[name.removeprefix(">") for name in header], *rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    aligns = [">" if name.startswith(">") else "<" for name in header]
-    template = "  ".join(f"{{:{a}{width}}}" for a, width in zip(aligns, widths, strict=True))
-    return [template.format(*row).rstrip() for row in cells]
+    texts = [column for column, name in enumerate(header) if not name.startswith(">")]
+    room = width - sum(widths[:-1]) - 2 * (len(header) - 1)
+    if is_below := len(header) - 1 in texts and room < min(widths[-1], _NARROWEST_PROSE):
+        del widths[-1], texts[-1]
+    for _ in range(sum(widths) + 2 * (len(widths) - 1) - width if texts else 0):
+        widest = max(texts, key=widths.__getitem__)
+        widths[widest] -= widths[widest] > _NARROWEST_TEXT
+    template = "  ".join(f"{{:{'<' if i in texts else '>'}{n}}}" for i, n in enumerate(widths))
+    lines = []
+    for row in cells:
+        pieces = (
+            [cell] if len(cell) <= size else textwrap.wrap(cell, size, break_on_hyphens=False)
+            for cell, size in zip(row, widths, strict=False)
+        )
+        lines += [template.format(*each).rstrip() for each in zip_longest(*pieces, fillvalue="")]
+        if is_below and row is not cells[0]:
+            lines += wrapped(row[-1], f"    {header[-1]}: ", width)
+    return lines

@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING
 
 from simflow.hardware.accuracy import BAND_NAMES, band_of
-from simflow.report.table import printable, table
+from simflow.report.table import WIDTH, printable, table
 from simflow.results.collectives import BenchRow, OpResult, RunResult
 from simflow.results.comparison import ComparedSize
 from simflow.units import counted, format_size, format_speed, format_time
@@ -78,8 +78,8 @@ def run_text(result: RunResult) -> list[str]:
     for index, op in enumerate(result.ops):
         key = (op.phase, op.collective, op.group, op.bytes)
         alike.setdefault(key if len(result.ops) > _MOST_OP_ROWS else index, []).append(op)
-    header = ["name", "phase", "collective", "groups x ranks", ">servers", ">size", ">time (us)"]
-    header += [">wait (us)", ">algbw", ">busbw", "algorithm", "limited by"]
+    header = ["name", "phase", "collective", "groups x ranks", ">size", ">time (us)", ">wait (us)"]
+    header += [">busbw", "why"]
     lines = table(header, (_op_row(ops) for ops in alike.values())) if alike else []
     if len(alike) < len(result.ops):
         lines.append("Alike collectives (x N) show their slowest; -o and --json list each.")
@@ -113,14 +113,12 @@ def _op_row(ops: Sequence[OpResult]) -> tuple[str, ...]:
         op.phase,
         op.collective,
         f"{op.groups} x {op.group} {op.group_size}",
-        str(op.servers_spanned),
         format_size(op.bytes),
         f"{op.time_us:.2f}",
         f"{op.wait_us:.2f}",
-        f"{op.algbw_gbs:.2f}",
         f"{op.busbw_gbs:.2f}",
-        f"{op.algorithm} x {op.channels}" if op.channels > 1 else op.algorithm,
-        op.bottleneck,
+        f"{op.algorithm}{f' x {op.channels}' * (op.channels > 1)} on "
+        f"{counted(op.servers_spanned, 'server')}, limited by {op.bottleneck}",
     )
 
 
@@ -134,7 +132,7 @@ def limits_by_size(rows: Sequence[BenchRow] | Sequence[ComparedSize]) -> list[st
         sizes = [format_size(row.bytes) for row in same]
         span = sizes[0] if len(sizes) == 1 else f"{sizes[0]} to {sizes[-1]}"
         ranges.append((span, algorithm, protocol, limit))
-    return table(("sizes", "algorithm", "protocol", "limited by"), ranges)
+    return table(("sizes", "algorithm", "protocol", "limited by"), ranges, WIDTH - len("# "))
 
 
 def validated_errors(rows: Sequence[BenchRow] | Sequence[ComparedSize]) -> list[str]:
@@ -145,7 +143,7 @@ def validated_errors(rows: Sequence[BenchRow] | Sequence[ComparedSize]) -> list[
             band = band_of(row.bytes)
             errors[band] = max(errors.get(band, 0), row.expected_error)
     listed = ", ".join(f"{errors[band]:.0%} ({BAND_NAMES[band]})" for band in sorted(errors))
-    return [f"On healthy clusters, this kind of prediction was off by {listed}."] if errors else []
+    return [f"On healthy clusters, such predictions were off by {listed}."] if errors else []
 
 
 def flows_text(result: "FlowsResult") -> list[str]:

@@ -40,10 +40,10 @@ def job_lines(result: TrainResult) -> list[str]:
     name = f"{result.model}, " if result.model else ""
     return [
         f"{name}{parameters_text(result.parameters)} parameters ({shape}) on {result.gpus:,} x "
-        f"{result.gpu_type}: {layout}",
+        f"{result.gpu_type}",
+        f"{layout}; {', '.join(text for text, applies in choices.items() if applies)}",
         f"{counted(job['global_batch'], 'sequence')} of {counted(job['seq'], 'token')}, in "
-        f"{counted(job['micro_batches'], 'micro-batch', 'micro-batches')} of {job['micro_batch']}; "
-        + ", ".join(text for text, applies in choices.items() if applies),
+        f"{counted(job['micro_batches'], 'micro-batch', 'micro-batches')} of {job['micro_batch']}",
     ]
 
 

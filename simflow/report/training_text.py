@@ -12,7 +12,7 @@ from simflow.report.training_summary import (
     time_parts_s,
 )
 from simflow.results.training import TrainResult
-from simflow.units import format_seconds, format_time
+from simflow.units import counted, format_seconds, format_time
 
 _MOST_NAMES = 2
 
@@ -51,7 +51,7 @@ def _messages(result: TrainResult) -> list[str]:
     rows = alike_messages(result)
     if not rows:
         return []
-    header = ("message", "collective", "group", ">servers", ">count", ">size", ">alone", "why")
+    header = ("message", "collective", "group", ">count", ">size", ">alone", "why")
     lines = ["", *table(header, map(_message_row, rows))]
     lines.append("Counts are per GPU and step. Alone is the time of one, with no other traffic.")
     if len(rows) < len(result.messages):
@@ -65,9 +65,8 @@ def _message_row(alike: AlikeMessages) -> tuple[str, ...]:
         ", ".join(alike.names[:_MOST_NAMES]) + (f" +{more}" if more > 0 else ""),
         message.collective,
         f"{message.group} {message.group_size}",
-        f"{message.servers_spanned:,}",
         f"{alike.most_on_a_stage:,}",
         alike.sizes,
         format_time(message.time_us),
-        message.why,
+        f"{message.why}, across {counted(message.servers_spanned, 'server')}",
     )

@@ -82,7 +82,7 @@ class Router:
         return own
 
     @cached_property
-    def _native(self) -> native.Router:
+    def _native(self) -> native.RoutingState:
         """Made on first use, so that a case that is too large is refused before this work."""
         return native.new_router(
             self.nvlink,
@@ -116,7 +116,7 @@ class Router:
         return self._routed(route_flows, self._with_channels(1), flows)
 
     def _routed(
-        self, kernel: Callable[..., int], router: native.Router, connections: Connections
+        self, kernel: Callable[..., int], router: native.RoutingState, connections: Connections
     ) -> Routes:
         count, done = len(connections.source), 0
         routes = _empty_routes(count, 3 * count)
@@ -156,7 +156,7 @@ class Router:
         self,
         members: Ints,
         sender: Ints,
-        router: native.Router,
+        router: native.RoutingState,
         destinations: Ints,
         on_progress: Callable[[float], None],
     ) -> Routes:
@@ -183,7 +183,7 @@ class Router:
             on_progress(done / destinations.size)
         return _trimmed(routes._replace(latency=pairs.longest.max(axis=1)))
 
-    def _with_channels(self, channels: int) -> native.Router:
+    def _with_channels(self, channels: int) -> native.RoutingState:
         return self._native._replace(queue_pairs=self.queue_pairs * channels)
 
     def no_route(self, one: int, other: int) -> InputError:

@@ -123,3 +123,14 @@ def test_bad_calibrations_write_nothing(cli, line, message):
     assert outcome.code == 2
     assert message in outcome.err
     assert not list(Path().glob("site*"))
+
+
+def test_compare_and_calibrate_simulate_on_the_engine_that_is_asked_for(cli):
+    sizes = "-b 1M -e 1G -f 4"
+    Path("run.log").write_text(cli(f"bench broadcast --gpus 24 {sizes} --engine steps").out)
+    errors = {}
+    for engine in ("steps", "streams"):
+        (run,) = cli(f"compare run.log --engine {engine} --json").json["runs"]
+        fit = cli(f"calibrate run.log --engine {engine} -o {engine}.toml --json").json
+        errors[engine] = run["median_abs_error"], fit["error_before"]
+    assert max(errors["steps"]) < 1e-4 < 1e-3 < min(errors["streams"])

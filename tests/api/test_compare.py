@@ -20,7 +20,7 @@ def test_the_text_leads_with_the_answer(cli):
     outcome = cli("compare run.log")
     assert outcome.code == 0
     assert outcome.out.splitlines()[1].startswith("SLOW: 6")
-    for part in ("(slow_links)", "Check:", "cannot tell", "assumed hardware", "was off by"):
+    for part in ("(slow_links)", "Check:", "cannot tell", "assumed hardware", "were off by"):
         assert part in outcome.out
 
 

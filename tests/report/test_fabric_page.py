@@ -60,7 +60,10 @@ def test_topo_draws_options_and_files_alike(cli, tmp_path):
     built = cli("topo --gpus 64 --pod-gpus 16 --sites 2 -o net --html built.html --json").json
     assert cli("topo --topo net --html read.html --json").json == built
     assert (built["pods"], built["site_latency_us"], built["bisection_gbps"]) == (4, 50, 1600)
-    assert (tmp_path / "built.html").read_text() == (tmp_path / "read.html").read_text()
+    pages = [
+        (tmp_path / name).read_text().split("<footer>") for name in ("built.html", "read.html")
+    ]
+    assert pages[0][0] == pages[1][0]
     assert "1.6Tbps each way, 12.5% of half" in cli("topo --topo net").out
 
 

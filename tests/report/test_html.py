@@ -254,3 +254,22 @@ def test_a_timeline_of_too_many_passes_keeps_its_ends_and_says_so():
     starts_ms = figure["data"][0]["base"]
     assert (len(starts_ms), starts_ms[0], starts_ms[-1]) == (20_000, 0, 24.999)
     assert "only the first and last" in figure["remark"]
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "topo --gpus 16",
+        "bench allreduce --gpus 16 --size 1M",
+        "run {root}/workloads/moe_overlap_32g.txt",
+        "compare {root}/measurements/h100_4x8_allreduce.csv",
+        "train --model llama3-8b --gpus 8",
+        "share {root}/workloads/shared_fabric.yaml --gpus 256",
+        "sweep {root}/workloads/studies/routing.yaml",
+    ],
+)
+def test_a_page_shows_the_version_and_its_command_as_text(cli, tmp_path, command):
+    assert cli(f"{command} --html <b>.html").code == 0
+    footer = (tmp_path / "<b>.html").read_text().partition("<footer>")[2].partition("</footer>")[0]
+    assert f"simflow {simflow.__version__} with <code>simflow {command.split()[0]} " in footer
+    assert "--html &#39;&lt;b&gt;.html&#39;" in footer

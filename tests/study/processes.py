@@ -19,19 +19,19 @@ _PRELOAD = """
 import os, pathlib, time
 
 def dask_setup(worker):
-    from simflow.study.sweep import workers
+    from simflow.study.sweep.runner import Runner
 
-    folder, run_task = pathlib.Path.cwd(), workers.run_task
+    folder, run = pathlib.Path.cwd(), Runner.run
 
-    def watched(task, fetch):
-        size = getattr(task.work, "size_bytes", 0)
+    def watched(runner, case, fetch):
+        size = getattr(case.work, "size_bytes", 0)
         with (folder / "started").open("a") as file:
             file.write(f"{size} {os.getpid()}\\n")
         while (folder / f"hold-{size}").exists():
             time.sleep(0.02)
-        return run_task(task, fetch)
+        return run(runner, case, fetch)
 
-    workers.run_task = watched
+    Runner.run = watched
 """
 
 

@@ -1,7 +1,4 @@
-"""Fits a profile's constants to measured curves.
-
-Chooses and fits the few constants that make a profile a site's own.
-"""
+"""Chooses the few constants that make a profile a site's own, and fits them to its curves."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, cast

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from simflow.errors import InputError
 from simflow.measure.logs.identify import gather_evidence, identify
-from simflow.measure.logs.invocation import Invocation, Row, Timing
+from simflow.measure.logs.invocation import Invocation, MeasuredTime, Row
 from simflow.measure.logs.measurement import InfoLine, MeasuredSize, Measurement, is_valid_time
 from simflow.measure.logs.options import option_warnings
 from simflow.measure.logs.ranks import infer_ranks
@@ -105,7 +105,7 @@ def _positive(count: int | None) -> int | None:
     return count if count and count > 0 else None
 
 
-def _time_us(timing: Timing | None) -> float | None:
+def _time_us(timing: MeasuredTime | None) -> float | None:
     return timing.time_us.value if timing and is_valid_time(timing.time_us.value) else None
 
 

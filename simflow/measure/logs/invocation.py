@@ -57,7 +57,7 @@ class Rounded(NamedTuple):
         return Rounded(round(self.value * scale, 9), self.slack * scale)
 
 
-class Timing(NamedTuple):
+class MeasuredTime(NamedTuple):
     """The out-of-place or the in-place columns of a row."""
 
     time_us: Rounded
@@ -87,11 +87,11 @@ class Row:
     reduction: str | None
     """`sum`, `none` and so on; None where the column is blank or absent."""
     root: int | None
-    out_of_place: Timing | None
-    in_place: Timing | None
+    out_of_place: MeasuredTime | None
+    in_place: MeasuredTime | None
 
     @property
-    def timings(self) -> list[Timing]:
+    def timings(self) -> list[MeasuredTime]:
         return [timing for timing in (self.out_of_place, self.in_place) if timing is not None]
 
     @property

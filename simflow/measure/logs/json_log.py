@@ -5,7 +5,14 @@ import math
 import re
 
 from simflow.errors import InputError
-from simflow.measure.logs.invocation import Invocation, Rank, Rounded, Row, Timing, version_name
+from simflow.measure.logs.invocation import (
+    Invocation,
+    MeasuredTime,
+    Rank,
+    Rounded,
+    Row,
+    version_name,
+)
 from simflow.measure.logs.measurement import MAX_GPUS, MAX_JSON_VALUES, MAX_ROWS, check_count
 from simflow.measure.logs.options import flag_options
 from simflow.units import MAX_SIZE_BYTES
@@ -146,13 +153,13 @@ def _read_result(number: int, result: dict[str, object], run: Invocation) -> Non
     run.rows.append(row)
 
 
-def _timing(group: dict[str, object]) -> Timing | None:
+def _timing(group: dict[str, object]) -> MeasuredTime | None:
     if not group:
         return None
     values = (group.get("time", group.get("cpu_time")), group.get("alg_bw"), group.get("bus_bw"))
     time_us, algbw_gbs, busbw_gbs = (Rounded.parse(_text(value)) for value in values)
     wrong = Rounded.parse(_text(group.get("nwrong"))).value
-    return Timing(time_us, algbw_gbs, busbw_gbs, None if math.isnan(wrong) else wrong)
+    return MeasuredTime(time_us, algbw_gbs, busbw_gbs, None if math.isnan(wrong) else wrong)
 
 
 def _object(value: object) -> dict[str, object]:

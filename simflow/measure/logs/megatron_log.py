@@ -50,7 +50,7 @@ class MegatronLog:
 
 
 @dataclass(frozen=True)
-class _Step:
+class _Iteration:
     number: int | None
     time_s: float
     global_batch: int | None
@@ -84,7 +84,7 @@ def read_megatron_log(path: StrPath) -> MegatronLog:
     return MegatronLog(median_s, len(steps), steps[-1].global_batch, _arguments(text), warnings)
 
 
-def _steps(text: str, warnings: list[str]) -> list[_Step]:
+def _steps(text: str, warnings: list[str]) -> list[_Iteration]:
     steps, damaged = [], 0
     for found in _TIME.finditer(text):
         try:
@@ -98,7 +98,7 @@ def _steps(text: str, warnings: list[str]) -> list[_Step]:
         after = text[found.end() : found.end() + 1000].partition("\n")[0].partition(_PHRASE)[0]
         numbers, batch = _ITERATION.findall(before), _BATCH.search(after)
         number, was_skipped = int(numbers[-1]) if numbers else None, bool(_SKIPPED.search(after))
-        steps.append(_Step(number, time_s, int(batch[1]) if batch else None, was_skipped))
+        steps.append(_Iteration(number, time_s, int(batch[1]) if batch else None, was_skipped))
     if not steps:
         raise InputError(
             f"it has no whole line with `{_PHRASE}`",
@@ -109,9 +109,9 @@ def _steps(text: str, warnings: list[str]) -> list[_Step]:
     return steps
 
 
-def _last_run(steps: list[_Step], warnings: list[str]) -> list[_Step]:
+def _last_run(steps: list[_Iteration], warnings: list[str]) -> list[_Iteration]:
     """A log that was appended to starts counting again. Several ranks may print one iteration."""
-    run: list[_Step] = []
+    run: list[_Iteration] = []
     restarts = 0
     for step in steps:
         previous = run[-1].number if run else None
@@ -124,7 +124,7 @@ def _last_run(steps: list[_Step], warnings: list[str]) -> list[_Step]:
     return run
 
 
-def _steady(steps: list[_Step], warnings: list[str]) -> list[_Step]:
+def _steady(steps: list[_Iteration], warnings: list[str]) -> list[_Iteration]:
     if len(steps) == 1:
         warnings.append("The log has one iteration line, so its time may include start-up.")
     steps = steps[min(_WARM_UP_LINES, len(steps) // 2) :]

@@ -13,10 +13,10 @@ from typing import NamedTuple, Self
 from simflow.measure.logs.invocation import (
     ELEMENT_BYTES,
     Invocation,
+    MeasuredTime,
     Rank,
     Rounded,
     Row,
-    Timing,
     version_name,
 )
 from simflow.measure.logs.measurement import MAX_GPUS, MAX_ROWS, MAX_RUNS, InfoLine, check_count
@@ -28,6 +28,10 @@ _ANSI_ESCAPE = re.compile(r"\x1b(?:\[[0-9;?]{0,40}+[A-Za-z]|\(B)")
 _RANK = re.compile(
     r"\bRank\s++(\d{1,7})\s++(?:Group\s++(-?\d{1,10})\s++)?(?:Pid\s++(\d{1,10})\s++)?"
     r".{0,80}?\bon\s++(\S{1,300}+)\s++device\s++\d++\s*+(?:\[[^\]]{0,40}+\])?(.*)"
+)
+# What `simflow bench` prints in place of many rank lines.
+_RANKS_IN_ORDER = re.compile(
+    r"Devices in rank order: (\d{1,7}) x (.{1,100}?) on each of server0 to server(\d{1,7})"
 )
 _PROGRAM = re.compile(r"Collective test (starting|concluded):\s*+(\S++)")
 _LIBRARY_CODE = re.compile(r"nccl-library=(\d{4,6})\b")
@@ -54,6 +58,7 @@ _GROUP_WITH_SPREAD = (*_PLAIN_GROUP, "min", "max", "p99", "variation")
 # Times print with decimals below this, so a smaller whole number is a root.
 _SMALLEST_WHOLE_TIME_US = 10_000
 _MOST_PIECES = 8
+_MOST_RANKS_IN_ORDER = 8 * MAX_GPUS
 _MOST_ROWS_NAMED = 5
 
 _LEVEL = re.compile(r"NCCL (INFO|WARN)\b ?")
@@ -144,7 +149,7 @@ class _LogReader:
         self.finished: list[Invocation] = []
         self.shell = ShellEcho()
         self.hosts: set[str] = set()
-        self.rows_in_file = 0
+        self.rows_in_file = self.ranks_in_order = 0
         self.line = 0
         self._reset()
 
@@ -235,6 +240,9 @@ class _LogReader:
         if "Rank" in line and (rank := _RANK.search(line)):
             self._enter_heading()
             self._add_rank(rank)
+        elif "rank order" in line and (ranks := _RANKS_IN_ORDER.search(line)):
+            self._enter_heading()
+            self._add_ranks_in_order(int(ranks[3]) + 1, int(ranks[1]), ranks[2])
         elif "nGpus" in line and _HEADER.search(line):
             self._enter_heading("options")
             self.run.options |= header_options(line)
@@ -259,6 +267,17 @@ class _LogReader:
         self.hosts.add(host)
         if pid is not None:
             self.pids.add(pid)
+
+    def _add_ranks_in_order(self, servers: int, per_server: int, device_name: str) -> None:
+        # One short line stands for many, so these count towards the limit on the whole file.
+        self.ranks_in_order += servers * per_server
+        check_count(servers * per_server, MAX_GPUS, "ranks", self.line)
+        check_count(self.ranks_in_order, _MOST_RANKS_IN_ORDER, "ranks in all", self.line)
+        for server in range(servers if per_server else 0):
+            rank = Rank(f"server{server}", 0, None, device_name)
+            self.run.ranks |= dict.fromkeys(
+                range(server * per_server, (server + 1) * per_server), rank
+            )
 
     def _read_footer(self, line: str) -> bool:
         if program := _PROGRAM.search(line):
@@ -402,10 +421,10 @@ def _is_root(cell: str, shape: _TableShape) -> bool:
     return int(cell) < _SMALLEST_WHOLE_TIME_US if shape.has_root is None else shape.has_root
 
 
-def _timing(names: tuple[str, ...], cells: list[str]) -> Timing:
+def _timing(names: tuple[str, ...], cells: list[str]) -> MeasuredTime:
     cell = dict(zip(names, cells, strict=True))
     check = next((cell[name] for name in _CHECK_COLUMNS if name in cell), "N/A")
-    return Timing(
+    return MeasuredTime(
         Rounded.parse(cells[0]),
         Rounded.parse(cell["algbw"]),
         Rounded.parse(cell["busbw"]),
@@ -425,7 +444,7 @@ def _times_are_ms(rows: Sequence[Row], columns: tuple[str, ...]) -> bool:
     return all(timing.time_us.slack < 0.001 for _, timing in timings)
 
 
-def _scaled(timing: Timing) -> Timing:
+def _scaled(timing: MeasuredTime) -> MeasuredTime:
     return timing._replace(time_us=timing.time_us.times(1e3))
 
 

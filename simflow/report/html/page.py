@@ -13,10 +13,11 @@ from simflow.report.html import fabric_picture
 from simflow.report.html.case_plots import case_plots
 from simflow.report.html.case_table import CaseTable
 from simflow.report.html.plotting import time_text
-from simflow.report.html.size_plots import Sweep, size_plots, sweeps_of_ops
+from simflow.report.html.size_plots import SizeSeries, series_of_ops, size_plots
 from simflow.report.html.timeline import pipeline_timeline, timeline
 from simflow.report.html.training_plots import breakdown_plot, memory_plot
 from simflow.report.network_text import seeds_heading
+from simflow.report.origin import COMMAND_LINE
 from simflow.report.table import printable
 from simflow.report.text import fabric_rows, total_speed
 from simflow.results.base import Result
@@ -27,6 +28,7 @@ from simflow.results.study import SweepResult
 from simflow.results.training import TrainResult
 from simflow.topology.summary import COPPER_REACH_GPUS, FabricSummary
 from simflow.units import counted, format_seconds, format_size
+from simflow.version import __version__
 
 _TEMPLATES: dict[type[Result | FabricSummary], str] = {
     BenchResult: "bench.html",
@@ -50,6 +52,8 @@ def write_html(
         template.render(
             result=result,
             cases=cases,
+            version=__version__,
+            command=COMMAND_LINE.get(),
             style=_asset(__package__, "static/page.css"),
             scripts=scripts,
             script_hashes=[b64encode(sha256(code.encode()).digest()).decode() for code in scripts],
@@ -92,8 +96,8 @@ def _environment() -> Environment:
         case_plots=case_plots,
         seeds_heading=seeds_heading,
         size_plots=size_plots,
-        sweep_of=Sweep.of,
-        sweeps_of_ops=sweeps_of_ops,
+        series_of=SizeSeries.of,
+        series_of_ops=series_of_ops,
         timeline=timeline,
         pipeline_timeline=pipeline_timeline,
         training=training_summary,

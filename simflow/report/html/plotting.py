@@ -1,7 +1,4 @@
-"""What all plots share. A plot is Plotly's JSON, which static/plots.js styles and draws.
-
-Log axes with ticks in readable units.
-"""
+"""What all plots share, such as log axes. A plot is Plotly's JSON, which static/plots.js draws."""
 
 import math
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,4 @@
-"""One collective's results in order of size.
-
-The plots of a sweep against size: bandwidth, time, error and load.
-"""
+"""The plots of one collective against size: bandwidth, time, error and load."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -27,7 +24,7 @@ Row = BenchRow | ComparedSize
 
 
 @dataclass(frozen=True)
-class Sweep:
+class SizeSeries:
     rows: Sequence[Row]
     bus_factor: float
 
@@ -48,17 +45,17 @@ class Sweep:
         return [list(rows) for _, rows in alike]
 
 
-def sweeps_of_ops(ops: Sequence[OpResult]) -> list[tuple[list[OpResult], Sweep]]:
-    """The ops of each collective and group, and a sweep of the slowest at each size."""
+def series_of_ops(ops: Sequence[OpResult]) -> list[tuple[list[OpResult], SizeSeries]]:
+    """The ops of each collective and group, and a series of the slowest at each size."""
     kinds: dict[object, list[OpResult]] = {}
     for op in ops:
         kinds.setdefault((op.collective, op.group, op.group_size), []).append(op)
     return [(alike, _slowest_by_size(alike)) for alike in kinds.values()]
 
 
-def _slowest_by_size(ops: Sequence[OpResult]) -> Sweep:
+def _slowest_by_size(ops: Sequence[OpResult]) -> SizeSeries:
     slowest = {op.bytes: op for op in sorted(ops, key=lambda op: op.time_us)}
-    return Sweep.of([*slowest.values()], ops[0].collective.bus_factor(ops[0].group_size))
+    return SizeSeries.of([*slowest.values()], ops[0].collective.bus_factor(ops[0].group_size))
 
 
 Values = Sequence[float | None]
@@ -72,36 +69,36 @@ _CURVE_STYLES = {
 }
 
 
-def size_plots(sweep: Sweep) -> dict[str, Json]:
+def size_plots(series: SizeSeries) -> dict[str, Json]:
     """By caption. A plot with nothing to show is left out."""
-    if not sweep.rows:
+    if not series.rows:
         return {}
-    axis = SizeAxis([row.bytes for row in sweep.rows])
+    axis = SizeAxis([row.bytes for row in series.rows])
     plots = {
-        "Bus bandwidth": _busbw(sweep, axis),
-        "Time": _time(sweep, axis),
-        "Error of the simulated time (below 0, the run was slower)": _error(sweep, axis),
-        "Load on the busiest link of each tier": _load(sweep, axis),
+        "Bus bandwidth": _busbw(series, axis),
+        "Time": _time(series, axis),
+        "Error of the simulated time (below 0, the run was slower)": _error(series, axis),
+        "Load on the busiest link of each tier": _load(series, axis),
     }
     return {caption: plot for caption, plot in plots.items() if plot}
 
 
-def _busbw(sweep: Sweep, axis: SizeAxis) -> Json:
-    rows = sweep.rows
+def _busbw(series: SizeSeries, axis: SizeAxis) -> Json:
+    rows = series.rows
     curves: dict[str, Values] = {
         "measured": [row.measured_busbw_gbs for row in rows if isinstance(row, ComparedSize)],
         "simulated": [
             row.simulated_busbw_gbs if isinstance(row, ComparedSize) else row.busbw_gbs
             for row in rows
         ],
-        "bound": [sweep.bound_busbw_gbs(row) for row in rows],
+        "bound": [series.bound_busbw_gbs(row) for row in rows],
     }
     y_axis = {"title": {"text": "busbw (GB/s)"}, "rangemode": "tozero"}
-    return _plot(sweep, axis, _curves(axis, curves), y_axis, "{:,.2f} GB/s")
+    return _plot(series, axis, _curves(axis, curves), y_axis, "{:,.2f} GB/s")
 
 
-def _time(sweep: Sweep, axis: SizeAxis) -> Json | None:
-    rows = sweep.rows
+def _time(series: SizeSeries, axis: SizeAxis) -> Json | None:
+    rows = series.rows
     curves: dict[str, Values] = {
         "measured": [row.measured_us or None for row in rows if isinstance(row, ComparedSize)],
         "simulated": [
@@ -121,11 +118,11 @@ def _time(sweep: Sweep, axis: SizeAxis) -> Json | None:
         for name, times in times_us.items()
     )
     y_axis = time_axis(shortest_us, max(map(max, times_us.values())))
-    return _plot(sweep, axis, lines, y_axis, "{:,.2f} µs")
+    return _plot(series, axis, lines, y_axis, "{:,.2f} µs")
 
 
-def _error(sweep: Sweep, axis: SizeAxis) -> Json | None:
-    errors = [100 * row.error for row in sweep.rows if isinstance(row, ComparedSize)]
+def _error(series: SizeSeries, axis: SizeAxis) -> Json | None:
+    errors = [100 * row.error for row in series.rows if isinstance(row, ComparedSize)]
     if not errors:
         return None
     y_axis = {
@@ -133,15 +130,15 @@ def _error(sweep: Sweep, axis: SizeAxis) -> Json | None:
         "autorangeoptions": {"include": [-10, 10]},
         "zerolinecolor": GREY,
     }
-    plot = _plot(sweep, axis, [_line(axis, "error", errors, "#000000")], y_axis, "{:+.1f}%")
-    plot["data"][:0] = _expected_error_band(sweep, axis)
+    plot = _plot(series, axis, [_line(axis, "error", errors, "#000000")], y_axis, "{:+.1f}%")
+    plot["data"][:0] = _expected_error_band(series, axis)
     return plot
 
 
-def _expected_error_band(sweep: Sweep, axis: SizeAxis) -> list[Json]:
+def _expected_error_band(series: SizeSeries, axis: SizeAxis) -> list[Json]:
     x: list[float | None] = []
     y: list[float | None] = []
-    for error, left, right in axis.stretches([row.expected_error for row in sweep.rows]):
+    for error, left, right in axis.stretches([row.expected_error for row in series.rows]):
         if error is not None:
             x += map(plotted, (left, right, right, left, None))
             y += map(plotted, (100 * error, 100 * error, -100 * error, -100 * error, None))
@@ -149,8 +146,8 @@ def _expected_error_band(sweep: Sweep, axis: SizeAxis) -> list[Json]:
     return [band | {"fill": "toself", "fillcolor": "rgba(86,180,233,0.3)"}] if x else []
 
 
-def _load(sweep: Sweep, axis: SizeAxis) -> Json | None:
-    loads = [{load.tier: 100 * load.peak_utilization for load in row.tiers} for row in sweep.rows]
+def _load(series: SizeSeries, axis: SizeAxis) -> Json | None:
+    loads = [{load.tier: 100 * load.peak_utilization for load in row.tiers} for row in series.rows]
     tiers = dict.fromkeys(tier for load in loads for tier in load)
     lines = [
         _line(axis, tier, [load.get(tier) for load in loads], colour, symbol)
@@ -161,7 +158,7 @@ def _load(sweep: Sweep, axis: SizeAxis) -> Json | None:
         "autorangeoptions": {"include": [0, 103]},
         "rangemode": "tozero",
     }
-    return _plot(sweep, axis, lines, y_axis, "{:.1f}%") if lines else None
+    return _plot(series, axis, lines, y_axis, "{:.1f}%") if lines else None
 
 
 def _curves(axis: SizeAxis, curves: Mapping[str, Values]) -> list[Json]:
@@ -188,8 +185,10 @@ def _line(
     }
 
 
-def _plot(sweep: Sweep, axis: SizeAxis, lines: list[Json], y_axis: Json, value_format: str) -> Json:
-    methods = [literal(f"{row.algorithm} {row.protocol}".strip()) for row in sweep.rows]
+def _plot(
+    series: SizeSeries, axis: SizeAxis, lines: list[Json], y_axis: Json, value_format: str
+) -> Json:
+    methods = [literal(f"{row.algorithm} {row.protocol}".strip()) for row in series.rows]
     hover = [
         f"<b>{format_size(size)}</b>, {method}"
         + "".join(

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import NamedTuple
 
 from simflow.engine.settings import Settings
@@ -38,7 +37,7 @@ def jobs_of(matrix: Matrix, fabric: Fabric, settings: Settings) -> Iterator[List
     """`settings` fill in what a job leaves out."""
     if matrix.count > MAX_JOBS:
         raise InputError(f"it has {matrix.count:,} jobs, over the limit of {MAX_JOBS}", "Use fewer")
-    shared, seen = Shared(Path()), Counter[str]()
+    shared, seen = Shared(), Counter[str]()
     shared.topology = lambda _: fabric
     cases = Cases(
         matrix, {key: getattr(settings, key) for key in settings.model_fields_set}, shared
@@ -50,15 +49,15 @@ def jobs_of(matrix: Matrix, fabric: Fabric, settings: Settings) -> Iterator[List
             name = f"{stem} ({seen[stem]})"
         seen[name] += 1
         with in_job(name):
-            task = cases.task_of(_on_common_fabric(inputs))
-        work = shared.fetch(task.work) if isinstance(task.work, str) else task.work
-        profile = shared.fetch(task.profile) if task.profile else None
-        yield ListedJob(name, work, task.settings, profile, task.notes)
+            case = cases.prepared(_on_common_fabric(inputs))
+        work = shared.fetch(case.work) if isinstance(case.work, str) else case.work
+        profile = shared.fetch(case.profile) if case.profile else None
+        yield ListedJob(name, work, case.settings, profile, case.notes)
 
 
 def files_of(path: StrPath) -> set[str]:
     """A file of jobs, and those that it names."""
-    return Cases(read_matrix(path), {}, Shared(Path())).files
+    return Cases(read_matrix(path), {}, Shared()).files
 
 
 @contextmanager
@@ -75,8 +74,6 @@ def _on_common_fabric(inputs: dict[str, str]) -> dict[str, str]:
     if common := [key for key in _COMMON_KEYS if key in inputs]:
         fix = f"Give it as an option: {flag(common[0])}"
         raise InputError(f"{common[0]} is the same for all jobs", fix)
-    if "calibration" in inputs:
-        raise InputError("a job cannot calibrate", "Run calibrate, and give its profile")
     if "gpus" in inputs:
         if "job_gpus" in inputs:
             raise InputError("both gpus and job_gpus are given", "Keep gpus, the job's size")

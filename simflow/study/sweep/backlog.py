@@ -8,7 +8,7 @@ from pathlib import Path
 from simflow.engine.settings import OnProgress
 from simflow.study.sweep.cases import Cases
 from simflow.study.sweep.matrix import Matrix
-from simflow.study.sweep.runner import CaseOutcome, Fetch, PreparedCase, run_task
+from simflow.study.sweep.runner import CaseOutcome, Fetch, PreparedCase, Runner
 from simflow.study.sweep.store import Store
 
 # Workers take a few seconds to start, so they must have several times that to do.
@@ -20,20 +20,20 @@ class Backlog:
         self, matrix: Matrix, cases: Cases, fetch: Fetch, store: Store, on_progress: OnProgress
     ) -> None:
         self._matrix, self._cases, self._fetch, self._store = matrix, cases, fetch, store
-        self._on_progress = on_progress
+        self._on_progress, self._runner = on_progress, Runner()
         self._listed = 0
-        self._tasks = self._missing()
+        self._waiting = self._missing()
 
     def run_here(self) -> None:
-        for key, task in self._tasks:
-            self._store.add(key, run_task(task, self._fetch))
+        for key, case in self._waiting:
+            self._store.add(key, self._runner.run(case, self._fetch))
 
     def run_while_small(self) -> int:
         """Here, until the rest would take long. Returns how many workers that is worth."""
         trial_s, first = 0.0, None
-        for key, task in self._tasks:
+        for key, case in self._waiting:
             began = time.perf_counter()
-            self._store.add(key, run_task(task, self._fetch))
+            self._store.add(key, self._runner.run(case, self._fetch))
             if first is None:  # It also loaded the kernels.
                 first = self._listed
                 continue
@@ -47,24 +47,24 @@ class Backlog:
     def run_on_dask(
         self, folder: Path, workers: int, scheduler: str | None, dashboard: bool
     ) -> None:
-        if (first := next(self._tasks, None)) is None:
+        if (first := next(self._waiting, None)) is None:
             return
         from simflow.study.sweep.workers import Workers, connected
 
         with connected(workers, scheduler, dashboard) as client:
-            Workers(client, folder, self._fetch, self._store.add).run(chain([first], self._tasks))
+            Workers(client, folder, self._fetch, self._store.add).run(chain([first], self._waiting))
 
     def _missing(self) -> Iterator[tuple[str, PreparedCase]]:
         """Lists every case in the store as it goes."""
         for own in self._matrix.cases():
             self._on_progress("Sweeping", self._listed / self._matrix.count)
-            inputs, key, task = self._cases.case_of(own)
+            inputs, key, case = self._cases.case_of(own)
             self._store.list(key, inputs)
             self._listed += 1
-            if isinstance(task, CaseOutcome):
-                self._store.add(key, task)
+            if isinstance(case, CaseOutcome):
+                self._store.add(key, case)
             elif not self._store.has(key):
-                yield key, task
+                yield key, case
 
 
 def _cores() -> int:

@@ -1,6 +1,6 @@
-"""Lets the command's options fill in what a case leaves out, and never override it.
+"""Prepares a matrix's cases to run. Every file is read here, on the client.
 
-Turns a case's keys into a task. Every file is read here, on the client.
+The command's options fill in what a case leaves out, and never override it.
 """
 
 import os
@@ -14,7 +14,7 @@ from simflow.engine.settings import Settings
 from simflow.errors import InputError, quoted
 from simflow.hardware.profiles import DEFAULT_PROFILE, is_simai
 from simflow.names import Collective, folded, unknown_name
-from simflow.study.sweep.identity import digest, own_identity
+from simflow.study.sweep.identity import digest
 from simflow.study.sweep.inputs import Shared
 from simflow.study.sweep.keys import (
     BENCH_KEYS,
@@ -44,6 +44,12 @@ _LAUNCH_KEYS = ("script", "megatron_args", "deepspeed")
 # The keys of each set say one thing in several ways.
 _RIVALS = ({"global_batch", "micro_batches"}, {"vpp", "layers_per_chunk", "chunk_layers"})
 _SHAPE = {"layers", "hidden", "heads"}
+_OWN_KEYS = {"train": TRAIN_KEYS, "bench": BENCH_KEYS, "run": ("workload",)}
+_FOREIGN_KEYS = {
+    command: {key for other, keys in _OWN_KEYS.items() if other != command for key in keys}
+    for command in _OWN_KEYS
+}
+_SERVER_KEYS = ("gpu_type", "gpus_per_server", "nics_per_server", "nic", "nic_kind", "nvlink")
 
 
 def filled(own: Values, options: Values) -> tuple[Values, Values]:
@@ -111,20 +117,12 @@ def _variables(values: Values, key: str) -> dict[str, str]:
         raise InputError(f"{key} is {quoted(given)}", "Write NAME=VALUE for each") from None
 
 
-_OWN_KEYS = {"train": TRAIN_KEYS, "bench": BENCH_KEYS, "run": ("workload",)}
-_FOREIGN_KEYS = {
-    command: {key for other, keys in _OWN_KEYS.items() if other != command for key in keys}
-    for command in _OWN_KEYS
-}
-_SERVER_KEYS = ("gpu_type", "gpus_per_server", "nics_per_server", "nic", "nic_kind", "nvlink")
-
-
 class Case(NamedTuple):
     inputs: dict[str, str]
     """Its own keys, and the options that filled it in."""
     key: str
-    """A hash of all that its outcome depends on."""
-    task: PreparedCase | CaseOutcome
+    """A hash of all that its outcome depends on, but for the code."""
+    prepared: PreparedCase | CaseOutcome
     """The outcome of one that cannot run is known at once."""
 
 
@@ -141,19 +139,19 @@ class Cases:
     def case_of(self, own: Mapping[str, str]) -> Case:
         inputs = dict(own)
 
-        def task() -> PreparedCase:
+        def prepare() -> PreparedCase:
             command, values, used = self._completed(own)
             agreeing = (k for k, v in self._options.items() if str(values.get(k)) == str(v))
             self.used_options.update(used, agreeing)
             inputs.update({key: _shown(values[key]) for key in used})
-            return self._task_of(command, values)
+            return self._prepare(command, values)
 
-        made = guarded(task)
-        return Case(inputs, digest(own_identity(), made), made)
+        made = guarded(prepare)
+        return Case(inputs, digest(made), made)
 
-    def task_of(self, own: Mapping[str, str]) -> PreparedCase:
+    def prepared(self, own: Mapping[str, str]) -> PreparedCase:
         """Unlike `case_of`, it raises the error of a bad case."""
-        return self._task_of(*self._completed(own)[:2])
+        return self._prepare(*self._completed(own)[:2])
 
     def _completed(self, inputs: Mapping[str, str]) -> tuple[str, Values, Values]:
         own: Values = {key: value for key, value in inputs.items() if key not in LABELS}
@@ -168,7 +166,7 @@ class Cases:
             options = {key: options[key] for key in options if key not in ("gpus", "topo")}
         return command, *filled(own, options)
 
-    def _task_of(self, command: str, values: Values) -> PreparedCase:
+    def _prepare(self, command: str, values: Values) -> PreparedCase:
         if "gpus" in values:
             values["gpus"] = count_of("gpus", values["gpus"])
         fabric = self._shared.topology(values.pop("topo")) if "topo" in values else None

@@ -2,9 +2,12 @@
 
 from functools import cache
 from hashlib import sha256
-from importlib import resources
+from pathlib import Path
 
-import simflow
+import simflow_native
+from simflow.version import __version__
+
+_PACKAGES = Path(__file__).parents[2], Path(simflow_native.__file__).parent
 
 
 def digest(*parts: object) -> str:
@@ -17,9 +20,12 @@ def digest(*parts: object) -> str:
 
 @cache
 def own_identity() -> str:
-    """The version, and a hash of the built-in profile and the other constants."""
-    packages = ("hardware", "training/model", "training/launch")
-    folders = (resources.files(simflow) / package / "data" for package in packages)
-    files = sorted((f for folder in folders for f in folder.iterdir()), key=lambda f: f.name)
-    constants = digest(*(f.read_text(encoding="utf-8") for f in files if f.name.endswith(".toml")))
-    return f"simflow {simflow.__version__} with built-in profile {constants[:12]}"
+    """The version, and a hash of the source and the data files, whatever their line endings."""
+    files = (
+        (file.relative_to(package).as_posix(), file)
+        for package in _PACKAGES
+        for pattern in ("**/*.py", "**/data/*.*")
+        for file in package.glob(pattern)
+    )
+    code = digest(*(file.read_bytes().replace(b"\r", b"") for _, file in sorted(files)))
+    return f"simflow {__version__} with code {code[:12]}"

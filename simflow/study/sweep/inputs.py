@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+from cachetools import LRUCache
 
 from simflow.engine.settings import Settings
 from simflow.errors import InputError
-from simflow.files import StrPath, read_text
-from simflow.hardware.gpus import DEFAULT_GPU_TYPE, load_gpu_type
+from simflow.files import StrPath
 from simflow.hardware.profiles import load_profile
-from simflow.study.sweep.identity import digest, own_identity
+from simflow.study.sweep.identity import digest
 from simflow.topology.fabric import Fabric
 from simflow.topology.formats.simai import read_topology
 from simflow.topology.generate import fabric_of
@@ -25,19 +25,22 @@ T = TypeVar("T")
 MOST_KEPT = 16
 """Of each kind that may be large."""
 _MOST_SMALL = 256
-_MAX_LOG_MIB = 512
+
+
+def _refuse_to_calibrate(*_: object) -> Path:
+    raise InputError("a job cannot calibrate", "Run calibrate, and give its profile")
 
 
 class Shared:
     """Each has a key that follows from its content. It is made when a case first runs on it."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._recipes: dict[str, Callable[[], Any]] = {}
+    def __init__(self, calibrate: Callable[..., Path] = _refuse_to_calibrate) -> None:
+        # A case is run or sent before the next is made, so only the latest recipes are needed.
+        self._recipes: LRUCache[str, Callable[[], Any]] = LRUCache(MOST_KEPT)
         self.fetch = _remembered(lambda key: self._recipes[key](), MOST_KEPT)
         self.topology = _remembered(read_topology, MOST_KEPT)
         self.placement = _remembered(lambda name: Settings(placement=name).placement, MOST_KEPT)
-        self.calibrated = _remembered(self._calibrated, _MOST_SMALL)
+        self.calibrated = _remembered(calibrate, _MOST_SMALL)
         self._workload = _remembered(lambda path: _keyed(read_workload(path)), MOST_KEPT)
         self._profile = _remembered(lambda path: _keyed(load_profile(path)), _MOST_SMALL)
         self._content_key = lru_cache(MOST_KEPT)(lambda fabric: digest(*_contents(fabric)))
@@ -57,30 +60,8 @@ class Shared:
         return self._offer(key, lambda: workload), workload.gpus
 
     def _offer(self, key: str, make: Callable[[], Any]) -> str:
-        self._recipes[key] = self._recipes.pop(key, make)
-        if len(self._recipes) > MOST_KEPT:  # A task is run or sent before the next is made.
-            del self._recipes[next(iter(self._recipes))]
+        self._recipes.setdefault(key, make)
         return key
-
-    def _calibrated(
-        self, logs: tuple[str, ...], start: str | Path, server: tuple[tuple[str, Any], ...]
-    ) -> Path:
-        """The profile that fits these logs. It is kept on disk for the next run."""
-        from simflow.api.calibrate import calibrate
-        from simflow.api.calibrate_step import calibrate_step
-        from simflow.measure.logs.megatron_log import is_megatron_log
-
-        hardware = dict(server)
-        gpu_type = load_gpu_type(str(hardware.get("gpu_type", DEFAULT_GPU_TYPE)))
-        texts = [digest(read_text(log, _MAX_LOG_MIB)) for log in logs]
-        key = digest(own_identity(), texts, self._profile(start)[0], server, gpu_type)
-        path = self._folder / f"calibration-{key[:16]}.toml"
-        if not path.exists():
-            if len(logs) == 1 and is_megatron_log(logs[0]):
-                calibrate_step(logs[0], path, None, Settings(profile=start), **hardware)
-            else:
-                calibrate(list(logs), path, None, Settings(profile=start), **hardware)
-        return path
 
 
 def _remembered(make: Callable[..., T], most: int) -> Callable[..., T]:

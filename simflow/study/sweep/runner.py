@@ -1,11 +1,13 @@
-"""One case as it travels to whoever runs it, and its outcome. A task names no file."""
+"""One case as it travels to whoever runs it, and its outcome. It names no file."""
 
 import os
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from enum import StrEnum
 from typing import Any, NamedTuple, TypeVar
+
+from cachetools import LRUCache, cached
 
 from simflow.analysis.benchmark import bench_result
 from simflow.analysis.training import train_result
@@ -15,6 +17,7 @@ from simflow.engine.settings import Settings
 from simflow.engine.simulate import simulate
 from simflow.errors import InputError
 from simflow.names import Collective
+from simflow.study.sweep.inputs import MOST_KEPT
 from simflow.training.job import Job
 from simflow.training.launch.request import Request
 from simflow.training.model.roofline import built_in_constants
@@ -26,6 +29,7 @@ T = TypeVar("T")
 Fetch = Callable[[str], Any]
 """Gives the fabric, profile or workload with a key."""
 
+_MOST_GPUS_KEPT, _LEAST_CHARGED_GPUS = 1 << 14, 1 << 11
 _BENCH_COLUMNS = {
     "bytes",
     "time_us",
@@ -84,11 +88,26 @@ class CaseOutcome(NamedTuple):
     seconds: float = 0.0
 
 
-def run_task(task: PreparedCase, fetch: Fetch) -> CaseOutcome:
-    began = time.perf_counter()
-    outcome = guarded(lambda: _simulated(task, fetch))
-    worker = f"{socket.gethostname()}:{os.getpid()}"
-    return outcome._replace(worker=worker, seconds=time.perf_counter() - began)
+class Runner:
+    """Keeps its latest clusters, whose routes and solved collectives serve later cases."""
+
+    def __init__(self) -> None:
+        self._inputs: LRUCache[Hashable, Any] = LRUCache(MOST_KEPT)
+        self._clusters: LRUCache[Hashable, Cluster] = LRUCache(
+            _MOST_GPUS_KEPT, lambda cluster: max(cluster.fabric.gpus, _LEAST_CHARGED_GPUS)
+        )
+
+    def run(self, case: PreparedCase, fetch: Fetch) -> CaseOutcome:
+        began, fetch = time.perf_counter(), cached(self._inputs)(fetch)
+
+        @cached(self._clusters, lambda: (case.fabric, case.settings.model_dump_json()))
+        def cluster() -> Cluster:
+            profile = fetch(case.profile) if case.profile else None
+            return Cluster(fetch(case.fabric), case.settings, profile=profile)
+
+        outcome = guarded(lambda: _simulated(case, cluster(), fetch))
+        worker = f"{socket.gethostname()}:{os.getpid()}"
+        return outcome._replace(worker=worker, seconds=time.perf_counter() - began)
 
 
 def guarded(work: Callable[[], T]) -> T | CaseOutcome:
@@ -101,21 +120,16 @@ def guarded(work: Callable[[], T]) -> T | CaseOutcome:
         return CaseOutcome(Status.FAILED, f"{type(error).__name__}: {error}", {})
 
 
-def _simulated(task: PreparedCase, fetch: Fetch) -> CaseOutcome:
-    def make() -> Cluster:
-        profile = fetch(task.profile) if task.profile else None
-        return Cluster(fetch(task.fabric), task.settings, profile=profile)
-
-    cluster = make()
-    if isinstance(task.work, Training):
-        return _trained(cluster, task.work, task.notes)
-    if isinstance(task.work, Benchmark):
-        benchmark = compile_benchmark(task.work.collective, [task.work.size_bytes], cluster)
+def _simulated(case: PreparedCase, cluster: Cluster, fetch: Fetch) -> CaseOutcome:
+    if isinstance(case.work, Training):
+        return _trained(cluster, case.work, case.notes)
+    if isinstance(case.work, Benchmark):
+        benchmark = compile_benchmark(case.work.collective, [case.work.size_bytes], cluster)
         bench = bench_result(benchmark, simulate(benchmark.graph, cluster))
         values = bench.rows[0].model_dump(mode="json", include=_BENCH_COLUMNS)
         gpus, notes = bench.gpus, bench.warnings
     else:
-        compiled = compile_workload(fetch(task.work), cluster)
+        compiled = compile_workload(fetch(case.work), cluster)
         run = run_result(compiled, simulate(compiled.graph, cluster))
         values = run.model_dump(include=_RUN_COLUMNS)
         values["exposed_us"] = float(sum(run.exposed_us.values()))

@@ -1,4 +1,4 @@
-"""Finished cases on disk, by the hash of their inputs. Each is committed as it arrives."""
+"""Finished cases on disk, by a hash of the code and their inputs. Each is committed at once."""
 
 import json
 import sqlite3
@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from simflow.errors import InputError
+from simflow.study.sweep.identity import digest, own_identity
 from simflow.study.sweep.runner import CaseOutcome, Status
 
 STORE_FORMAT_VERSION = 1
@@ -34,21 +35,28 @@ class Store:
     """Texts are kept as JSON, which can hold a file name that is not UTF-8."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
-        self._database = database
+        self._database, self._code = database, f"{digest(own_identity())[:16]}-"
         (self._run,) = database.execute("SELECT 1 + coalesce(max(run), 0) FROM cases").fetchone()
         database.execute("DELETE FROM cases WHERE status = ?", [Status.FAILED])
 
     def has(self, key: str) -> bool:
-        return bool(self._database.execute("SELECT 1 FROM cases WHERE key = ?", [key]).fetchone())
+        query = "SELECT 1 FROM cases WHERE key = ?"
+        return bool(self._database.execute(query, [self._code + key]).fetchone())
+
+    def count_from_other_code(self) -> int:
+        query = "SELECT count(*) FROM cases WHERE key NOT LIKE ?"
+        return int(self._database.execute(query, [f"{self._code}%"]).fetchone()[0])
 
     def add(self, key: str, outcome: CaseOutcome) -> None:
         status, reason, values, worker, seconds = outcome
-        row = key, status, json.dumps(reason), json.dumps(values), worker, seconds, self._run
+        texts = json.dumps(reason), json.dumps(values)
+        row = self._code + key, status, *texts, worker, seconds, self._run
         self._database.execute("INSERT OR IGNORE INTO cases VALUES (?, ?, ?, ?, ?, ?, ?)", row)
 
     def list(self, key: str, inputs: Mapping[str, str]) -> None:
         """As the next case of this run's matrix."""
-        self._database.execute("INSERT INTO listed VALUES (NULL, ?, ?)", [key, json.dumps(inputs)])
+        row = self._code + key, json.dumps(inputs)
+        self._database.execute("INSERT INTO listed VALUES (NULL, ?, ?)", row)
 
     def rows(self) -> Iterator[StoredCase]:
         """Of the listed cases, in their order."""

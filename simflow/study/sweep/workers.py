@@ -1,7 +1,4 @@
-"""Connects to a user's Dask scheduler, or starts a cluster that listens on loopback only.
-
-Runs tasks on the workers of a Dask scheduler.
-"""
+"""Runs cases on a user's Dask scheduler, or on a cluster of its own on loopback."""
 
 import logging
 import pickle
@@ -13,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager, suppress
-from functools import lru_cache, partial
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -24,14 +21,14 @@ from distributed import Client, Future, LocalCluster, get_client, get_worker
 from simflow.errors import InputError, quoted
 from simflow.study.sweep.identity import digest, own_identity
 from simflow.study.sweep.inputs import MOST_KEPT
-from simflow.study.sweep.runner import CaseOutcome, Fetch, PreparedCase, Status, guarded, run_task
+from simflow.study.sweep.runner import CaseOutcome, Fetch, PreparedCase, Runner, Status, guarded
 
 _log = logging.getLogger(__name__)
 
 _LOOPBACK = "127.0.0.1"
 _CONNECT_S = 10.0
 _DASK_LOGGERS = ("distributed", "distributed.client")
-# With no dashboard, nothing reads what Dask measures and records, at a cost for each task.
+# With no dashboard, nothing reads what Dask measures and records, at a cost for each case.
 _UNWATCHED = {
     "distributed.scheduler.http.routes": [],
     "distributed.worker.http.routes": [],
@@ -41,6 +38,10 @@ _UNWATCHED = {
     "distributed.admin.system-monitor.gil.enabled": False,
 }
 _LOCAL = {"distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None}
+_QUEUED_PER_THREAD, _LEAST_QUEUED = 16, 64
+_POLL_S, _CENSUS_S = 0.1, 2.0
+# A runner is not safe for threads, and Python would not run them at once anyway.
+_one_at_a_time = threading.Lock()
 
 
 @contextmanager
@@ -97,14 +98,8 @@ def _quiet() -> Iterator[None]:
             logger.setLevel(level)
 
 
-_QUEUED_PER_THREAD, _LEAST_QUEUED = 16, 64
-_POLL_S, _CENSUS_S = 0.1, 2.0
-# The kept clusters are not safe for threads, and Python would not run them at once anyway.
-_one_at_a_time = threading.Lock()
-
-
 class Workers:
-    """Keeps a few tasks for each worker in the scheduler's queue, however many there are in all."""
+    """Keeps a few cases for each worker in the scheduler's queue, however many there are in all."""
 
     def __init__(
         self, client: Client, folder: Path, fetch: Fetch, finish: Callable[[str, CaseOutcome], None]
@@ -113,25 +108,25 @@ class Workers:
         # By the folder, so that a sweep clears what a killed one left on the scheduler.
         self._prefix = f"simflow-{digest(socket.gethostname(), folder.resolve())}-"
         self._group = f"simflow-{uuid.uuid4().hex}"
-        self._tasks: dict[str, PreparedCase] = {}
+        self._cases: dict[str, PreparedCase] = {}
         """Those that have not finished."""
         self._futures: dict[str, Future] = {}
         """Those of them that the scheduler has."""
         self._uses: Counter[str] = Counter()
-        """For each published fabric, profile or workload: the unfinished tasks that need it."""
+        """For each published fabric, profile or workload: the unfinished cases that need it."""
         self._threads: int | None = None
         self._poll_due = self._census_due = 0.0
 
-    def run(self, tasks: Iterable[tuple[str, PreparedCase]]) -> None:
+    def run(self, cases: Iterable[tuple[str, PreparedCase]]) -> None:
         try:
             self._check_identities()
             self._clear()
-            for key, task in tasks:
-                self._add(key, task)
+            for key, case in cases:
+                self._add(key, case)
                 room = max(_QUEUED_PER_THREAD * (self._threads or 0), _LEAST_QUEUED)
-                if len(self._tasks) >= room or time.monotonic() > self._poll_due:
+                if len(self._cases) >= room or time.monotonic() > self._poll_due:
                     self._poll()
-                if len(self._tasks) >= room:
+                if len(self._cases) >= room:
                     self._wait_until(room // 2)
             self._poll()
             self._wait_until(0)
@@ -152,32 +147,32 @@ class Workers:
                 found = identity if isinstance(identity, str) else "no simflow that can sweep"
                 raise _refusal(address, found, own_identity())
 
-    def _add(self, key: str, task: PreparedCase) -> None:
-        if key in self._tasks:
+    def _add(self, key: str, case: PreparedCase) -> None:
+        if key in self._cases:
             return
-        made = guarded(lambda: {k: self._fetch(k) for k in task.shared if k not in self._uses})
+        made = guarded(lambda: {k: self._fetch(k) for k in case.shared if k not in self._uses})
         if isinstance(made, CaseOutcome):
             self._finish(key, made)
             return
         # The scheduler holds them, since it outlives any worker.
         for name, value in made.items():
             self._client.publish_dataset(pickle.dumps(value), name=self._prefix + name)
-        self._tasks[key] = task
-        self._uses.update(task.shared)
+        self._cases[key] = case
+        self._uses.update(case.shared)
         for name in [name for name, uses in self._uses.items() if not uses][:-MOST_KEPT]:
             self._client.unpublish_dataset(self._prefix + name)
             del self._uses[name]
 
     def _wait_until(self, unfinished: int) -> None:
-        while len(self._tasks) > unfinished:
+        while len(self._cases) > unfinished:
             time.sleep(_POLL_S)
             self._poll()
 
     def _poll(self) -> None:
-        """Tasks go and outcomes come several in a message, as Dask's cost is by the message."""
+        """Cases go and outcomes come several in a message, as Dask's cost is by the message."""
         if self._client.status != "running":
             raise _lost()
-        self._submit([key for key in self._tasks if key not in self._futures])
+        self._submit([key for key in self._cases if key not in self._futures])
         self._collect([key for key, future in self._futures.items() if future.done()])
         if time.monotonic() > self._census_due:
             self._count_threads()
@@ -186,8 +181,8 @@ class Workers:
     def _submit(self, keys: list[str]) -> None:
         if not keys:
             return
-        # A task with no dependency goes to whichever worker is free, not to where its data is.
-        parcels = [pickle.dumps(self._tasks[key]) for key in keys]
+        # A case with no dependency goes to whichever worker is free, not to where its data is.
+        parcels = [pickle.dumps(self._cases[key]) for key in keys]
         work = partial(_work, self._prefix, own_identity())
         futures = self._client.map(work, parcels, key=[(self._group, key) for key in keys])
         self._futures.update(zip(keys, futures, strict=True))
@@ -204,7 +199,7 @@ class Workers:
 
     def _settle(self, key: str, outcome: CaseOutcome) -> None:
         self._finish(key, outcome)
-        self._uses.subtract(self._tasks.pop(key).shared)
+        self._uses.subtract(self._cases.pop(key).shared)
         del self._futures[key]
 
     def _count_threads(self) -> None:
@@ -248,9 +243,7 @@ def _work(prefix: str, identity: str, parcel: bytes) -> CaseOutcome:
     if identity != own_identity():
         raise _refusal(get_worker().address, own_identity(), identity)
     with _one_at_a_time:
-        return run_task(pickle.loads(parcel), lambda key: _published(prefix + key))
-
-
-@lru_cache(MOST_KEPT)
-def _published(name: str) -> Any:
-    return pickle.loads(get_client().get_dataset(name))
+        runner: Runner = get_worker().extensions.setdefault("simflow", Runner())
+        return runner.run(
+            pickle.loads(parcel), lambda key: pickle.loads(get_client().get_dataset(prefix + key))
+        )

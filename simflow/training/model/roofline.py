@@ -1,7 +1,4 @@
-"""The fitted constants of training kernels, from `data/kernels.toml`.
-
-How long a kernel takes: a roofline whose efficiency depends on the kernel's shape.
-"""
+"""How long a kernel takes: a roofline whose efficiency depends on the kernel's shape."""
 
 import tomllib
 from functools import cache

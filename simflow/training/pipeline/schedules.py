@@ -1,6 +1,6 @@
 """The order in which each pipeline stage takes its passes.
 
-Zero-bubble schedules (arXiv 2401.10241), which fill idle time with weight gradients.
+Zero-bubble schedules (arXiv 2401.10241) fill idle time with weight gradients.
 """
 
 import heapq

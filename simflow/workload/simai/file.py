@@ -107,9 +107,19 @@ _TOKENS = {
 
 
 def read_workload(path: StrPath) -> Workload:
-    """The workload in a SimAI or AICB file.
+    """Read the SimAI or AICB workload file at `path`.
 
-    Raises InputError for a file that is damaged. Whether its groups fit its GPUs is not checked.
+    Raises
+    ------
+    InputError
+        If the file is damaged. Whether its groups fit its GPUs is checked when it runs.
+
+    Examples
+    --------
+    >>> import simflow
+    >>> _ = simflow.write_workload(simflow.collective_workload("allreduce", dp=16), "w.txt")
+    >>> simflow.read_workload("w.txt").gpus
+    16
     """
     with located(path):
         text = read_text(path, MAX_WORKLOAD_MIB)
@@ -416,7 +426,19 @@ def _has_unused_size(fields: list[str]) -> bool:
 
 
 def write_workload(workload: Workload, path: StrPath) -> tuple[str, ...]:
-    """Write a SimAI workload file, and return warnings about what SimAI would read differently."""
+    """Write `workload` to `path`, and return warnings about what SimAI would read differently.
+
+    Raises
+    ------
+    InputError
+        If SimAI's format cannot hold it, or the file cannot be written.
+
+    Examples
+    --------
+    >>> import simflow
+    >>> simflow.write_workload(simflow.collective_workload("allreduce", dp=16), "w.txt")
+    ()
+    """
     if not 1 <= len(workload.layers) <= MAX_ROWS:
         cause = f"a workload file holds from 1 to {MAX_ROWS:,} rows, not {len(workload.layers):,}"
         raise InputError(cause, path=path)

@@ -36,9 +36,22 @@ def collective_workload(
 ) -> Workload:
     """A workload for tp x dp GPUs that runs `collective` once at each size, in the order given.
 
-    `dp` defaults to `ep`. `group` is tp, dp, ep or dp-ep. It defaults to dp if `dp` is given,
-    else to ep if `ep` is above 1, else to tp.
-    `sizes` are bytes or text such as `16MiB`, and default to 1 MiB to 1 GiB in steps of 4.
+    Parameters
+    ----------
+    dp, tp, ep : The layout. `dp` defaults to `ep`.
+    group : tp, dp, ep or dp-ep. By default dp if `dp` is given, else ep if above 1, else tp.
+    sizes : Bytes, or text such as `16MiB`. By default, 1 MiB to 1 GiB in factors of 4.
+
+    Raises
+    ------
+    InputError
+        If a name or size is bad, or the layout has no such group.
+
+    Examples
+    --------
+    >>> import simflow
+    >>> simflow.collective_workload("allreduce", tp=8, dp=4, sizes=["1G"]).gpus
+    32
     """
     kind = Collective.parse(collective)
     chosen = _default_group(dp, ep) if group is None else parse_row_group(group)

@@ -139,7 +139,7 @@ def test_the_command_ranks_layouts_with_their_arguments(cli):
     text = cli(f"plan {JOB} --from run.sh --top 2").out
     assert (report["gpus"], len(report["plans"])) == (4, 2)
     for rank, plan in enumerate(report["plans"], 1):
-        assert f"{rank}: {plan['megatron_args']}\n" in text
+        assert f"{rank}: {plan['megatron_args']}\n" in text.replace("\\\n   ", "")
         assert plan["limit"] in text
     said = cli("plan --model llama2-7b --gpus 1 --global-batch 8 --pp 1 --cp 1").out
     assert "fits in memory on 1 x H100. One would on 2 GPUs." in said

@@ -14,6 +14,7 @@ from distributed import Client
 
 import simflow
 from simflow import InputError
+from simflow.study.sweep import identity
 from simflow.study.sweep import workers as dask_client
 from simflow.study.sweep.identity import own_identity
 from tests.study.processes import Processes, eventually, is_alive, stored_cases
@@ -83,7 +84,7 @@ def test_a_worker_of_another_version_is_refused(cluster, matrix, tmp_path):
     _, address, client = cluster
 
     def pretend(version):
-        simflow.__version__ = version
+        identity.__version__ = version
         own_identity.cache_clear()
 
     odd = [min(client.nthreads())]
@@ -96,12 +97,12 @@ def test_a_worker_of_another_version_is_refused(cluster, matrix, tmp_path):
     assert f"the client has {own_identity()}" in str(refusal.value)
 
 
-def test_a_sweep_waits_for_a_worker_refuses_another_profile_and_reports_a_lost_scheduler(
+def test_a_sweep_waits_for_a_worker_refuses_other_code_and_reports_a_lost_scheduler(
     processes, matrix, tmp_path, caplog
 ):
     other = shutil.copytree(Path(simflow.__file__).parent, tmp_path / "other/simflow")
-    with (other / "hardware/data/nccl.toml").open("a") as profile:
-        profile.write("\n[network.site]\n")
+    with (other / "collectives/ring.py").open("a") as module:
+        module.write("CHANGED = True\n")
     scheduler, address = processes.scheduler()
 
     def refusal_after(event):
@@ -112,7 +113,7 @@ def test_a_sweep_waits_for_a_worker_refuses_another_profile_and_reports_a_lost_s
             return event(), sweeping.exception()
 
     worker, refusal = refusal_after(lambda: processes.worker(address, PYTHONPATH=str(other.parent)))
-    assert len(set(re.findall(r"built-in profile (\w+)", refusal.cause))) == 2
+    assert len(set(re.findall(r"with code (\w+)", refusal.cause))) == 2
     assert own_identity() in refusal.cause
     worker.kill()
     with Client(address, set_as_default=False) as client:

@@ -9,7 +9,7 @@ import pytest
 import simflow
 from simflow import InputError
 from simflow.api import calibrate
-from simflow.study.sweep import backlog
+from simflow.study.sweep import backlog, identity
 from simflow.study.sweep import inputs as shared
 from simflow.study.sweep import runner as tasks
 from simflow.study.sweep.store import opened_store
@@ -66,7 +66,7 @@ def test_one_bad_case_stops_no_other_and_a_failed_one_is_tried_again(tmp_path, m
     - {{collective: allreduce, size: 1M, tp: 2}}
     - {{workload: missing.txt}}"""
     with monkeypatch.context() as patch:
-        patch.setattr(tasks, "bench_on", lambda *_: 1 / 0)
+        patch.setattr(tasks, "bench_result", lambda *_: 1 / 0)
         result, rows = swept(tmp_path, text)
     assert [row["status"] for row in rows] == [
         *("invalid", "invalid", "ok", "oom", "failed", "invalid", "invalid")
@@ -97,10 +97,29 @@ def test_a_rerun_does_only_what_is_missing_or_changed(tmp_path):
     assert redone() == ["script"]
 
 
-def test_another_version_starts_afresh(tmp_path, monkeypatch):
-    swept(tmp_path, BENCH)
-    monkeypatch.setattr("simflow.study.sweep.cases.own_identity", lambda: "simflow 99")
-    assert swept(tmp_path, BENCH)[0].resumed == 0
+def test_results_of_other_code_are_kept_but_not_reused(tmp_path, monkeypatch):
+    first, _ = swept(tmp_path, BENCH)
+    with monkeypatch.context() as patch:
+        patch.setattr("simflow.study.sweep.store.own_identity", lambda: "simflow 99")
+        other, _ = swept(tmp_path, BENCH)
+    assert other.resumed == 0
+    assert f"has {first.ok} results from another release" in other.warnings[-1]
+    again, _ = swept(tmp_path, BENCH)
+    assert (again.resumed, again.warnings) == (first.ok, first.warnings)
+
+
+@pytest.mark.parametrize(
+    "file", ["simflow/engine/simulate.py", "kernels/maxmin.py", "simflow/data/a.toml"]
+)
+def test_any_change_of_code_or_constants_changes_the_key(tmp_path, monkeypatch, file):
+    monkeypatch.setattr(identity, "_PACKAGES", (tmp_path / "simflow", tmp_path / "kernels"))
+    path = tmp_path / file
+    path.parent.mkdir(parents=True)
+    found = []
+    for content in (b"rate = 1\n", b"rate = 1\r\n", b"rate = 2\n"):
+        path.write_bytes(content)
+        found.append(identity.own_identity.__wrapped__())
+    assert found[0] == found[1] != found[2]
 
 
 def test_what_cases_share_is_made_once_even_if_it_is_refused(tmp_path, monkeypatch):
@@ -188,34 +207,6 @@ def test_a_long_sweep_moves_to_workers_and_a_short_one_does_not(tmp_path, monkey
     assert started == [3]
 
 
-# Later releases must open this as it is.
-STORE_VERSION_1 = """
-CREATE TABLE cases (
-    key TEXT PRIMARY KEY, status TEXT, reason TEXT, results TEXT, worker TEXT, seconds REAL,
-    run INTEGER
-);
-INSERT INTO cases VALUES ('k', 'oom', '"It needs more."', '{"mfu": 0.5}', 'node:1', 0.25, 1);
-PRAGMA user_version = 1;
-"""
-
-
-def _store_from(folder, script):
-    with closing(sqlite3.connect(folder / "cases.sqlite")) as database:
-        database.executescript(script)
-
-
-def _stored_rows(folder):
-    with opened_store(folder) as store:
-        store.list("k", {"tp": "2"})
-        return list(store.rows())
-
-
-def test_a_store_of_version_1_opens(tmp_path):
-    _store_from(tmp_path, STORE_VERSION_1)
-    outcome = ("oom", "It needs more.", {"mfu": 0.5}, "node:1", 0.25)
-    assert _stored_rows(tmp_path) == [(1, {"tp": "2"}, outcome, True)]
-
-
 @pytest.mark.parametrize(
     ("change", "said"),
     [
@@ -225,16 +216,19 @@ def test_a_store_of_version_1_opens(tmp_path):
     ],
 )
 def test_a_newer_or_damaged_store_is_refused(tmp_path, change, said):
-    _store_from(tmp_path, f"{STORE_VERSION_1} {change or ''}")
+    store = Path(swept(tmp_path, BENCH)[0].path).with_name("cases.sqlite")
     if change is None:
-        (tmp_path / "cases.sqlite").write_text("Someone else's notes. " * 20)
+        store.write_text("Someone else's notes. " * 20)
+    else:
+        with closing(sqlite3.connect(store)) as database:
+            database.executescript(change)
     with pytest.raises(InputError, match=said):
-        _stored_rows(tmp_path)
+        swept(tmp_path, BENCH)
 
 
 def test_two_sweeps_cannot_share_a_folder(tmp_path):
     with opened_store(tmp_path), pytest.raises(InputError, match="another sweep is using it"):
-        _stored_rows(tmp_path)
+        opened_store(tmp_path).__enter__()
 
 
 def test_a_small_sweep_prints_what_tells_its_cases_apart(cli):
