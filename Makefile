@@ -5,7 +5,7 @@ BIN := $(CURDIR)/$(VENV)/bin
 SIMFLOW := "$(BIN)/simflow"
 TOPOLOGY := Rail_Opti_SingleToR_2048g_8gps_400Gbps_H100
 
-.PHONY: demo test lint benchmark clean
+.PHONY: demo test test-kernels lint benchmark clean
 
 demo: $(VENV)/installed
 	@mkdir -p out
@@ -16,7 +16,14 @@ demo: $(VENV)/installed
 	$(SIMFLOW) compare measurements/h100_4x8_allreduce.csv
 
 test: lint
-	"$(BIN)/pytest"
+	"$(BIN)/pytest" -n 2
+	@$(MAKE) --no-print-directory test-kernels
+
+# As plain Python, where coverage can see the kernels and an index out of range is an error.
+test-kernels: $(VENV)/installed-dev
+	NUMBA_DISABLE_JIT=1 "$(BIN)/pytest" -n 2 -W ignore::RuntimeWarning --cov=simflow_native \
+		--cov-report=term-missing --cov-fail-under=90 tests/native tests/routing tests/engine \
+		tests/collectives/test_ring.py tests/simai/test_simulator.py::test_a_ring_by_hand
 
 lint: $(VENV)/installed-dev
 	"$(BIN)/ruff" check .

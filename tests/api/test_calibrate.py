@@ -126,8 +126,8 @@ def test_bad_calibrations_write_nothing(cli, line, message):
 
 
 def test_compare_and_calibrate_simulate_on_the_engine_that_is_asked_for(cli):
-    sizes = "-b 1M -e 1G -f 4"
-    Path("run.log").write_text(cli(f"bench broadcast --gpus 24 {sizes} --engine steps").out)
+    sizes = "-b 16M -e 1G -f 2"
+    Path("run.log").write_text(cli(f"bench allreduce --gpus 40 {sizes} --engine steps").out)
     errors = {}
     for engine in ("steps", "streams"):
         (run,) = cli(f"compare run.log --engine {engine} --json").json["runs"]
