@@ -20,13 +20,12 @@ import simflow
 from simflow.engine.cluster import Cluster
 from simflow.hardware.profiles import DEFAULT_PROFILE, Profile, load_profile
 from simflow.measure.curve import Curve
-from simflow.measure.diagnosis import faults
-from simflow.measure.diagnosis.causes import rank_causes
+from simflow.measure.diagnosis import candidates
+from simflow.measure.diagnosis.causes import FaultSearch, rank_causes
 from simflow.measure.diagnosis.clues import Clues
-from simflow.measure.diagnosis.search import FaultSearch
 from simflow.measure.diagnosis.verdict import judge
 from simflow.names import Collective
-from simflow.results.comparison import Cause
+from simflow.results.measured import Cause
 from simflow.workload.benchmark import benchmark_members
 
 NOISE, SEEDS, MOST_DRAWS = 0.05, 20, 100
@@ -102,7 +101,7 @@ def injected(cause: str, healthy: Curve, random: np.random.Generator) -> Curve:
 
     def built(seed: int = 0, **options) -> Curve:
         other = simflow.build_fabric(fabric.gpus, gpu_type=gpu.name, **options)
-        return faults.rebuilt(healthy, other, seed=seed)
+        return candidates.rebuilt(healthy, other, seed=seed)
 
     match cause:
         case "fewer_nics":
@@ -110,17 +109,19 @@ def injected(cause: str, healthy: Curve, random: np.random.Generator) -> Curve:
         case "slow_links":
             return built(nic=gpu.nic * between(0.1, 0.8))
         case "no_gpudirect":
-            staged = faults.through_host_memory(healthy)
-            return faults.throttled(staged, between(0.15, 0.7), random.uniform(0, 3))
+            staged = candidates.through_host_memory(healthy)
+            return candidates.throttled(staged, between(0.15, 0.7), random.uniform(0, 3))
         case "tcp_fallback":
-            sockets = faults.over_sockets(healthy)
-            return faults.throttled(sockets, between(5, 80) / gpu.nic, between(10, 100))
+            sockets = candidates.over_sockets(healthy)
+            return candidates.throttled(sockets, between(5, 80) / gpu.nic, between(10, 100))
         case "ecmp_collisions":
             # One server under each leaf, or two where that leaves traffic between leaves.
             ports = int(random.choice([16, 32][: fabric.servers // 2]))
             if fabric.servers * 8 <= ports:
-                leaves = faults.with_a_leaf_a_server(fabric, int(random.integers(4, 9)), gpu.nic)
-                return faults.rebuilt(healthy, leaves, seed=int(random.integers(100, 1 << 30)))
+                leaves = candidates.with_a_leaf_a_server(
+                    fabric, int(random.integers(4, 9)), gpu.nic
+                )
+                return candidates.rebuilt(healthy, leaves, seed=int(random.integers(100, 1 << 30)))
             return built(
                 int(random.integers(100, 1 << 30)),
                 family="non-rail",
@@ -130,13 +131,13 @@ def injected(cause: str, healthy: Curve, random: np.random.Generator) -> Curve:
         case "slow_server":
             # Not the first, from which the model reads what NCCL plans for.
             server = int(random.integers(1, fabric.servers))
-            slower = faults.with_slower_server(fabric, server, between(0.1, 0.8))
-            return faults.rebuilt(healthy, slower)
+            slower = candidates.with_slower_server(fabric, server, between(0.1, 0.8))
+            return candidates.rebuilt(healthy, slower)
         case "slow_nvlink":
             return built(nvlink=gpu.nvlink * between(0.2, 0.8))
         case "pcie_path":
             return built(intra="pcie", nvlink=gpu.pcie * between(0.1, 1))
-    return faults.without_nvls(healthy)
+    return candidates.without_nvls(healthy)
 
 
 def trials(cause: str, healthy: Curve, search: FaultSearch) -> list[list[Cause]]:

@@ -15,7 +15,7 @@ from simflow.graph.tasks import TaskGraph
 from simflow.training.setup import training_setup
 from simflow.training.step import Folding, chunks_on
 from simflow.workload.groups import ACROSS_REPLICAS
-from simflow.workload.stragglers import gpus_by_replica
+from simflow.workload.placement import gpus_by_replica
 
 LAYERS, HIDDEN, HEADS, SEQ, VOCAB = 8, 1024, 16, 2048, 32768
 SMALL = {"layers": LAYERS, "hidden": HIDDEN, "heads": HEADS, "seq": SEQ, "vocab": VOCAB}

@@ -6,8 +6,7 @@ import numpy as np
 
 from simflow.analysis.bottlenecks import Explainer
 from simflow.analysis.confidence import simulation_notes
-from simflow.analysis.hot_links import hot_links, loads_of
-from simflow.analysis.traffic import traffic_of
+from simflow.analysis.traffic import hot_links, loads_of, traffic_of
 from simflow.collectives.communicator import Communicator
 from simflow.engine.settings import variables_of
 from simflow.engine.simulate import Simulation

@@ -9,8 +9,8 @@ import numpy as np
 from simflow.collectives.library import Library
 from simflow.collectives.tuning import MAX_CHANNELS
 from simflow.engine.cluster import Cluster
-from simflow.engine.flow_transfer import FlowTransfer
 from simflow.engine.simulate import Simulation
+from simflow.engine.transfer import FlowTransfer
 from simflow.hardware.accuracy import BAND_NAMES, Validation, band_of, cluster_kind, validation_of
 from simflow.names import Collective
 from simflow.notes import Note, NoteKind

@@ -1,7 +1,9 @@
-"""Who sent how much to whom, for export."""
+"""Where a simulation's bytes went: the busiest links, and who sent how much to whom."""
 
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,7 +13,72 @@ from simflow.engine.patterns import LoadedPattern
 from simflow.engine.simulate import Simulation
 from simflow.graph.tasks import Members, TaskGraph
 from simflow.names import Phase
+from simflow.results.network import HotLink
 from simflow.results.traffic import OpTraffic, check_flow_count
+from simflow.topology.links import Tier
+from simflow_native.jit import Floats, Ints, Longs
+
+_LISTED = {Tier.UPLINK: 6, Tier.NIC: 3}
+
+
+class Load(NamedTuple):
+    who: str
+    link: Ints
+    """Each at most once."""
+    bytes_per_us: Floats
+
+
+def loads_of(simulation: Simulation, uses: Floats, who: str | None = None) -> Iterator[Load]:
+    """`uses` is how often each task runs in a microsecond. By default, `who` is its collective."""
+    graph, parts = simulation.graph, int(simulation.graph.tasks.part.max()) + 1
+    key = (graph.tasks.communication.astype(np.int64) + 1) * parts + graph.tasks.part
+    counts = np.bincount(key, uses)[parts:]
+    sent: dict[tuple[str, LoadedPattern, int], float] = defaultdict(float)
+    for each in np.flatnonzero(counts).tolist():
+        index, part = divmod(each, parts)
+        if transfer := simulation.transfers[index]:
+            communication = graph.communications[index]
+            name = who or f"{communication.members.name} {communication.collective}"
+            sent[name, transfer.loaded, part] += counts[each] * transfer.hop_bytes
+    for (name, loaded, part), hop_bytes in sent.items():
+        own = loaded.links_of(part)
+        yield Load(name, loaded.fabric_link[own], np.multiply(loaded.link_load[own], hop_bytes))
+
+
+def hot_links(cluster: Cluster, loads: Iterable[Load]) -> list[HotLink]:
+    """A few between switches and a few of NICs, which would otherwise crowd each other out."""
+    links, loads = cluster.links, list(loads)
+    utilization = np.zeros(len(links.tier))
+    for load in loads:
+        utilization[load.link] += load.bytes_per_us
+    utilization /= links.bytes_per_us
+    hottest = np.concatenate(
+        [_largest(utilization * (links.tier == tier), count) for tier, count in _LISTED.items()]
+    )
+    shares: dict[int, Counter[str]] = {link: Counter() for link in hottest.tolist()}
+    is_listed = np.zeros(len(utilization), np.bool_)
+    is_listed[hottest] = True
+    for load in loads:
+        for entry in np.flatnonzero(is_listed[load.link] & (load.bytes_per_us > 0)):
+            link = int(load.link[entry])
+            shares[link][load.who] += load.bytes_per_us[entry] / links.bytes_per_us[link]
+    return [
+        HotLink(
+            link=cluster.blame.link(link),
+            utilization=utilization[link],
+            loaded_by=dict(shares[link].most_common()),
+        )
+        for link in sorted(shares, key=lambda link: -utilization[link].round(9))
+    ]
+
+
+def _largest(values: Floats, count: int) -> Longs:
+    """Of those above 0. Of equal ones, the first; a full sort would be slow on millions."""
+    chosen: list[int] = []
+    while len(chosen) < count and len(values) and values[index := int(values.argmax())] > 0:
+        chosen.append(index)
+        values[index] = 0
+    return np.array(chosen, np.int64)
 
 
 def check_exportable(graph: TaskGraph, cluster: Cluster) -> None:

@@ -4,19 +4,17 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from simflow.analysis.activity import passes_of, spans_of
 from simflow.analysis.bottlenecks import Explainer
-from simflow.analysis.breakdown import exposed_per_task
+from simflow.analysis.breakdown import exposed_per_task, passes_of, spans_of
 from simflow.analysis.confidence import simulation_notes
-from simflow.analysis.hot_links import hot_links, loads_of
+from simflow.analysis.traffic import hot_links, loads_of
 from simflow.engine.simulate import retimed
 from simflow.graph.tasks import NONE
 from simflow.names import Group
-from simflow.results.activity import Activity, Pass, Span
 from simflow.results.network import HotLink
-from simflow.results.training import StageMemory, TrainMessage, TrainResult
+from simflow.results.training import Activity, Pass, Span, StageMemory, TrainMessage, TrainResult
 from simflow.training.model.actions import Message
-from simflow.training.model.arithmetic import model_flops, parameters
+from simflow.training.model.layers import model_flops, parameters
 from simflow.training.pipeline.memory import GIB, held_bytes
 from simflow.training.pipeline.passes import SLOWED_BY_DP
 from simflow.training.pipeline.schedules import PassKind

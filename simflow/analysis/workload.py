@@ -5,19 +5,17 @@ from functools import partial
 
 import numpy as np
 
-from simflow.analysis.activity import passes_of, spans_of
 from simflow.analysis.bottlenecks import Explainer
-from simflow.analysis.breakdown import breakdown_of
+from simflow.analysis.breakdown import breakdown_of, passes_of, spans_of
 from simflow.analysis.confidence import simulation_notes
-from simflow.analysis.hot_links import hot_links, loads_of
-from simflow.analysis.traffic import traffic_of
+from simflow.analysis.traffic import hot_links, loads_of, traffic_of
 from simflow.engine.backends.base import Timeline
 from simflow.engine.simulate import Simulation
 from simflow.errors import quoted
 from simflow.graph.tasks import NONE
 from simflow.names import Group, Phase
-from simflow.results.activity import Activity
 from simflow.results.collectives import OpResult, RunResult
+from simflow.results.training import Activity
 from simflow.topology.fabric import Fabric
 from simflow.units import counted
 from simflow.workload.pipeline import Lane

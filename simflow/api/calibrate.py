@@ -21,7 +21,7 @@ from simflow.measure.curve import Curve
 from simflow.measure.diagnosis.verdict import Judgement, reaches_plateau
 from simflow.measure.logs.measurement import Measurement
 from simflow.measure.runs import judged_runs
-from simflow.results.calibration import BandError, Calibration, SiteConstant
+from simflow.results.measured import BandError, Calibration, SiteConstant
 from simflow.topology.fabric import Fabric
 from simflow.topology.options import FabricOptions
 from simflow.units import counted

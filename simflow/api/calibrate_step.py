@@ -13,10 +13,10 @@ from simflow.files import StrPath, atomic_write, check_outputs
 from simflow.hardware.profiles import changes_from_built_in, check_can_calibrate, profile_text
 from simflow.measure.calibration.training import efficiency_key, fitted_efficiency, with_efficiency
 from simflow.measure.logs.megatron_log import read_megatron_log
-from simflow.results.calibration import SiteConstant, StepCalibration
+from simflow.results.measured import SiteConstant, StepCalibration
 from simflow.results.training import TrainResult
 from simflow.topology.fabric import Fabric
-from simflow.training.names import Precision
+from simflow.training.options import Precision
 from simflow.training.setup import TrainingSetup, training_setup
 from simflow.units import counted, format_seconds
 

@@ -10,16 +10,14 @@ from simflow.engine.settings import OnProgress, Settings, ignore_progress
 from simflow.engine.simulate import simulate
 from simflow.files import StrPath
 from simflow.measure.curve import Curve
-from simflow.measure.diagnosis.causes import rank_causes
+from simflow.measure.diagnosis.causes import FaultSearch, rank_causes
 from simflow.measure.diagnosis.clues import clues_in
 from simflow.measure.diagnosis.findings import findings_of
-from simflow.measure.diagnosis.hosts import Trial, suspect_hosts
-from simflow.measure.diagnosis.search import FaultSearch
-from simflow.measure.diagnosis.verdict import reaches_plateau
+from simflow.measure.diagnosis.verdict import Trial, reaches_plateau, suspect_hosts
 from simflow.measure.logs.measurement import Measurement
 from simflow.measure.runs import JudgedRun, judged_runs
 from simflow.measure.setup import Setup
-from simflow.results.comparison import ComparedRun, ComparedSize, Comparison, SuspectHost
+from simflow.results.measured import ComparedRun, ComparedSize, Comparison, SuspectHost
 from simflow.topology.fabric import Fabric
 from simflow.topology.options import FabricOptions
 from simflow.units import bandwidth_gbs, counted

@@ -6,15 +6,13 @@ from simflow.analysis.training import train_result
 from simflow.engine.settings import OnProgress, Settings, ignore_progress
 from simflow.errors import InputError
 from simflow.results.study import PlanResult
-from simflow.study.plan.candidates import gpus_needed
 from simflow.study.plan.description import arguments_of, plan_notes, plan_of
 from simflow.study.plan.layouts import Space, Values
-from simflow.study.plan.search import LayoutSearch
+from simflow.study.plan.search import LayoutSearch, gpus_needed
 from simflow.topology.fabric import Fabric
 from simflow.training.job import checked_options, job_of
-from simflow.training.model.roofline import built_in_constants
-from simflow.training.setup import TrainingSetup, read_job_inputs
-from simflow.training.unused import unused_notes
+from simflow.training.model.operators import built_in_constants
+from simflow.training.setup import TrainingSetup, read_job_inputs, unused_notes
 from simflow.workload.placement import place
 
 MAX_TOP = 1000

@@ -5,16 +5,15 @@ from statistics import fmean
 
 import numpy as np
 
-from simflow.analysis.hot_links import Load, hot_links, loads_of
+from simflow.analysis.traffic import Load, hot_links, loads_of
 from simflow.engine.cluster import Cluster
 from simflow.engine.settings import OnProgress, Settings, ignore_progress
 from simflow.errors import located
 from simflow.files import StrPath
 from simflow.notes import NoteKind, kind_of_note
 from simflow.results.network import SharedJob, ShareResult
-from simflow.study.share.contention import contention_among
 from simflow.study.share.jobs import jobs_of
-from simflow.study.share.tenants import PlacedJob, placed_jobs
+from simflow.study.share.tenants import PlacedJob, contention_among, placed_jobs
 from simflow.study.sweep.matrix import read_matrix
 from simflow.topology.fabric import Fabric
 

@@ -182,7 +182,7 @@ def _write_files(store: Store, result: SweepResult, layout: str | None, title: s
         if layout:
             tables.write_seq1f1b(store.rows(), opened(folder / f"{layout}.csv"))
         if result.html:
-            from simflow.report.html.case_table import CaseTable
+            from simflow.report.html.cases import CaseTable
             from simflow.report.html.page import write_html
 
             records = (tables.record_of(row, columns) for row in store.rows())

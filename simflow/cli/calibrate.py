@@ -47,7 +47,7 @@ def main(
     nccl-tests logs fit the constants of collectives. A Megatron log, or --step-time with job
     options, fits the compute efficiency. A log's own arguments supply the job options not given.
     """
-    from simflow.report.calibration_text import calibration_text, step_calibration_text
+    from simflow.report.comparison_text import calibration_text, step_calibration_text
 
     logs = logs or []
     check_outputs([output], [*logs, *fabric_flags.inputs, *simulation_flags.inputs])

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
 from simflow.files import atomic_write
-from simflow.report.csv_file import write_csv
-from simflow.report.table import WIDTH, printable, wrapped
+from simflow.report.table import WIDTH, printable, wrapped, write_csv
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -54,7 +53,7 @@ def network_lines(
     result: "BenchResult | RunResult | TrainResult", settings: "Settings"
 ) -> list[str]:
     """The hottest links are printed only where faults or a placement make them the question."""
-    from simflow.report.network_text import hot_links_text, seeds_text
+    from simflow.report.text import hot_links_text, seeds_text
 
     are_asked = settings.has_faults or "placement" in settings.model_fields_set
     return hot_links_text(result.hot_links if are_asked else []) + seeds_text(result.seeds)

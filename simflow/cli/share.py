@@ -31,7 +31,7 @@ def main(
 
     The options describe the fabric. In the file, gpus is a job's size.
     """
-    from simflow.report.network_text import share_text
+    from simflow.report.text import share_text
     from simflow.study.share.jobs import files_of
 
     if html_file:

@@ -3,8 +3,7 @@
 import numpy as np
 
 from simflow.collectives.communicator import Communicator
-from simflow.collectives.hop_graph import HopGraph, Place
-from simflow.collectives.pattern import Pattern
+from simflow.collectives.pattern import HopGraph, Pattern, Place
 from simflow.routing.router import connect
 from simflow_native.connections import ANY_NIC
 

@@ -21,8 +21,7 @@ from simflow.collectives.pattern import (
 )
 from simflow.collectives.tuning import Tuning
 from simflow.errors import InputError
-from simflow.hardware.profiles import KernelKind, Profile
-from simflow.hardware.simai_profile import SimaiProfile
+from simflow.hardware.profiles import KernelKind, Profile, SimaiProfile
 from simflow.names import Algorithm, Collective, Protocol
 from simflow.routing.router import connect
 from simflow.routing.routes import ranges

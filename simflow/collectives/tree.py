@@ -10,8 +10,7 @@ from enum import Enum, auto
 import numpy as np
 
 from simflow.collectives.communicator import Communicator
-from simflow.collectives.hop_graph import HopGraph, Place
-from simflow.collectives.pattern import Pairs, Pattern
+from simflow.collectives.pattern import HopGraph, Pairs, Pattern, Place
 from simflow.collectives.ring import ring_counts, visit_servers
 from simflow.names import Collective
 from simflow.routing.router import connect

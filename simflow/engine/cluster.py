@@ -12,7 +12,6 @@ from simflow.collectives.communicator import Communicator
 from simflow.collectives.library import Library
 from simflow.collectives.simai import SimaiLibrary
 from simflow.collectives.tuning import Tuning
-from simflow.engine.flow_transfer import FlowTransfer
 from simflow.engine.patterns import Patterns
 from simflow.engine.settings import (
     OnProgress,
@@ -21,10 +20,15 @@ from simflow.engine.settings import (
     simai_profile_of,
     tuning_of,
 )
-from simflow.engine.transfer import PipelinedTransfer, Transfer
+from simflow.engine.transfer import FlowTransfer, PipelinedTransfer, Transfer
 from simflow.graph.tasks import Communication, Members
-from simflow.hardware.profiles import DEFAULT_PROFILE, Profile, changes_from_built_in, load_profile
-from simflow.hardware.simai_profile import SimaiProfile
+from simflow.hardware.profiles import (
+    DEFAULT_PROFILE,
+    Profile,
+    SimaiProfile,
+    changes_from_built_in,
+    load_profile,
+)
 from simflow.names import NicKind
 from simflow.routing.router import Router
 from simflow.topology.blame import Blame

@@ -9,7 +9,7 @@ from simflow_native import events
 from simflow_native.distances import offsets
 from simflow_native.jit import Floats, Ints
 from simflow_native.maxmin import Streams
-from simflow_native.redundancy import without_redundant_links
+from simflow_native.renumbering import without_redundant_links
 
 
 class MessageGraph:

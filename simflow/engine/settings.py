@@ -10,8 +10,7 @@ from pydantic import Field, PlainSerializer, PlainValidator, SerializationInfo
 
 from simflow.collectives.tuning import Tuning, tuning_from
 from simflow.errors import InputError, quoted
-from simflow.hardware.profiles import DEFAULT_PROFILE, is_simai
-from simflow.hardware.simai_profile import SimaiProfile, simai_profile
+from simflow.hardware.profiles import DEFAULT_PROFILE, SimaiProfile, is_simai, simai_profile
 from simflow.names import Algorithm, Engine, Policy, Routing, folded
 from simflow.topology.fabric import MAX_GPUS
 from simflow.topology.fault_options import Faults

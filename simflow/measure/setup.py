@@ -9,8 +9,13 @@ from numpy.typing import NDArray
 
 from simflow.errors import InputError, quoted
 from simflow.hardware.gpus import DEFAULT_GPU_TYPE, gpu_type_of_device, load_gpu_type
-from simflow.measure.logs.hardware import is_pcie_card, nic_kind_in, nics_by_host, platform_nics
-from simflow.measure.logs.measurement import Measurement
+from simflow.measure.logs.measurement import (
+    Measurement,
+    is_pcie_card,
+    nic_kind_in,
+    nics_by_host,
+    platform_nics,
+)
 from simflow.names import Collective, Intra, flag
 from simflow.topology.fabric import Fabric
 from simflow.topology.generate import fabric_of

@@ -1,12 +1,12 @@
-"""The result of `compare` as text: the answer first."""
+"""The results of `compare` and `calibrate` as text: the answer first."""
 
 from collections import Counter
 from collections.abc import Iterator
 
 from simflow.report.table import printable, table, wrapped
 from simflow.report.text import limits_by_size, validated_errors
-from simflow.results.comparison import ComparedRun, Comparison
-from simflow.units import counted, format_size
+from simflow.results.measured import Calibration, ComparedRun, Comparison, StepCalibration
+from simflow.units import counted, format_seconds, format_size
 
 _MOST_RUNS_IN_FULL = 3
 _MOST_RUNS_OF_ONE_LOG = 10
@@ -129,3 +129,42 @@ def _sizes(run: ComparedRun) -> Iterator[str]:
         "Bandwidths are GB/s."
     )
     yield from validated_errors(run.rows)
+
+
+def calibration_text(result: Calibration) -> list[str]:
+    constants = (
+        (
+            each.key,
+            f"{each.before:g}",
+            f"{each.after:g}",
+            "" if each.determined else "not determined",
+        )
+        for each in result.constants
+    )
+    bands = (
+        (band.sizes, str(band.points), f"{band.error_before:.1%}", f"{band.error_after:.1%}")
+        for band in result.bands
+    )
+    return [
+        f"{printable(result.path)}: fitted to {counted(result.runs, 'run')}",
+        "",
+        *table(("constant", ">before", ">after", ""), constants),
+        "",
+        *table(("sizes", ">points", ">error before", ">error after"), bands),
+        "",
+        f"Median error {result.error_before:.1%} before, and {result.error_after:.1%} after on "
+        "sizes left out of the fit.",
+    ]
+
+
+def step_calibration_text(result: StepCalibration) -> list[str]:
+    constants = ((each.key, f"{each.before:g}", f"{each.after:g}") for each in result.constants)
+    return [
+        f"{printable(result.path)}: fitted to a step of {format_seconds(result.measured_s)}",
+        "",
+        *table(("constant", ">before", ">after"), constants),
+        "",
+        f"The prediction was {format_seconds(result.predicted_s)}, off by "
+        f"{result.error_before:.1%}, and is now off by {result.error_after:.1%}.",
+        "That is on the very step that was fitted; expect more on other jobs.",
+    ]

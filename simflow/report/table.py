@@ -1,12 +1,17 @@
-"""Plain text and tables that fit 100 columns, on a terminal and in a pipe alike."""
+"""Tables as CSV files, and as plain text that fits 100 columns."""
 
 import textwrap
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
+from typing import TYPE_CHECKING, TextIO
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 WIDTH = 100
 
 _NARROWEST_PROSE, _NARROWEST_TEXT = 40, 14
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def printable(text: str) -> str:
@@ -47,3 +52,18 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], width: int = WID
         if is_below and row is not cells[0]:
             lines += wrapped(row[-1], f"    {header[-1]}: ", width)
     return lines
+
+
+def spreadsheet_text(text: str) -> str:
+    return f"'{text}" if text.lstrip(" ").startswith(_FORMULA_STARTS) else text
+
+
+def write_csv(table: "pd.DataFrame", file: TextIO) -> None:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    table = table.copy(deep=False)
+    for name in table.select_dtypes(exclude="number"):
+        text = table[name].astype(str)
+        table[name] = text.map({each: spreadsheet_text(each) for each in text.dropna().unique()})
+    if "bytes" in table and not (table["bytes"] % 1).any():
+        table["bytes"] = table["bytes"].astype("int64")
+    table.to_csv(file, index=False, lineterminator="\n")

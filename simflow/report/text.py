@@ -1,4 +1,4 @@
-"""Results as text for people."""
+"""Fabrics, collectives, flows and shared links as text for people."""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 from simflow.hardware.accuracy import BAND_NAMES, band_of
 from simflow.report.table import WIDTH, printable, table
 from simflow.results.collectives import BenchRow, OpResult, RunResult
-from simflow.results.comparison import ComparedSize
-from simflow.units import counted, format_size, format_speed, format_time
+from simflow.results.measured import ComparedSize
+from simflow.results.network import HotLink, Seeds, ShareResult
+from simflow.units import counted, first_few, format_size, format_speed, format_time
 
 if TYPE_CHECKING:
     from simflow.results.flows import FlowsResult
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 _MOST_OP_ROWS = 40
 _MOST_FLOW_ROWS = 50
 _MOST_SPEEDS = 4
+_MOST_NAMED = 4
 
 
 def fabric_text(summary: "FabricSummary") -> list[str]:
@@ -160,3 +162,63 @@ def flows_text(result: "FlowsResult") -> list[str]:
         *lines,
         f"{counted(len(flows), 'flow')}; the last ends at {format_time(result.total_us)}.",
     ]
+
+
+def share_text(result: ShareResult) -> list[str]:
+    rows = (
+        (
+            printable(job.name),
+            job.command,
+            f"{job.gpus:,}",
+            format_time(job.alone_us),
+            format_time(job.shared_us),
+            f"{job.slowdown:.3f}",
+            f"{job.rounds:,}",
+            _few([*map(printable, job.shares_links_with)]) or "none",
+            job.servers,
+        )
+        for job in result.jobs
+    )
+    header = ["job", "command", ">GPUs", ">alone", ">shared", ">slowdown", ">rounds"]
+    return [
+        *table([*header, "shares links with", "placed on"], rows),
+        f"Times are of one step or collective. All jobs started together and repeated for "
+        f"{format_time(result.window_us)}.",
+        *hot_links_text(result.hot_links),
+    ]
+
+
+def hot_links_text(links: Sequence[HotLink]) -> list[str]:
+    rows = [(f"{each.utilization:.1%}", _loaded_by(each), each.link) for each in links]
+    header = (">busy", "loaded by", "hottest network links")
+    return ["", *table(header, rows, WIDTH - len("# "))] if rows else []
+
+
+def _loaded_by(link: HotLink) -> str:
+    return _few([f"{printable(who)} {part:.1%}" for who, part in link.loaded_by.items()])
+
+
+def _few(named: list[str]) -> str:
+    return first_few(named, _MOST_NAMED)
+
+
+def seeds_text(seeds: Seeds | None) -> list[str]:
+    if seeds is None:
+        return []
+    rows = (
+        (
+            row.name,
+            *map(format_time, (row.best_us, row.median_us, row.p95_us, row.p99_us, row.worst_us)),
+            str(row.worst_seed),
+        )
+        for row in seeds.rows
+    )
+    header = ("time of", ">best", ">median", ">p95", ">p99", ">worst", ">its seed")
+    return ["", seeds_heading(seeds), *table(header, rows)]
+
+
+def seeds_heading(seeds: Seeds) -> str:
+    text = f"Over {counted(seeds.count, 'seed')} from {seeds.first_seed}"
+    if seeds.cut:
+        return f"{text}, {seeds.cut:,} cut the fabric. Of the other {seeds.count - seeds.cut:,}:"
+    return f"{text}, none of which cut the fabric:"

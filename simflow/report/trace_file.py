@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from simflow.errors import InputError
-from simflow.results.activity import Activity
+from simflow.results.training import Activity
 
 MAX_TRACE_EVENTS = 2_000_000
 _PASSES = "passes"

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 from pydantic import Field
 
 from simflow.names import Collective, Group, Phase
-from simflow.results.activity import Activity
 from simflow.results.base import Result, frame_of
 from simflow.results.network import HotLink, Seeds
 from simflow.results.traffic import ResultWithTraffic
+from simflow.results.training import Activity
 
 if TYPE_CHECKING:
     import pandas as pd

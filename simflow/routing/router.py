@@ -9,8 +9,7 @@ from numpy.typing import ArrayLike
 
 from simflow.errors import InputError
 from simflow.names import Routing
-from simflow.routing.planes import network_graph, nics_of_gpus, nvlink_graph
-from simflow.routing.routes import summed_routes
+from simflow.routing.routes import network_graph, nics_of_gpus, nvlink_graph, summed_routes
 from simflow.topology.blame import no_route
 from simflow.topology.connectivity import components
 from simflow.topology.fabric import Fabric

@@ -1,4 +1,4 @@
-"""Selecting, joining and merging sets of routes."""
+"""What routes run over (NVLink, the network and the NICs between them), and sets of routes."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
@@ -6,11 +6,16 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from simflow_native.connections import Routes
-from simflow_native.distances import offsets
-from simflow_native.jit import Longs
+from simflow.errors import InputError
+from simflow.topology.connectivity import components
+from simflow.topology.fabric import Fabric
+from simflow.topology.links import Links, Tier
+from simflow_native.connections import Nics, Routes
+from simflow_native.distances import UNREACHABLE, Graph, build_graph, offsets, table_size
+from simflow_native.jit import Flags, Ints, Longs
 
 Table = TypeVar("Table", bound=NamedTuple)
+MAX_HOP_COUNTS = 1 << 30
 
 
 def ranges(first: NDArray[np.integer], count: NDArray[np.integer]) -> Longs:
@@ -52,3 +57,73 @@ def summed_routes(parts: Sequence[Routes]) -> Routes:
     """Route r has the loads of route r of every part."""
     count = len(parts[0].latency)
     return merged_routes(joined(parts), np.tile(np.arange(count), len(parts)), count, np.add)
+
+
+def nvlink_graph(fabric: Fabric, links: Links, gpus_relay: bool) -> Graph:
+    """The links among GPUs and NVSwitches. Its components are the NVLink domains.
+
+    With `gpus_relay`, GPUs forward in those domains where some pair has no other path.
+    """
+    is_gpu = np.arange(len(fabric.node_kind)) < fabric.gpus
+    intra = links.tier == Tier.INTRA
+    graph = _graph(fabric, links, intra, targets=is_gpu, forwards=~is_gpu)
+    gaps = np.flatnonzero(graph.hops == UNREACHABLE)
+    if not gpus_relay or not len(gaps):
+        return graph
+    gpu_of_gap = np.searchsorted(graph.row[: fabric.gpus], gaps, side="right") - 1
+    irregular = np.isin(graph.component, graph.component[gpu_of_gap])
+    return _graph(fabric, links, intra, targets=is_gpu, forwards=~is_gpu | irregular)
+
+
+def network_graph(fabric: Fabric, links: Links, nics: Nics) -> Graph:
+    """The links among switches, with routes to every switch that has a NIC."""
+    has_nic = np.zeros(len(fabric.node_kind), np.bool_)
+    has_nic[links.head[nics.nic]] = True
+    among_switches = np.minimum(links.tail, links.head) >= fabric.gpus
+    return _graph(fabric, links, among_switches, has_nic, forwards=np.ones_like(has_nic))
+
+
+def nics_of_gpus(fabric: Fabric, links: Links, domain: Ints, gpus_relay: bool) -> Nics:
+    """With `gpus_relay`, a GPU that has no NIC borrows those of the next in its domain that has."""
+    user, nic = _with_ports_of_gateways(fabric, links, domain)
+    domain = domain[: fabric.gpus]
+    in_order = np.argsort(domain, kind="stable").astype(np.int32)
+    is_last = np.r_[np.diff(domain[in_order]) != 0, True]
+    next_in_domain = np.empty_like(in_order)
+    next_in_domain[in_order] = np.where(is_last, domain[in_order], np.roll(in_order, -1))
+    first_nic = offsets(user, fabric.gpus)
+    has_nic = np.diff(first_nic) > 0
+    lender = np.arange(fabric.gpus, dtype=np.int32)
+    borrows = ~has_nic & np.isin(domain, domain[has_nic]) & gpus_relay
+    waiting = np.flatnonzero(borrows)
+    while len(waiting):
+        lender[waiting] = next_in_domain[lender[waiting]]
+        waiting = waiting[~has_nic[lender[waiting]]]
+    count = np.diff(first_nic)[lender]
+    used = ranges(first_nic[lender], count)
+    return Nics(np.r_[0, np.cumsum(count)], nic[used], borrows, next_in_domain)
+
+
+def _with_ports_of_gateways(fabric: Fabric, links: Links, domain: Ints) -> tuple[Ints, Ints]:
+    """Where a server's own switch is cabled to the network, a GPU's link to it serves as a NIC."""
+    tail = links.tail
+    gateways = domain[tail[links.tier == Tier.UPLINK]]
+    ports = np.flatnonzero((links.tier == Tier.INTRA) & (tail < fabric.gpus))
+    ports = ports[(links.head[ports] >= fabric.gpus) & np.isin(domain[tail[ports]], gateways)]
+    ports = ports[~np.isin(tail[ports], links.nic_user)]
+    user, nic = np.r_[links.nic_user, tail[ports]], np.r_[links.nic, ports].astype(np.int32)
+    order = np.argsort(user, kind="stable")
+    return user[order], nic[order]
+
+
+def _graph(fabric: Fabric, links: Links, chosen: Flags, targets: Flags, forwards: Flags) -> Graph:
+    ids = np.flatnonzero(chosen).astype(np.int32)
+    tail, head = links.head[ids ^ 1], links.head[ids]
+    component = components(len(targets), tail[::2], head[::2])
+    if (size := table_size(component, targets)) > MAX_HOP_COUNTS:
+        raise InputError(
+            f"routing this fabric needs {size:,} hop counts, over the limit of {MAX_HOP_COUNTS:,}",
+            "Use fewer switches, or smaller NVLink domains",
+            fabric.path,
+        )
+    return build_graph(ids, tail, head, component, targets, forwards)

@@ -27,7 +27,7 @@ from simflow.topology.formats.simai_hardware import (
 )
 from simflow.topology.formats.simai_text import parse_whole
 from simflow.topology.links import links_of
-from simflow.topology.shape import Shape, simai_file_name, sizing_of, spine_load, template_shape
+from simflow.topology.options import Shape, simai_file_name, sizing_of, spine_load, template_shape
 from simflow.topology.wiring import CableType, Network, Servers, assign_leaves, wire
 from simflow.units import counted, format_speed
 

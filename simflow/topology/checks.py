@@ -5,10 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from simflow.topology.connectivity import components, name_gpus, name_ids
+from simflow.topology.connectivity import Regions, components, name_gpus, name_ids
 from simflow.topology.fabric import Fabric
 from simflow.topology.links import Links, Tier
-from simflow.topology.regions import Regions
 from simflow.units import counted
 
 _MOST_LINKS_NAMED = 5

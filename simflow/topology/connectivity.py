@@ -1,13 +1,19 @@
-"""Which GPUs can reach which, and how to say so."""
+"""What a fabric's wiring shows: which GPUs can reach which, and its tiers, pods and sites."""
+
+from collections import defaultdict
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from simflow.errors import InputError
-from simflow.topology.fabric import Fabric
+from simflow.topology.fabric import Fabric, NodeKind
 from simflow.topology.links import Links, Tier
 
 _MOST_RANGES_SHOWN = 6
+_TIERS_BY_ARRAY = 4
+_SITE_LINK_LATENCY_RATIO = 10
+SPINE_TIER = 2
 
 
 def components(node_count: int, a: NDArray[np.int32], b: NDArray[np.int32]) -> NDArray[np.int32]:
@@ -70,3 +76,55 @@ def islands(fabric: Fabric, links: Links, through_gpus: bool = True) -> NDArray[
     ends = np.concatenate([fabric.cables.ends, links.head.reshape(-1, 2)])
     ends = ends if through_gpus else ends[ends.min(axis=1) >= fabric.gpus]
     return components(len(fabric.node_kind), ends[:, 0], ends[:, 1])
+
+
+class Regions(NamedTuple):
+    """Per node, but for the last. A region is named by its lowest node."""
+
+    tier: NDArray[np.int64]
+    network: NDArray[np.int32]
+    """The switches that reach each other with no GPU between: a plane, or a rail on its own."""
+    pod: NDArray[np.int32]
+    """Servers, and the leaves and spines that join them within a site."""
+    site: NDArray[np.int32]
+    is_site_link: NDArray[np.bool_]
+    """Per cable: within a tier, with ten times a NIC link's latency, and between two sites."""
+
+
+def regions_of(fabric: Fabric, links: Links) -> Regions:
+    tier, nodes = switch_tiers(fabric, links), len(fabric.node_kind)
+    (a, b), latency_us = fabric.cables.ends.T, fabric.cables.latency_us
+    is_nic, is_uplink = links.tier[::2] == Tier.NIC, links.tier[::2] == Tier.UPLINK
+    nic_us = np.median(latency_us[is_nic]) if is_nic.any() else np.inf
+    is_long = is_uplink & (tier[a] == tier[b]) & (latency_us > nic_us)
+    is_long &= latency_us >= _SITE_LINK_LATENCY_RATIO * nic_us
+    in_pod = ~is_long & (np.maximum(tier[a], tier[b]) <= SPINE_TIER)
+    gpu = np.arange(fabric.gpus, dtype=np.int32)
+    first_in_server = gpu - gpu % fabric.gpus_per_server
+    pod = components(nodes, np.r_[gpu, a[in_pod]], np.r_[first_in_server, b[in_pod]])
+    among_pods = ~is_long & ~in_pod
+    site = components(nodes, pod[a[among_pods]], pod[b[among_pods]])[pod]
+    network = components(nodes, a[is_uplink], b[is_uplink])
+    return Regions(tier, network, pod, site, site[a] != site[b])
+
+
+def switch_tiers(fabric: Fabric, links: Links) -> NDArray[np.int64]:
+    """Per node: 0 inside servers, 1 for leaves, 2 for spines; -1 if no server reaches it."""
+    tiers = np.where(fabric.node_kind == NodeKind.SWITCH, -1, 0)
+    tail, head = links.tail, links.head
+    for tier in range(_TIERS_BY_ARRAY):
+        is_open = tiers[head] < 0
+        tail, head = tail[is_open], head[is_open]
+        tiers[head[tiers[tail] == tier]] = tier + 1
+    # A pass over all links for each tier would take quadratic time on a long chain of switches.
+    neighbours: defaultdict[int, list[int]] = defaultdict(list)
+    is_open = tiers[head] < 0
+    for node, neighbour in zip(tail[is_open].tolist(), head[is_open].tolist(), strict=True):
+        neighbours[node].append(neighbour)
+    queue = np.flatnonzero(tiers == _TIERS_BY_ARRAY).tolist()
+    for node in queue:
+        for neighbour in neighbours[node]:
+            if tiers[neighbour] < 0:
+                tiers[neighbour] = tiers[node] + 1
+                queue.append(neighbour)
+    return tiers

@@ -1,19 +1,222 @@
-"""A fabric from its options."""
+"""A fabric from its options: how many switches it needs, and which NICs share a leaf."""
 
+import math
 from dataclasses import replace
 from typing import Unpack
 
-from simflow.names import Intra
+import numpy as np
+from numpy.typing import NDArray
+
+from simflow.errors import InputError
+from simflow.names import Family, Intra
 from simflow.topology.fabric import Fabric
-from simflow.topology.options import Design, FabricOptions, design_of
-from simflow.topology.shape import simai_file_name
-from simflow.topology.tiers import plan_network
-from simflow.topology.wiring import CableType, Servers, wire
+from simflow.topology.options import (
+    Design,
+    FabricOptions,
+    design_of,
+    simai_file_name,
+    sizing_of,
+    spine_load,
+)
+from simflow.topology.wiring import (
+    CableType,
+    LongLinks,
+    Network,
+    Pods,
+    Servers,
+    assign_leaves,
+    wire,
+)
 from simflow.units import counted, format_speed
 
+_NIC_PORTS_PER_LONG_LINK = 8
+
+Planned = tuple[Network, tuple[str, ...]]
+"""A network, and warnings on where it is not what was asked for."""
 # SimAI's defaults, per cable.
 NVLINK_LATENCY_US = 0.025
 NETWORK_LATENCY_US = 0.5
+
+
+def plan_network(design: Design, servers: Servers) -> Planned:
+    rails = servers.nics_each if design.family is Family.RAIL_ONLY else 1
+    # From here on, the NICs are those of one site, and of one rail if the rails are apart.
+    site = replace(
+        servers, count=servers.count // design.sites.count, nics_each=servers.nics_each // rails
+    )
+    long_links = _long_links(design, site, rails)
+    if design.shape.template:
+        network, warnings = _from_template(design, site)
+    else:
+        network, warnings = _from_switches(design, site, long_links.ports)
+    if design.spine_oversubscription > 1 and not network.pods:
+        warnings += (
+            "This fabric has no third tier, so --spine-oversubscription has no effect. Give "
+            "--pod-gpus or --tiers 3 to get one.",
+        )
+    return replace(network, long_links=long_links), warnings
+
+
+def _long_links(design: Design, site: Servers, rails: int) -> LongLinks:
+    sites, leaf_sets = design.sites, design.shape.leaf_sets
+    if sites.count == 1:
+        return LongLinks()
+    if site.gpus % design.nvlink_domain:
+        raise InputError(
+            f"a site of {site.gpus:,} GPUs is not whole NVLink domains of {design.nvlink_domain}",
+            "Change --gpus, --sites or --nvlink-domain",
+        )
+    apart = rails * leaf_sets
+    usual = -(-site.count * site.nics_each // (_NIC_PORTS_PER_LONG_LINK * (sites.count - 1)))
+    links = sites.links or usual * apart
+    if links % apart:
+        raise InputError(
+            f"{apart} rails or planes cannot share {counted(links, 'link')} between sites evenly",
+            f"Make --site-links a multiple of {apart}",
+        )
+    per_network = links // (rails * design.shape.planes)
+    return LongLinks(sites.count, per_network, CableType(sites.link_gbps, sites.latency_us))
+
+
+def _from_template(design: Design, servers: Servers) -> Planned:
+    shape, sizing = design.shape, sizing_of(design.shape)
+    leaf_of_nic = assign_leaves(servers, shape.family, sizing.nics_per_leaf)
+    uplink = servers.nic_cable._replace(gbps=sizing.uplink_gbps)
+    if design.oversubscription is None:
+        network = Network(shape, leaf_of_nic, sizing.spines // shape.planes, uplink)
+        warnings: tuple[str, ...] = ()
+    else:
+        network, warnings = _with_spines(design, leaf_of_nic, uplink)
+    if (load := spine_load(shape, network.leaves_per_set)) > sizing.leaves_per_spine:
+        warnings += (
+            f"The spines of {shape.template} take {sizing.leaves_per_spine} leaves; these are "
+            f"larger, to take {load:,}.",
+        )
+    return network, warnings
+
+
+def _from_switches(design: Design, servers: Servers, long_ports: int) -> Planned:
+    """Of the design's switches; failing that, of the next larger that are enough, if allowed."""
+    if planned := _fewest_tiers(design, servers, long_ports):
+        return planned
+    enough = 1 << design.switch_ports.bit_length()
+    while not (planned := _fewest_tiers(replace(design, switch_ports=enough), servers, long_ports)):
+        enough *= 2
+    load = f"{servers.count * servers.nics_each:,} NICs"
+    if design.servers_per_pod:
+        load += f" in pods of {design.servers_per_pod * servers.nics_each:,}"
+    if long_ports:
+        load += f" and {counted(long_ports, 'link')} to other sites"
+    tiers = "two" if design.tiers == 2 else "three"
+    cause = f"{tiers} tiers of {design.switch_ports}-port switches cannot join {load}"
+    if not design.ports_may_grow:
+        other = "--tiers" if design.tiers == 2 else "--pod-gpus" if design.servers_per_pod else ""
+        raise InputError(cause, f"Raise --switch-ports to {enough}{other and f', or drop {other}'}")
+    network, warnings = planned
+    grown = f"T{cause[1:]}, so these have {enough} ports (--switch-ports)."
+    return network, (grown, *warnings)
+
+
+def _fewest_tiers(design: Design, servers: Servers, long_ports: int) -> Planned | None:
+    """None if the switches are too small. The top tier keeps `long_ports` for other sites."""
+    if design.tiers == 3 or (design.servers_per_pod or servers.count) < servers.count:
+        return _three_tiers(design, servers, long_ports)
+    if design.tiers == 2:
+        return _two_tiers(design, servers, long_ports)
+    return (
+        _one_tier(design, servers, long_ports)
+        or _two_tiers(design, servers, long_ports)
+        or _three_tiers(design, servers, long_ports)
+    )
+
+
+def _one_tier(design: Design, servers: Servers, long_ports: int) -> Planned | None:
+    nics, ports = servers.count * servers.nics_each, design.switch_ports
+    if nics + long_ports / design.shape.sets_per_plane > ports:
+        return None
+    which = " of a rail" if design.family is Family.RAIL_ONLY else " of a site" * bool(long_ports)
+    unused = (
+        f"All {nics} NICs{which} fit on one {ports}-port switch, so --oversubscription has no "
+        "effect. Lower --switch-ports to get two tiers."
+    )
+    warnings = (unused,) if (design.oversubscription or 1) > 1 else ()
+    leaf_of_nic = assign_leaves(servers, Family.NON_RAIL, ports)
+    return Network(design.shape, leaf_of_nic, 0, servers.nic_cable), warnings
+
+
+def _two_tiers(design: Design, servers: Servers, long_ports: int) -> Planned | None:
+    network, warnings = _with_spines(design, _leaves(design, servers), servers.nic_cable)
+    leaves = network.leaves_per_set * design.shape.sets_per_plane
+    uplinks = network.spines_per_pod
+    if not (spines := _fewest_tops(design, leaves, uplinks, long_ports)):
+        return None
+    if design.family is Family.RAIL_ONLY:  # Saving switches is its point.
+        network = replace(network, spines_per_pod=spines, extra_uplinks=uplinks - spines)
+    return network, warnings
+
+
+def _three_tiers(design: Design, servers: Servers, long_ports: int) -> Planned | None:
+    leaf_of_nic, leaves_per_pod = _leaves_in_pods(design, servers)
+    network, warnings = _with_spines(design, leaf_of_nic, servers.nic_cable)
+    leaves = leaves_per_pod * design.shape.sets_per_plane
+    uplinks, rounded = _uplinks("spine", leaves, "leaves", design.spine_oversubscription)
+    pods = -(-network.leaves_per_set // leaves_per_pod)
+    cores = _fewest_tops(design, pods, uplinks, long_ports / network.spines_per_pod)
+    if not cores or leaves + uplinks > design.switch_ports:
+        return None
+    return replace(network, pods=Pods(leaves_per_pod, uplinks, cores)), warnings + rounded
+
+
+def _fewest_tops(design: Design, below: int, uplinks: int, long_ports: float) -> int | None:
+    """How many switches take `uplinks` from each of those below, and the long links."""
+    for tops in range(1, uplinks + 1):
+        if below * -(-uplinks // tops) + long_ports / tops <= design.switch_ports:
+            return tops
+    return None
+
+
+def _leaves(design: Design, servers: Servers) -> NDArray[np.int64]:
+    """`Network.leaf_of_nic`, for leaves that give up to half their ports to NICs."""
+    downlinks = design.switch_ports // 2
+    if design.family is Family.NON_RAIL and downlinks >= servers.nics_each:
+        downlinks -= downlinks % servers.nics_each  # Keep each server under one leaf.
+    return assign_leaves(servers, design.family, downlinks)
+
+
+def _leaves_in_pods(design: Design, servers: Servers) -> tuple[NDArray[np.int64], int]:
+    """`Network.leaf_of_nic` and `Pods.leaves_each`."""
+    if design.servers_per_pod is None:
+        leaves = max(1, design.switch_ports // 2 // design.shape.sets_per_plane)
+        if design.family is Family.RAIL and leaves >= servers.nics_each:
+            leaves -= leaves % servers.nics_each  # Keep all of a server's rails in one pod.
+        if (leaf_of_nic := _leaves(design, servers)).max() >= leaves:
+            return leaf_of_nic, leaves
+    # Two pods where one would hold everything, or no traffic would cross the cores.
+    size = min(design.servers_per_pod or -(-servers.count // 2), servers.count)
+    in_pod = _leaves(design, replace(servers, count=size))
+    leaves = int(in_pod.max()) + 1
+    pod, server = np.divmod(np.arange(servers.count), size)
+    return pod[:, None] * leaves + in_pod[server], leaves
+
+
+def _with_spines(design: Design, leaf_of_nic: NDArray[np.int64], uplink: CableType) -> Planned:
+    """As many spines as give the fullest leaf the design's oversubscription."""
+    nics, speed_ratio = int(np.bincount(leaf_of_nic.ravel()).max()), design.nic_gbps / uplink.gbps
+    spines, warnings = _uplinks("leaf", nics, "NICs", design.oversubscription or 1, speed_ratio)
+    return Network(design.shape, leaf_of_nic, spines, uplink), warnings
+
+
+def _uplinks(
+    switch: str, downlinks: int, below: str, oversubscription: float, speed_ratio: float = 1
+) -> tuple[int, tuple[str, ...]]:
+    """A switch's uplinks, and a warning if whole links cannot give that oversubscription."""
+    non_blocking = downlinks * speed_ratio
+    uplinks = max(1, round(non_blocking / oversubscription))
+    rounded = (
+        f"A {switch} has {downlinks} {below} and {uplinks} uplinks, so the oversubscription is "
+        f"{non_blocking / uplinks:.3g}, the nearest to {oversubscription:g} that whole links give."
+    )
+    return uplinks, () if math.isclose(non_blocking / uplinks, oversubscription) else (rounded,)
 
 
 def build_fabric(gpus: int, **options: Unpack[FabricOptions]) -> Fabric:

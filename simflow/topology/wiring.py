@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from simflow.errors import InputError
 from simflow.names import Family
 from simflow.topology.fabric import MAX_CABLES, MAX_NODES, Cables, NodeKind
-from simflow.topology.shape import Shape
+from simflow.topology.options import Shape
 
 
 class CableType(NamedTuple):

@@ -5,8 +5,15 @@ from functools import cached_property
 
 from simflow.errors import InputError
 from simflow.names import flag
-from simflow.training.names import Dispatcher, PipelineSchedule
-from simflow.training.options import JOB_OPTIONS, Batch, Model, Parallel, Pipeline
+from simflow.training.options import (
+    JOB_OPTIONS,
+    Batch,
+    Dispatcher,
+    Model,
+    Parallel,
+    Pipeline,
+    PipelineSchedule,
+)
 from simflow.units import counted
 from simflow.workload.groups import divisors
 

@@ -1,7 +1,7 @@
 """Every option of a training job, by topic. A field's name is its flag and its keyword.
 
 The command line is made from these tables, so they import nothing heavy. A field with no default
-is required, or follows from the others in `defaults.py`.
+is required, or follows from the others in `job.py`.
 """
 
 # ruff: noqa: RUF009 - `_option` makes a dataclass field.
@@ -9,23 +9,91 @@ is required, or follows from the others in `defaults.py`.
 from dataclasses import MISSING, Field, dataclass, field, fields
 from typing import Any
 
-from simflow.training.names import (
-    Attention,
-    ContextAlgorithm,
-    Dispatcher,
-    Norm,
-    PipelineSchedule,
-    Positions,
-    Precision,
-    Recompute,
-    Sharding,
-    SplitStrategy,
-    Stack,
-)
+from simflow.names import Name
 
 MAX_LAYERS = 4096
 _MOST_WIDTH = 1 << 24
 _MOST_RANKS = 1 << 20
+
+
+class Norm(Name):
+    LAYER = "layer"
+    RMS = "rms"
+
+
+class Positions(Name):
+    LEARNED = "learned"
+    ROPE = "rope"
+    ALIBI = "alibi"
+
+
+class ContextAlgorithm(Name):
+    RING = "ring"
+    ULYSSES = "ulysses"
+    HYBRID = "hybrid"
+    ALLGATHER = "allgather"
+
+
+class Dispatcher(Name):
+    ALLTOALL = "alltoall"
+    ALLGATHER = "allgather"
+    ALLTOALL_SEQ = "alltoall-seq"
+    DEEPEP = "deepep"
+
+
+class PipelineSchedule(Name):
+    GPIPE = "gpipe"
+    ONE_F_ONE_B = "1f1b"
+    INTERLEAVED = "interleaved"
+    SEQ1F1B = "seq1f1b"
+    ZB_1P = "zb-1p"
+    ZB_2P = "zb-2p"
+
+    @property
+    def is_zero_bubble(self) -> bool:
+        return self in (PipelineSchedule.ZB_1P, PipelineSchedule.ZB_2P)
+
+    def most_stored(self, stages: int) -> int:
+        """How many forward passes a stage may hold under a zero-bubble schedule."""
+        return stages * (2 if self is PipelineSchedule.ZB_2P else 1)
+
+
+class SplitStrategy(Name):
+    AVERAGE = "average"
+    UNIFORM_COMP = "uniform_comp"
+
+
+class Sharding(Name):
+    """Whose code reduces the gradients and shards the state."""
+
+    MEGATRON = "megatron"
+    DEEPSPEED = "deepspeed"
+    FSDP = "fsdp"
+
+
+class Recompute(Name):
+    NONE = "none"
+    SELECTIVE = "selective"
+    FULL = "full"
+
+
+class Attention(Name):
+    FLASH = "flash"
+    UNFUSED = "unfused"
+
+
+class Precision(Name):
+    BF16 = "bf16"
+    FP16 = "fp16"
+    FP8 = "fp8"
+
+
+class Stack(Name):
+    """Plain PyTorch; Megatron's own kernels or a compiler; Transformer Engine."""
+
+    EAGER = "eager"
+    FUSED = "fused"
+    TUNED = "tuned"
 
 
 def _option(text: str, default: Any = MISSING, least: float = 1, most: float = _MOST_WIDTH) -> Any:

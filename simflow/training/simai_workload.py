@@ -6,7 +6,7 @@ from itertools import zip_longest
 from simflow.errors import InputError
 from simflow.names import Collective, Group
 from simflow.training.model.actions import Action, Compute, Message, Start
-from simflow.training.names import PipelineSchedule
+from simflow.training.options import PipelineSchedule
 from simflow.training.pipeline.chunks import Chunks, Slot
 from simflow.training.pipeline.data_parallel import COPY_GROUPS, Around, DataParallelActions
 from simflow.training.pipeline.passes import redone_actions

@@ -18,8 +18,7 @@ import pandas as pd
 
 from simflow.errors import InputError, located, quoted
 from simflow.files import StrPath, read_text
-from simflow.tables.numbers import find_decimal_mark, plain_number, split_number
-from simflow.tables.reader import (
+from simflow.tables import (
     COMMENT,
     DELIMITERS,
     MAX_LINES_ABOVE_HEADER,
@@ -28,9 +27,12 @@ from simflow.tables.reader import (
     RowReader,
     are_units,
     check_width,
+    find_decimal_mark,
     first_header,
     letters,
+    plain_number,
     split_line,
+    split_number,
     top_lines,
 )
 from simflow.units import parse_size, parse_time_us

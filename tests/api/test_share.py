@@ -94,7 +94,7 @@ def test_a_jobs_own_hosts_are_kept_for_it_and_faults_hold_for_all(shared, tmp_pa
     ],
 )
 def test_bad_jobs(cli, tmp_path, monkeypatch, jobs, message):
-    monkeypatch.setattr("simflow.study.share.contention.MAX_TASKS", 10_000)
+    monkeypatch.setattr("simflow.study.share.tenants.MAX_TASKS", 10_000)
     (tmp_path / "jobs.yaml").write_text(f"products: [{jobs}]")
     outcome = cli(f"share jobs.yaml {FLAGS} --html page.html")
     assert outcome.code == 2

@@ -1,3 +1,4 @@
+import re
 import shlex
 import subprocess
 import sys
@@ -156,3 +157,13 @@ def test_bad_input_gets_one_error_and_changes_no_file(cli, line, message):
     assert (outcome.code, outcome.out, outcome.err.count("\n")) == (2, "", 1)
     assert message in outcome.err
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+@pytest.mark.parametrize(
+    "command", ["bench allreduce --gpus 16 --size 1M", "train --model llama3-8b --gpus 16"]
+)
+def test_a_simulation_imports_only_the_libraries_that_it_uses(command):
+    arguments = [sys.executable, "-X", "importtime", "-m", "simflow", *command.split()]
+    done = subprocess.run(arguments, capture_output=True, text=True, check=True)
+    assert " numba\n" in done.stderr
+    assert not re.search(r"\| +(pandas|networkx|plotly|distributed|jinja2)\n", done.stderr)

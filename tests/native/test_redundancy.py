@@ -4,7 +4,7 @@ import pytest
 from simflow.engine.messages import finish_times, independent_messages
 from simflow_native import events
 from simflow_native.maxmin import Streams
-from simflow_native.redundancy import without_redundant_links
+from simflow_native.renumbering import without_redundant_links
 
 
 def streams_of(paths, loads):

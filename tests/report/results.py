@@ -1,7 +1,7 @@
 """Results with plausible curves, made without the simulator."""
 
 from simflow.results.collectives import BenchResult, BenchRow, OpResult, RunResult, TierLoad
-from simflow.results.comparison import Cause, ComparedRun, ComparedSize, Comparison
+from simflow.results.measured import Cause, ComparedRun, ComparedSize, Comparison
 from simflow.units import bandwidth_gbs
 
 SIZES = [8 << n for n in range(31)]

@@ -9,9 +9,9 @@ from playwright.sync_api import sync_playwright
 import simflow
 from simflow.report.html.page import write_html
 from simflow.report.html.timeline import pipeline_timeline
-from simflow.results.activity import Activity, Pass
 from simflow.results.collectives import TierLoad
-from simflow.results.comparison import Cause, SuspectHost
+from simflow.results.measured import Cause, SuspectHost
+from simflow.results.training import Activity, Pass
 from tests.report.results import (
     BOUND_BUSBW_GBS,
     BUS_FACTOR,

@@ -3,8 +3,7 @@ import re
 import pytest
 
 import simflow
-from simflow.report.training_summary import alike_messages, memory_advice
-from simflow.report.training_text import training_text
+from simflow.report.training_text import alike_messages, memory_advice, training_text
 
 JOB = {"model": "llama3-8b", "seq": 4096, "gpus": 8, "global_batch": 8}
 

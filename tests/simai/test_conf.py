@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from simflow.errors import InputError
-from simflow.simai.conf import MAX_PAYLOAD_BYTES, Conf, read_conf
+from simflow.simai.simulator import MAX_PAYLOAD_BYTES, Conf, read_conf
 from tests.conftest import ROOT
 from tests.damage import QUICK, damaged
 

@@ -1,7 +1,7 @@
 import pytest
 
 from simflow.errors import InputError
-from simflow.tables.numbers import find_decimal_mark, plain_number, split_number
+from simflow.tables import find_decimal_mark, plain_number, split_number
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from simflow.errors import InputError
-from simflow.tables.reader import (
+from simflow.tables import (
     MAX_CHARACTERS_ABOVE_HEADER,
     MAX_LINE_CHARACTERS,
     MAX_LINES_ABOVE_HEADER,

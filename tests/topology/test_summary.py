@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import simflow
+from simflow.topology.connectivity import switch_tiers
 from simflow.topology.links import links_of
-from simflow.topology.regions import switch_tiers
 from tests.damage import QUICK
 from tests.fabrics import wired
 from tests.topology.test_generate import VARIED_OPTIONS

@@ -9,8 +9,8 @@ from simflow.engine.simulate import retimed
 from simflow.errors import InputError
 from simflow.graph.tasks import NONE
 from simflow.training.job import job_of
-from simflow.training.pipeline.programs import Programs
 from simflow.training.pipeline.schedules import PassCosts, PassKind, fixed_order, zero_bubble_order
+from simflow.training.step import Programs
 from simflow.workload.pipeline import Lane
 from simflow.workload.placement import PlacedLayout
 from tests.jobs import chunks_of

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from simflow.errors import InputError
-from simflow.report.csv_file import write_csv
+from simflow.report.table import write_csv
 from simflow.workload import flow_file
 from simflow.workload.flow_file import read_flows
 from simflow.workload.flows import COLUMNS, checked_flows

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from simflow.errors import quoted
 from simflow.measure.curve import Curve
 from simflow.measure.diagnosis.candidates import nics_per_server
-from simflow.measure.logs.hardware import nics_by_host
-from simflow.measure.logs.measurement import Measurement
+from simflow.measure.logs.measurement import Measurement, nics_by_host
 from simflow.names import Algorithm
 from simflow.units import counted
 

@@ -21,15 +21,17 @@ from simflow.measure.logs.measurement import (
 )
 from simflow.measure.logs.size_ladders import best_times
 from simflow.names import Collective, folded
-from simflow.tables.numbers import find_decimal_mark, plain_number, split_number
-from simflow.tables.reader import (
+from simflow.tables import (
     DELIMITERS,
     HeaderLine,
     RowReader,
     are_units,
     check_width,
+    find_decimal_mark,
     first_header,
     letters,
+    plain_number,
+    split_number,
     top_lines,
 )
 from simflow.units import parse_size, parse_time_us

@@ -11,10 +11,10 @@ from simflow.measure.logs.invocation import (
     Rank,
     Rounded,
     Row,
+    flag_options,
     version_name,
 )
 from simflow.measure.logs.measurement import MAX_GPUS, MAX_JSON_VALUES, MAX_ROWS, check_count
-from simflow.measure.logs.options import flag_options
 from simflow.units import MAX_SIZE_BYTES
 
 # Pasted JSON may have a Markdown fence around it or a comment above it.

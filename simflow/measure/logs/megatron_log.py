@@ -10,7 +10,7 @@ from pathlib import Path
 from simflow.errors import InputError, located
 from simflow.files import STDIN, StrPath, read_text
 from simflow.measure.logs.measurement import MAX_FILE_MIB, check_count
-from simflow.training.launch.known_flags import MEGATRON, NOT_MODELLED
+from simflow.training.launch.flags import MEGATRON, NOT_MODELLED
 
 MAX_ITERATION_LINES = 1_000_000
 _MOST_ARGUMENTS = 5000

@@ -17,11 +17,12 @@ from simflow.measure.logs.invocation import (
     Rank,
     Rounded,
     Row,
+    ShellEcho,
+    header_options,
     version_name,
 )
 from simflow.measure.logs.measurement import MAX_GPUS, MAX_ROWS, MAX_RUNS, InfoLine, check_count
-from simflow.measure.logs.options import ShellEcho, header_options
-from simflow.tables.reader import MAX_LINE_CHARACTERS
+from simflow.tables import MAX_LINE_CHARACTERS
 from simflow.units import MAX_SIZE_BYTES, format_size
 
 _ANSI_ESCAPE = re.compile(r"\x1b(?:\[[0-9;?]{0,40}+[A-Za-z]|\(B)")

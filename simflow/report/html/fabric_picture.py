@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from simflow.report.text import total_speed
-from simflow.topology.outline import LAST_TIER, Bundle, OutlineLayer
+from simflow.topology.summary import LAST_TIER, Bundle, OutlineLayer
 from simflow.units import counted
 
 _MOST_ICONS = 8

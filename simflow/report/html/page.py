@@ -8,21 +8,18 @@ from typing import TextIO
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from simflow.report import training_summary
+from simflow.report import training_text
 from simflow.report.html import fabric_picture
-from simflow.report.html.case_plots import case_plots
-from simflow.report.html.case_table import CaseTable
+from simflow.report.html.cases import CaseTable, case_plots
 from simflow.report.html.plotting import time_text
 from simflow.report.html.size_plots import SizeSeries, series_of_ops, size_plots
-from simflow.report.html.timeline import pipeline_timeline, timeline
-from simflow.report.html.training_plots import breakdown_plot, memory_plot
-from simflow.report.network_text import seeds_heading
+from simflow.report.html.timeline import breakdown_plot, memory_plot, pipeline_timeline, timeline
 from simflow.report.origin import COMMAND_LINE
 from simflow.report.table import printable
-from simflow.report.text import fabric_rows, total_speed
+from simflow.report.text import fabric_rows, seeds_heading, total_speed
 from simflow.results.base import Result
 from simflow.results.collectives import BenchResult, RunResult
-from simflow.results.comparison import Comparison
+from simflow.results.measured import Comparison
 from simflow.results.network import ShareResult
 from simflow.results.study import SweepResult
 from simflow.results.training import TrainResult
@@ -100,7 +97,7 @@ def _environment() -> Environment:
         series_of_ops=series_of_ops,
         timeline=timeline,
         pipeline_timeline=pipeline_timeline,
-        training=training_summary,
+        training=training_text,
         breakdown_plot=breakdown_plot,
         memory_plot=memory_plot,
         picture=fabric_picture,

@@ -17,7 +17,7 @@ from simflow.report.html.plotting import (
     time_axis,
 )
 from simflow.results.collectives import BenchRow, OpResult
-from simflow.results.comparison import ComparedSize
+from simflow.results.measured import ComparedSize
 from simflow.units import bandwidth_gbs, format_size
 
 Row = BenchRow | ComparedSize

@@ -7,9 +7,9 @@ from simflow.results.study import Plan
 from simflow.results.training import TrainResult
 from simflow.study.plan.layouts import Values
 from simflow.training.job import Job, job_of
-from simflow.training.launch.sources import request_of
+from simflow.training.launch.reading import request_of
 from simflow.training.launch.spelling import megatron_arguments, needs_transformer_engine
-from simflow.training.names import PipelineSchedule, Recompute, Stack
+from simflow.training.options import PipelineSchedule, Recompute, Stack
 
 # MindSpeed has these off unless asked.
 _MINDSPEED_SWITCHES = {

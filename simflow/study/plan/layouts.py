@@ -8,7 +8,7 @@ from typing import Any
 
 from simflow.topology.fabric import Fabric
 from simflow.training.job import job_of
-from simflow.training.names import PipelineSchedule, Recompute
+from simflow.training.options import PipelineSchedule, Recompute
 from simflow.workload.groups import divisors
 
 Values = dict[str, Any]

@@ -12,9 +12,8 @@ from simflow.hardware.profiles import Profile
 from simflow.names import flag
 from simflow.study.sweep.cases import Cases
 from simflow.study.sweep.inputs import Shared
-from simflow.study.sweep.keys import FABRIC_KEYS
+from simflow.study.sweep.keys import FABRIC_KEYS, count_of
 from simflow.study.sweep.matrix import Matrix, read_matrix
-from simflow.study.sweep.mindspeed import count_of
 from simflow.study.sweep.runner import Benchmark, Training
 from simflow.topology.fabric import Fabric
 from simflow.topology.fault_options import Faults

@@ -23,9 +23,10 @@ from simflow.study.sweep.keys import (
     LABELS,
     SETTING_KEYS,
     TRAIN_KEYS,
+    count_of,
+    without_mindspeed_keys,
 )
 from simflow.study.sweep.matrix import Matrix
-from simflow.study.sweep.mindspeed import count_of, without_mindspeed_keys
 from simflow.study.sweep.runner import Benchmark, CaseOutcome, PreparedCase, Training, guarded
 from simflow.topology.fabric import Fabric
 from simflow.topology.formats.sidecar import sidecar_path
@@ -34,8 +35,7 @@ from simflow.training.job import checked_options, job_of
 from simflow.training.launch.catalogue import model_request
 from simflow.training.launch.reading import launch_request
 from simflow.training.options import JOB_OPTIONS
-from simflow.training.setup import read_job_inputs
-from simflow.training.unused import unused_notes
+from simflow.training.setup import read_job_inputs, unused_notes
 from simflow.units import parse_size
 
 Values = dict[str, Any]

@@ -10,8 +10,7 @@ from typing import Any, BinaryIO, NamedTuple, TextIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from simflow.report.csv_file import spreadsheet_text
-from simflow.report.table import printable
+from simflow.report.table import printable, spreadsheet_text
 from simflow.study.sweep.runner import Status
 from simflow.study.sweep.store import StoredCase
 

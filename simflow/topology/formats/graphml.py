@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, TextIO
 
 import numpy as np
 
+from simflow.topology.connectivity import switch_tiers
 from simflow.topology.fabric import Fabric, NodeKind
 from simflow.topology.links import Tier, links_of
-from simflow.topology.regions import switch_tiers
 
 if TYPE_CHECKING:
     import networkx as nx

@@ -3,8 +3,8 @@
 from simflow.errors import InputError
 from simflow.training.launch.flags import Draft
 from simflow.training.launch.json_file import Section
-from simflow.training.launch.shell.unknown import known_part
-from simflow.training.names import Precision, Sharding
+from simflow.training.launch.shell.state import known_part
+from simflow.training.options import Precision, Sharding
 
 _BATCH_KEYS = {
     "micro_batch": "train_micro_batch_size_per_gpu",

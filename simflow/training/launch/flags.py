@@ -3,21 +3,44 @@
 import math
 import re
 import shlex
+import tomllib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from fnmatch import translate
+from importlib import resources
 from typing import Any, TypeVar
 
 from simflow.errors import InputError, quoted
 from simflow.files import StrPath
 from simflow.names import folded, unknown_name
 from simflow.training.launch.request import Request
-from simflow.training.launch.shell.unknown import is_known, known_part, require_known, without_unset
+from simflow.training.launch.shell.state import is_known, known_part, require_known, without_unset
 from simflow.training.options import JOB_OPTIONS
 
+_TABLES = tomllib.loads(resources.files(__package__).joinpath("data/flags.toml").read_text("utf-8"))
 MAX_ARGUMENT_CHARACTERS = 1 << 17
 _FLAG = re.compile(r"(?:--|[\u2013\u2014]-?)(?=[A-Za-z])")  # Word processors join the dashes.
 _FALSE = ("false", "no", "0", "off", "none")
 T = TypeVar("T")
+
+
+def _names(table: str) -> frozenset[str]:
+    return frozenset(" ".join(_TABLES[table].values()).split())
+
+
+MINDSPEED = frozenset(_TABLES["megatron"]["mindspeed"].split())
+SHAPE = frozenset(_TABLES["megatron"]["shape"].split())
+MEGATRON = _names("megatron")
+TRAINER = _names("trainer")
+NOT_MODELLED = _names("not_modelled")
+NO_EFFECT = _names("no_effect")
+_FAMILIES = re.compile("|".join(translate(name) for name in sorted(NO_EFFECT) if "*" in name))
+
+
+def has_no_effect(name: str) -> bool:
+    if name in MEGATRON or name in TRAINER or name in NOT_MODELLED:
+        return False
+    return name in NO_EFFECT or _FAMILIES.match(name) is not None
 
 
 @dataclass(frozen=True)

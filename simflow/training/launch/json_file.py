@@ -12,7 +12,7 @@ import rapidjson
 
 from simflow.errors import InputError, located, quoted
 from simflow.files import StrPath, read_text
-from simflow.training.launch.shell.unknown import require_known
+from simflow.training.launch.shell.state import require_known
 
 MAX_JSON_MIB = 4
 _FIX = "Correct the JSON"

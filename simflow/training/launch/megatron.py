@@ -9,7 +9,9 @@ import re
 from simflow.errors import InputError
 from simflow.training.launch.catalogue import catalogue, find_model
 from simflow.training.launch.flags import Draft
-from simflow.training.names import (
+from simflow.training.options import (
+    JOB_OPTIONS,
+    MAX_LAYERS,
     Attention,
     ContextAlgorithm,
     Dispatcher,
@@ -22,7 +24,6 @@ from simflow.training.names import (
     SplitStrategy,
     Stack,
 )
-from simflow.training.options import JOB_OPTIONS, MAX_LAYERS
 from simflow.units import counted
 
 _NORMS = {"LayerNorm": Norm.LAYER, "RMSNorm": Norm.RMS}

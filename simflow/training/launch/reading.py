@@ -1,27 +1,51 @@
-"""One request from a launch script, Megatron arguments and a DeepSpeed file."""
+"""One request from a user's options, model, launch script, arguments and DeepSpeed file."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from simflow.errors import InputError
 from simflow.files import StrPath
 from simflow.names import folded
+from simflow.training.job import checked_options
 from simflow.training.launch.catalogue import model_request
 from simflow.training.launch.deepspeed import read_deepspeed
-from simflow.training.launch.flags import Draft, Flag, Flags, parse_flags, split_arguments
+from simflow.training.launch.flags import (
+    MEGATRON,
+    MINDSPEED,
+    SHAPE,
+    TRAINER,
+    Draft,
+    Flag,
+    Flags,
+    has_no_effect,
+    parse_flags,
+    split_arguments,
+)
 from simflow.training.launch.json_file import read_json
-from simflow.training.launch.known_flags import MEGATRON, MINDSPEED, SHAPE, TRAINER, has_no_effect
-from simflow.training.launch.launch_command import Launch, count_ranks, find_launch
+from simflow.training.launch.launch_command import (
+    Launch,
+    count_ranks,
+    find_launch,
+    named_json,
+    read_named_model,
+    shown_path,
+)
 from simflow.training.launch.megatron import assume_megatron, read_megatron
-from simflow.training.launch.named_files import named_json, read_named_model, shown_path
 from simflow.training.launch.request import Request
-from simflow.training.launch.shell.unknown import is_known, known_part, without_unset
+from simflow.training.launch.shell.state import is_known, known_part, without_unset
 from simflow.training.launch.trainer import assume_trainer, read_trainer
-from simflow.training.names import Sharding
+from simflow.training.options import Sharding
 
 _DIMENSIONS = {"layers": "num-layers", "hidden": "hidden-size", "heads": "num-attention-heads"}
 _ONLY_MEGATRON = ("num-layers", "micro-batch-size", "tensor-model-parallel-size")
 _MOST_NOT_MODELLED = 100
+# Each pair says one thing in two ways, so giving the first drops an imported second.
+_REPLACES = (
+    ("micro_batches", "global_batch"),
+    ("layers_per_chunk", "vpp"),
+    *((name, "chunk_layers") for name in ("pp", "vpp", "layers", "layers_per_chunk")),
+)
 
 
 def launch_request(
@@ -143,3 +167,35 @@ def _report_the_rest(draft: Draft, modelled: frozenset[str]) -> None:
             "--use-checkpoint-args takes the model from a checkpoint, which is not read."
         )
     request.not_modelled = list(dict.fromkeys(request.not_modelled))[:_MOST_NOT_MODELLED]
+
+
+def request_of(
+    options: Mapping[str, Any],
+    gpus: int | None = None,
+    model: StrPath | None = None,
+    script: StrPath | None = None,
+    megatron_args: str | None = None,
+    deepspeed: StrPath | None = None,
+    gpu_type: StrPath | None = None,
+) -> Request:
+    given, launch = checked_options(options), Request()
+    if script is not None or megatron_args is not None or deepspeed is not None:
+        from simflow.training.launch.reading import launch_request
+
+        named = {"model": model, "gpus": gpus, "gpu_type": gpu_type}
+        named = {name: value for name, value in named.items() if value}
+        launch = launch_request(script, megatron_args, deepspeed, given | named)
+    name = launch.model if model is None else str(model)
+    shape = Request() if name is None else model_request(name)
+    dropped = {old for new, old in _REPLACES if new in given}
+    imported = {key: value for key, value in launch.options.items() if key not in dropped}
+    return replace(
+        launch,
+        options=shape.options | imported | given,
+        given=given,
+        model=name,
+        gpus=launch.gpus if gpus is None else gpus,
+        not_modelled=[*launch.not_modelled, *shape.not_modelled],
+        warnings=[*launch.warnings, *shape.warnings],
+        inputs=[*launch.inputs, *shape.inputs],
+    )

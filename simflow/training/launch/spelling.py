@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any
 
 from simflow.training.launch.megatron import CP_TYPES, DISPATCHERS, FSDP_STAGES
-from simflow.training.names import (
+from simflow.training.options import (
     Attention,
     ContextAlgorithm,
     Dispatcher,

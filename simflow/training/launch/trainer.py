@@ -1,9 +1,8 @@
 """A job's options from the flags of Hugging Face's Trainer and of LLaMA-Factory."""
 
 from simflow.training.launch.flags import Draft
-from simflow.training.launch.launch_command import Launch
-from simflow.training.launch.named_files import named_json, shown_path
-from simflow.training.names import Attention, Precision, Recompute, Sharding, Stack
+from simflow.training.launch.launch_command import Launch, named_json, shown_path
+from simflow.training.options import Attention, Precision, Recompute, Sharding, Stack
 
 _LENGTHS = (
     "cutoff-len",

@@ -12,7 +12,7 @@ from simflow.training.model.actions import (
     message,
 )
 from simflow.training.model.operators import Operators, Traffic
-from simflow.training.names import Attention, ContextAlgorithm, Positions, Recompute, Stack
+from simflow.training.options import Attention, ContextAlgorithm, Positions, Recompute, Stack
 
 _FLASH_BACKWARD = 2.5  # It forms the scores again, and then four products for the forward's two.
 _ROPE, _UNFUSED_ROPE = Traffic(4, 4, 2, 2), Traffic(24, 28, 12, 14)

@@ -15,7 +15,7 @@ from simflow.training.model.actions import (
     pipelined,
 )
 from simflow.training.model.operators import Operators, Traffic
-from simflow.training.names import Dispatcher
+from simflow.training.options import Dispatcher
 
 _COUNT_BYTES = 8
 _ROUTING = Traffic(40, 24, 14, 10, 8)

@@ -9,9 +9,8 @@ from simflow.names import Collective, Group
 from simflow.training.job import Job
 from simflow.training.model.actions import ELEMENT_BYTES, Message, message
 from simflow.training.model.layers import Layer, LayerKind, layer_of
-from simflow.training.model.operators import Operators
-from simflow.training.model.roofline import Roofline
-from simflow.training.names import Recompute
+from simflow.training.model.operators import Operators, Roofline
+from simflow.training.options import Recompute
 
 
 class Redo(Enum):

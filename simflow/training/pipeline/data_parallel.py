@@ -10,7 +10,7 @@ from simflow.names import Collective, Group
 from simflow.training.model.actions import ELEMENT_BYTES, Action, Join, Message, Start, message
 from simflow.training.model.layers import Layer
 from simflow.training.model.operators import NORM
-from simflow.training.names import Sharding, Stack
+from simflow.training.options import Sharding, Stack
 from simflow.training.pipeline.chunks import Chunks
 
 COPY_GROUPS = (Group.DP, Group.DP_EP)

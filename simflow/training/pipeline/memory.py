@@ -5,9 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from simflow.training.model.actions import ELEMENT_BYTES
-from simflow.training.model.roofline import Memory
-from simflow.training.names import Sharding
-from simflow.training.options import DataParallel
+from simflow.training.model.operators import Memory
+from simflow.training.options import DataParallel, Sharding
 from simflow.training.pipeline.chunks import Chunks, Content, Redo
 from simflow.training.pipeline.data_parallel import COPY_GROUPS
 from simflow.training.pipeline.schedules import Order, PassKind

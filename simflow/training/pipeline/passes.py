@@ -8,8 +8,7 @@ import numpy as np
 from simflow.graph.tasks import NONE
 from simflow.names import Collective, Group
 from simflow.training.model.actions import Action, Compute, Join, Message, Start
-from simflow.training.model.operators import ACTIVATION
-from simflow.training.model.roofline import Roofline
+from simflow.training.model.operators import ACTIVATION, Roofline
 from simflow.training.pipeline.chunks import Chunks, Redo, Slot
 from simflow.training.pipeline.data_parallel import Around, DataParallelActions
 from simflow.training.pipeline.schedules import PassKind

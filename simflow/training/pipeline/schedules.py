@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from simflow.training.names import PipelineSchedule
-from simflow.training.options import Pipeline
+from simflow.training.options import Pipeline, PipelineSchedule
 from simflow.workload.pipeline import alternating
 from simflow_native.jit import Longs
 

@@ -28,9 +28,8 @@ from simflow.workload.pipeline import (
     pipeline_graph,
     task_block,
 )
-from simflow.workload.placement import Placed, PlacedLayout, place
+from simflow.workload.placement import Placed, PlacedLayout, place, slowest_pace
 from simflow.workload.simai.layers import GroupCollective, Workload
-from simflow.workload.stragglers import slowest_pace
 from simflow_native.jit import Longs
 from simflow_native.repeats import longest_repeat
 

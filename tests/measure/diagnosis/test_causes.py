@@ -7,12 +7,11 @@ import pytest
 import simflow
 from simflow.engine.cluster import Cluster
 from simflow.measure.curve import Curve
-from simflow.measure.diagnosis import faults
+from simflow.measure.diagnosis import candidates
 from simflow.measure.diagnosis.advice import ADVICE
 from simflow.measure.diagnosis.candidates import candidates_for, nics_per_server
-from simflow.measure.diagnosis.causes import rank_causes
+from simflow.measure.diagnosis.causes import FaultSearch, rank_causes
 from simflow.measure.diagnosis.clues import Clues
-from simflow.measure.diagnosis.search import FaultSearch
 from simflow.names import Collective
 from simflow.workload.benchmark import benchmark_members
 from tests.measure.simulated_logs import SIZES, compared, log_text, nic_list
@@ -43,11 +42,11 @@ def names(causes):
 FAULTY = {
     "fewer_nics": lambda: healthy(nics_per_server=2),
     "slow_links": lambda: healthy(nic=130),
-    "no_gpudirect": lambda: faults.throttled(faults.through_host_memory(healthy()), 0.41),
-    "tcp_fallback": lambda: faults.throttled(faults.over_sockets(healthy()), 0.07, 45),
+    "no_gpudirect": lambda: candidates.throttled(candidates.through_host_memory(healthy()), 0.41),
+    "tcp_fallback": lambda: candidates.throttled(candidates.over_sockets(healthy()), 0.07, 45),
     "ecmp_collisions": lambda: healthy(family="non-rail", switch_ports=16),
-    "slow_server": lambda: faults.rebuilt(
-        healthy(), faults.with_slower_server(healthy().cluster.fabric, 2, 0.23)
+    "slow_server": lambda: candidates.rebuilt(
+        healthy(), candidates.with_slower_server(healthy().cluster.fabric, 2, 0.23)
     ),
 }
 
@@ -65,7 +64,7 @@ def test_the_evidence_states_the_severity():
 
 
 def test_causes_that_the_curve_cannot_separate_name_each_other():
-    causes = {c.cause: c for c in causes_of(faults.throttled(healthy(), 0.6).simulated_us())}
+    causes = {c.cause: c for c in causes_of(candidates.throttled(healthy(), 0.6).simulated_us())}
     assert "slow_server" in causes["slow_links"].alike
     assert "slow_links" in causes["slow_server"].alike
     assert "tcp_fallback" not in causes
@@ -140,8 +139,8 @@ def test_a_given_fabric_is_diagnosed_and_not_doubted(tmp_path):
 def test_losing_nics_leaves_the_count_asked_for(nics):
     curve = healthy(16, nics_per_server=nics)
     for count in range(1, nics + 1):
-        fabric = faults.with_nics(curve.cluster.fabric, np.arange(16), count)
-        assert nics_per_server(faults.rebuilt(curve, fabric)) == count
+        fabric = candidates.with_nics(curve.cluster.fabric, np.arange(16), count)
+        assert nics_per_server(candidates.rebuilt(curve, fabric)) == count
 
 
 @pytest.mark.parametrize("collective", Collective)

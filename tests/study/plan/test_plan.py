@@ -6,7 +6,7 @@ import pytest
 
 import simflow
 from simflow import InputError
-from simflow.study.plan import candidates as more_gpus
+from simflow.study.plan import search as more_gpus
 
 # On a GPU of 14 GiB, some layouts of these fit and some do not.
 DENSE = {"layers": 4, "hidden": 4096, "heads": 32, "kv_heads": 2, "vocab": 32768, "seq": 1024}

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from simflow.training.launch.shell.interpreter import Script
-from simflow.training.launch.shell.unknown import is_known
+from simflow.training.launch.shell.state import is_known
 
 BASH = shutil.which("bash")
 pytestmark = pytest.mark.skipif(BASH is None, reason="needs Bash")

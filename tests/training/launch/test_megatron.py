@@ -3,7 +3,7 @@ from hypothesis import given
 
 from simflow.errors import InputError
 from simflow.training.launch import reading
-from simflow.training.launch.known_flags import MEGATRON, NOT_MODELLED, has_no_effect
+from simflow.training.launch.flags import MEGATRON, NOT_MODELLED, has_no_effect
 from simflow.training.launch.reading import launch_request
 from simflow.training.options import JOB_OPTIONS, MAX_LAYERS
 from tests.damage import QUICK, damaged

@@ -4,8 +4,7 @@ import operator
 import re
 from collections.abc import Callable
 
-from simflow.training.launch.shell.state import State
-from simflow.training.launch.shell.unknown import first_mark, is_known, unknown, unset
+from simflow.training.launch.shell.state import State, first_mark, is_known, unknown, unset
 
 _TOKEN = re.compile(r"\w+|\+\+|--|\*\*|&&|\|\||<<|>>|[-+*/%<>=!]=|\S")
 _NUMBER = re.compile(r"0[xX][0-9a-fA-F]{1,16}|0[0-7]{0,21}|[1-9][0-9]{0,18}")

@@ -11,9 +11,8 @@ from fnmatch import fnmatchcase
 from simflow.training.launch.shell.arithmetic import evaluate
 from simflow.training.launch.shell.expansion import array_key, fields, joined, next_index
 from simflow.training.launch.shell.parser import DECLARATIONS
-from simflow.training.launch.shell.state import BLANKS, State
+from simflow.training.launch.shell.state import BLANKS, State, is_known, unknown, without_unset
 from simflow.training.launch.shell.syntax import Assignment, Simple, Text
-from simflow.training.launch.shell.unknown import is_known, unknown, without_unset
 
 Truth = bool | None
 _COMPARISONS = {f"-{name}": getattr(operator, name) for name in "eq ne lt le gt ge".split()}  # noqa: SIM905

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
 from simflow.training.launch.shell.arithmetic import evaluate
-from simflow.training.launch.shell.state import BLANKS, Array, State
-from simflow.training.launch.shell.syntax import Arithmetic, Parameter, Substitution, Text, Word
-from simflow.training.launch.shell.unknown import (
+from simflow.training.launch.shell.state import (
+    BLANKS,
+    Array,
+    State,
     either,
     first_mark,
     is_known,
@@ -17,6 +18,7 @@ from simflow.training.launch.shell.unknown import (
     unset,
     without_unset,
 )
+from simflow.training.launch.shell.syntax import Arithmetic, Parameter, Substitution, Text, Word
 
 _BREAK = None
 _Piece = tuple[str, bool] | None

@@ -24,7 +24,15 @@ from simflow.training.launch.shell.builtins import (
 )
 from simflow.training.launch.shell.expansion import fields, joined
 from simflow.training.launch.shell.parser import literal, parse
-from simflow.training.launch.shell.state import MAX_SCRIPT_MIB, State
+from simflow.training.launch.shell.state import (
+    MAX_SCRIPT_MIB,
+    UNDECIDED,
+    State,
+    known_part,
+    may_be_empty,
+    unknown,
+    without_unset,
+)
 from simflow.training.launch.shell.syntax import (
     Block,
     CaseStatement,
@@ -36,13 +44,6 @@ from simflow.training.launch.shell.syntax import (
     Simple,
     Substitution,
     While,
-)
-from simflow.training.launch.shell.unknown import (
-    UNDECIDED,
-    known_part,
-    may_be_empty,
-    unknown,
-    without_unset,
 )
 
 _JUMPS = ("exit", "return", "break", "continue")

@@ -1,6 +1,6 @@
-"""The result of `compare`."""
+"""The results of `compare` and `calibrate`."""
 
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field
 
@@ -83,4 +83,46 @@ class Comparison(Result):
     """The hosts that the slow runs share, likeliest first."""
     failures: list[str] = Field(default_factory=list)
     """Runs that crashed or gave wrong results, whatever their speed."""
+    warnings: list[str]
+
+
+class SiteConstant(Result):
+    key: str
+    """As in a profile: `gpu.hopper.launch_us`."""
+    before: float
+    after: float
+    determined: bool
+    """False where the logs do not depend on it, or cannot tell it from another."""
+
+
+class BandError(Result):
+    sizes: str
+    points: int
+    error_before: float
+    error_after: float
+
+
+class Calibration(Result):
+    path: str
+    runs: int
+    error_before: float
+    """The median relative error in time over all sizes."""
+    error_after: float
+    """The same, with each size predicted by a fit that left it out."""
+    bands: list[BandError]
+    constants: list[SiteConstant]
+    warnings: list[str]
+
+
+class StepCalibration(Result):
+    path: str
+    measured_s: float
+    predicted_s: float
+    """With the profile that the fit started from."""
+    error_before: float
+    error_after: float
+    """On the very step that was fitted, so it says nothing of other jobs."""
+    constants: list[SiteConstant]
+    job: dict[str, Any]
+    """Every job option, as given, read from the log or assumed."""
     warnings: list[str]

@@ -1,12 +1,13 @@
-"""Plots of a sweep's cases: one for each of train, bench and run that it has."""
+"""A sweep's cases on a page: a table by column, and a plot for each of train, bench and run."""
 
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from simflow.report.html.case_table import CaseTable
 from simflow.report.html.plotting import (
     BLUE,
     PALETTE,
@@ -17,11 +18,60 @@ from simflow.report.html.plotting import (
     plotted,
     time_unit,
 )
+from simflow.report.study_text import HEADLINE_COLUMNS
+from simflow.report.table import printable
 
+MAX_CASES_SHOWN = 100_000
 MOST_POINTS = 3000
 """In a trace. A browser draws that many at once, and more would only cover each other."""
 _MOST_HOVER_CHARACTERS = 60
 _MOST_HOVER_INPUTS = 12
+
+
+class CaseTable:
+    """`inputs` name the columns that came from the matrix."""
+
+    def __init__(
+        self, title: str, inputs: Sequence[str], records: Iterable[Mapping[str, Any]]
+    ) -> None:
+        self.title = title
+        self.cells: dict[str, list[Any]] = {}
+        for record in islice(records, MAX_CASES_SHOWN):
+            for name, value in record.items():
+                cell = sys.intern(value) or None if isinstance(value, str) else value
+                self.cells.setdefault(name, []).append(cell)
+        self.count = len(self.cells["case"])
+        self.varied = [name for name in inputs if len(set(self.cells[name])) > 1]
+        self.common = {name: self.cells[name][0] for name in inputs if name not in self.varied}
+
+    def having(self, *names: str) -> list[int]:
+        """The indices of the cases with all these results."""
+        if not all(name in self.cells for name in names):
+            return []
+        columns = [self.cells[name] for name in names]
+        return [i for i in range(self.count) if all(each[i] is not None for each in columns)]
+
+    def columns(self) -> list[Json]:
+        """The main results first, so that they show without scrolling."""
+        first = ["case", "status", *HEADLINE_COLUMNS, *self.varied, "reason"]
+        names = [name for name in dict.fromkeys([*first, *self.cells]) if name in self.cells]
+        return [
+            _column(name, self.cells[name])
+            for name in names
+            if name not in self.common and any(cell is not None for cell in self.cells[name])
+        ]
+
+
+def _column(name: str, cells: list[Any]) -> Json:
+    """A column of text lists each text once, and its cells are indices into those."""
+    if not any(isinstance(cell, str | bool) for cell in cells):
+        return {"name": name, "cells": [plotted(c) if isinstance(c, float) else c for c in cells]}
+    index = {text: number for number, text in enumerate(dict.fromkeys(cells))}
+    return {
+        "name": name,
+        "texts": ["" if text is None else printable(str(text)) for text in index],
+        "cells": [None if cell is None else index[cell] for cell in cells],
+    }
 
 
 class CasePlot(NamedTuple):
