@@ -5,7 +5,7 @@ BIN := $(CURDIR)/$(VENV)/bin
 SIMFLOW := "$(BIN)/simflow"
 TOPOLOGY := Rail_Opti_SingleToR_2048g_8gps_400Gbps_H100
 
-.PHONY: demo test test-kernels lint benchmark clean
+.PHONY: accuracy demo test test-kernels lint benchmark clean
 
 demo: $(VENV)/installed
 	@mkdir -p out
@@ -31,8 +31,11 @@ lint: $(VENV)/installed-dev
 	"$(BIN)/mypy"
 	"$(BIN)/lint-imports"
 
+accuracy: $(VENV)/installed
+	"$(BIN)/python" benchmarks/accuracy.py
+
 benchmark: $(VENV)/installed
-	missed=0; for name in speed scale against_simgrid sweeps; do \
+	missed=0; for name in speed scale against_simgrid sweeps task_graph; do \
 		"$(BIN)/python" benchmarks/$$name.py || missed=1; done; exit $$missed
 
 clean:

@@ -1,4 +1,4 @@
-"""Fits the built-in profile to published runs, with or without one site."""
+"""Fits the built-in profile to published runs."""
 
 import tomllib
 from collections import Counter
@@ -9,21 +9,28 @@ from published import Run
 
 from simflow.hardware.accuracy import band_of
 from simflow.hardware.profiles import Profile, flattened
-from simflow.measure.calibration.collectives import Method, fit
+from simflow.measure.calibration.fitting import Fit, Method, fit
 from simflow.measure.curve import Curve
+from simflow.names import NicKind
 
 START = tomllib.loads((Path(__file__).parent / "starting_profile.toml").read_text())
-_METHOD = Method(anchor=5e-4, outlier_above=0.1, most_steps=25)
+GIVEN = START.pop("given")
+KEYS = [key for key, _ in flattened(START) if key not in GIVEN]
+_VOLTA_KEYS = [key for key in KEYS if key.startswith("gpu.volta")]
+_METHOD = Method(anchor=2e-4, outlier_above=0.15, most_steps=20)
 _LEAST_POINTS = 6  # A site's band with fewer points counts for less.
+_WEIGHT_IN_SCOPE, _WEIGHT_OF_EXPECTED = 2, 6
 
-
-def fitted_keys() -> list[str]:
-    return [key for key, _ in flattened(START)]
-
-
-def network_of(run: Run) -> str:
-    """The network whose constants a run helps to fit. InfiniBand's go with the GPUs'."""
-    return run.options.get("nic_kind", "ib")
+# NVIDIA expects 368 to 384 GB/s of a ring on two H100 servers. No run of the table shows that
+# plateau, so the middle of the range counts as three sites would. It is fitted but never scored.
+_EXPECTED_SIZES = [gib << 30 for gib in (4, 6, 8, 10, 12, 16)]
+_EXPECTED = Run(
+    {"site": "NVIDIA", "gpu": "H100", "nodes": "2", "gpus_per_node": "8", "total_gpus": "16"}
+    | {"intra": "nvswitch", "collective": "allreduce", "health": "healthy"}
+    | {"forced_settings": "NCCL_ALGO=Ring"},
+    _EXPECTED_SIZES,
+    [size * 30 / 16 / 376e3 for size in _EXPECTED_SIZES],
+)
 
 
 def is_fitted(run: Run) -> bool:
@@ -32,52 +39,54 @@ def is_fitted(run: Run) -> bool:
     return run.is_healthy and run.row["intra"] != "pcie" and not joined_racks
 
 
-def fit_profile(runs: list[Run], general: Profile | None = None) -> Profile:
-    """First GPUs, kernels and InfiniBand, unless `general` has them; then each other network."""
-    keys = list(fitted_keys())
-    own_keys = {
-        kind: [f"network.{kind}.{name}" for name in table]
-        for kind, table in START["network"].items()
-    }
-    del own_keys["ib"]
-    others = [key for listed in own_keys.values() for key in listed]
-    profile = _tied(START)
-    if general is None:
-        profile = _fit(runs, "ib", profile, [key for key in keys if key not in others])
-    else:
-        profile = general.with_values({key: profile.value(key) for key in others})
-    for kind, listed in own_keys.items():
-        # These networks are erratic at middle sizes, which must not set their bandwidth.
-        bandwidth = [key for key in listed if key.endswith("efficiency")]
-        profile = _fit(runs, kind, profile, bandwidth, least_bytes=1 << 30)
-        profile = _fit(runs, kind, profile, [key for key in listed if key not in bandwidth])
-    return _tied(profile.model_dump(mode="json"))
+def fit_profile(runs: list[Run]) -> tuple[Profile, list[str]]:
+    """Also names the constants that these runs do not determine."""
+    runs = [run for run in (*runs, _EXPECTED) if is_fitted(run)]
+    volta = [run for run in runs if run.row["gpu"] == "V100"]
+    keys = [key for key in KEYS if key not in _VOLTA_KEYS]
+    others = [run for run in runs if run not in volta]
+    # Left free from the start, the links' efficiencies would take up what the overheads explain.
+    overheads = _fit(others, _tied(START), [key for key in keys if not _is_of_a_link(key)])
+    general = _fit(others, _tied(START), keys, overheads.values)
+    profile = _tied(START, general.values)
+    if not volta:
+        return profile, general.undetermined + _VOLTA_KEYS
+    own = _fit(volta, profile, _VOLTA_KEYS)
+    return own.profile, general.undetermined + own.undetermined
 
 
-def _tied(tables: dict) -> Profile:
+def _is_of_a_link(key: str) -> bool:
+    return key.endswith((".efficiency", "nvlink_efficiency"))
+
+
+def _tied(tables: dict, values: dict[str, float] | None = None) -> Profile:
+    """With what no run can tell apart taken from Ampere and from InfiniBand."""
+    tables = {name: {**table} for name, table in tables.items()}
+    for key, value in (values or {}).items():
+        table, name, *field = key.split(".")
+        tables[table][name] = tables[table][name] | {field[0]: value} if field else value
     gpu, network = tables["gpu"], tables["network"]
-    tied = {"gpu": gpu | {"other": gpu["ampere"]}, "network": network | {"roce": network["ib"]}}
-    return Profile(**tables | tied)
+    gpu |= {"other": gpu["ampere"], "volta": gpu["ampere"] | gpu["volta"]}
+    network["roce"] = network["ib"]
+    for kind in NicKind:  # `transfer_setup_us` has taken its place.
+        network[kind] = network[kind] | {"message_us": 0}
+    return Profile(**tables)
 
 
-def _fit(
-    runs: list[Run], network: str, start: Profile, keys: list[str], least_bytes: int = 0
-) -> Profile:
+def _fit(runs: list[Run], start: Profile, keys: list[str], guess: dict | None = None) -> Fit:
     """Each site's one-server and multi-server runs count alike in each band of sizes."""
-    runs = [run for run in runs if is_fitted(run) and network_of(run) == network]
-    if not runs:
-        return start
-    curves = [_thinned(run.curve.at(run.curve.sizes >= least_bytes)) for run in runs]
+    curves = [_thinned(run.curve) for run in runs]
+    points = [(run, size) for run, curve in zip(runs, curves, strict=True) for size in curve.sizes]
     cells = [
-        (run.site, run.servers > 1, band_of(size), size >= 1 << 30)
-        for run, curve in zip(runs, curves, strict=True)
-        for size in curve.sizes.tolist()
+        (run.site, run.servers > 1, band_of(int(size)), size >= 4 << 30) for run, size in points
     ]
     counts = Counter(cells)
     weights = np.array([1 / max(counts[cell], _LEAST_POINTS) for cell in cells])
+    weights *= [_WEIGHT_IN_SCOPE if run.in_scope else 1 for run, _ in points]
+    weights *= [_WEIGHT_OF_EXPECTED if run is _EXPECTED else 1 for run, _ in points]
     # A site's own profile may go beyond the fabric's NVLink speed, but the built-in one may not.
     ceilings = {key: 1.0 for key in keys if key.endswith("efficiency")}
-    return fit(curves, start, keys, weights, _METHOD, ceilings).profile
+    return fit(curves, start, keys, weights, _METHOD, ceilings, guess)
 
 
 def _thinned(curve: Curve) -> Curve:

@@ -17,7 +17,15 @@ from simflow.measure.curve import Curve
 from simflow.names import Collective
 from simflow.workload.benchmark import benchmark_members
 
-_INTRA = {"nvswitch": "switch", "nvlink-mesh": "mesh", "pcie": "pcie"}
+SHIPPED = Path(__file__).parents[1] / "measurements" / "published"
+_INTRA = {"nvswitch": "switch", "nvlink-mesh": "mesh", "xgmi-mesh": "mesh", "pcie": "pcie"}
+
+_WORDED = {
+    "SHARP on": {"NCCL_COLLNET_ENABLE": "1"},
+    "NVLS and SHARP disabled": {"NCCL_NVLS_ENABLE": "0"},
+}
+# Names in the table that stand for one machine or operator, and so are left out together.
+_ONE_SITE = re.compile(r"cscs-alps|alcf-polaris|nersc|together")
 
 
 @dataclass(eq=False)
@@ -26,9 +34,13 @@ class Run:
     sizes: list[int] = field(default_factory=list)
     times_us: list[float] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        self.row = defaultdict(str, self.row)
+
     @property
     def site(self) -> str:
-        return self.row["site"]
+        shared = _ONE_SITE.match(self.row["site"])
+        return shared[0] if shared else self.row["site"]
 
     @property
     def servers(self) -> int:
@@ -47,7 +59,9 @@ class Run:
         """The settings that the source states, some of them only in words."""
         text = self.row["forced_settings"]
         named = re.match(r"(ring|NVLS) configuration", text)
-        return {"NCCL_ALGO": named[1]} if named else dict(re.findall(r"(NCCL_\w+)=(\w+)", text))
+        variables = {"NCCL_ALGO": named[1]} if named else {}
+        variables |= next((each for words, each in _WORDED.items() if words in text), {})
+        return variables | dict(re.findall(r"(NCCL_\w+)=(\w+)", text))
 
     @property
     def in_scope(self) -> bool:
@@ -61,8 +75,17 @@ class Run:
         )
 
     @property
+    def gpus(self) -> int:
+        return int(self.row["total_gpus"])
+
+    @cached_property
+    def algorithms(self) -> list[str]:
+        """For each size."""
+        return [each.algorithm for each in self.curve.schedules(self.curve.cluster.profile)]
+
+    @property
     def kind(self) -> str:
-        return kind_of(self.curve.library)
+        return kind_of(self.curve.library, self.algorithms[-1])
 
     @property
     def is_nvl72(self) -> bool:
@@ -74,11 +97,10 @@ class Run:
         options = {"gpu_type": row["gpu"], "intra": _INTRA[row["intra"]]}
         options["gpus_per_server"] = int(row["gpus_per_node"])
         # InfiniBand and RoCE share their constants.
-        if row["nic_kind"] not in ("", "none", "ib", "roce"):
-            options["nic_kind"] = row["nic_kind"]
+        options["nic_kind"] = "ib" if row["nic_kind"] in ("", "none", "roce") else row["nic_kind"]
         if self.servers > 1 and row["nic_gbps"] and row["nics_per_node"]:
             # The table counts all of a server's NICs, but NCCL uses those beside its own GPUs.
-            server_size = 8 if row["intra"] == "nvswitch" and not self.is_nvl72 else 4
+            server_size = 4 if row["intra"] == "nvlink-mesh" or self.is_nvl72 else 8
             nics = int(row["nics_per_node"])
             used = min(nics, options["gpus_per_server"] * max(1, nics // server_size))
             options |= {"nics_per_server": used, "nic": row["nic_gbps"]}
@@ -92,9 +114,12 @@ class Run:
 
     @cached_property
     def curve(self) -> Curve:
-        fabric = simflow.build_fabric(int(self.row["total_gpus"]), **self.options)
+        fabric = simflow.build_fabric(self.gpus, **self.options)
         tuning = Tuning(gpus_per_thread=self.gpus_per_thread).for_version(self.row["nccl_version"])
-        cluster = Cluster(fabric, simflow.Settings(), tuning=tuning_from(self.variables, tuning)[0])
+        settings = simflow.Settings(datatype=self.row["dtype"] or None)
+        if self.row["tool"] == "blink":  # One call of `max`, timed on the slowest rank.
+            settings = settings.replace(op="max", average="max")
+        cluster = Cluster(fabric, settings, tuning=tuning_from(self.variables, tuning)[0])
         members = benchmark_members(np.arange(fabric.gpus, dtype=np.int32)[None])
         return Curve(
             cluster, members, self.collective, np.array(self.sizes), np.array(self.times_us)
@@ -107,7 +132,7 @@ def read_runs(folder: Path) -> list[Run]:
     best: dict[str, dict[int, float]] = defaultdict(dict)
     with (folder / "points.csv").open(newline="") as file:
         for row in csv.DictReader(file):
-            times = (float(row[name]) for name in ("time_us", "time_inplace_us") if row[name])
+            times = (float(row[name]) for name in ("time_us", "time_inplace_us") if row.get(name))
             best[row["run_id"]][int(row["bytes"])] = min(times)
     for name, run in runs.items():
         run.sizes = sorted(size for size in best[name] if size)

@@ -1,33 +1,76 @@
-"""Error over many runs: the median within a site, then the mean over sites, by band of sizes."""
+"""Error over many runs: its middle, its tail, and the 90% band that predictions quote."""
 
-from collections import defaultdict
+from collections.abc import Iterable, Mapping
 
 import numpy as np
+import pandas as pd
 from published import Run
 
-from simflow.hardware.accuracy import BAND_NAMES, band_of
+from simflow.hardware.accuracy import BAND_NAMES, band_of, spread_band_of
 
-Errors = dict[Run, np.ndarray]
+Errors = Mapping[Run, np.ndarray]
 """|predicted - measured| / measured at each of a run's sizes; NaN where it was not judged."""
 
-
-def site_medians(errors: Errors) -> list[list[float]]:
-    """For each band, one figure for each site that has a size in it."""
-    points: list[dict[str, list[float]]] = [defaultdict(list) for _ in BAND_NAMES]
-    for run, values in errors.items():
-        for size, error in zip(run.sizes, values, strict=True):
-            if not np.isnan(error):
-                points[band_of(size)][run.site].append(error)
-    return [[float(np.median(site)) for site in band.values()] for band in points]
+_USUAL_KINDS = ("one NVSwitch server", "InfiniBand or RoCE")
+_LEAST_SITES = 4  # A kind of cluster with fewer borrows the spread of all the unusual kinds.
 
 
-def row(name: str, errors: Errors) -> list[str]:
-    bands = site_medians(errors)
-    return [name, *(f"{np.mean(sites):.1%} ({len(sites)})" if sites else "-" for sites in bands)]
+def points_of(errors: Errors) -> pd.DataFrame:
+    rows = [
+        (run.site, run.kind, str(run.collective), run.gpus, run.servers, run.in_scope, *point)
+        for run, values in errors.items()
+        for size, error in zip(run.sizes, values, strict=True)
+        for point in [(band_of(size), spread_band_of(size, run.gpus), error)]
+    ]
+    columns = [
+        "site",
+        "kind",
+        "collective",
+        "gpus",
+        "servers",
+        "in_scope",
+        "band",
+        "spread_band",
+        "error",
+    ]
+    return pd.DataFrame(rows, columns=columns).dropna()
 
 
-def table(title: str, rows: list[list[str]]) -> None:
-    print_markdown([title, *BAND_NAMES], rows)
+def middle(points: pd.DataFrame) -> float:
+    """The median within a site, and then the mean over sites."""
+    return float(points.groupby("site").error.median().mean())
+
+
+def tail(points: pd.DataFrame) -> float:
+    """What nine points in ten stay within."""
+    return float(points.error.quantile(0.9))
+
+
+def pool_of(points: pd.DataFrame, kind: str) -> pd.DataFrame:
+    """The points whose spread stands for a kind of cluster."""
+    is_usual, own = points.kind.isin(_USUAL_KINDS), points[points.kind == kind]
+    if kind in _USUAL_KINDS:
+        return points[is_usual]
+    return own if own.site.nunique() >= _LEAST_SITES else points[~is_usual]
+
+
+def with_bands(points: pd.DataFrame) -> pd.DataFrame:
+    """With the 90% band that each point would get from the other sites alone."""
+    p90 = pd.Series(np.nan, points.index)
+    for (site, kind, band), own in points.groupby(["site", "kind", "spread_band"]):
+        pool = pool_of(points[points.site != site], kind)
+        p90[own.index] = tail(pool[pool.spread_band == band])
+    return points.assign(p90=p90)
+
+
+def table(title: str, groups: Iterable[tuple[object, pd.DataFrame]]) -> None:
+    """Each cell has the middle, and the tail in brackets."""
+    rows = []
+    for name, points in groups:
+        bands = (points[points.band == band] for band in range(len(BAND_NAMES)))
+        cells = (f"{middle(each):.1%} ({tail(each):.0%})" if len(each) else "-" for each in bands)
+        rows.append([str(name), str(points.site.nunique()), *cells])
+    print_markdown([title, "Sites", *BAND_NAMES], rows)
     print()
 
 

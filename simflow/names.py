@@ -62,6 +62,14 @@ class Collective(Name):
         """Whether the buffer is one share a rank, which nccl-tests counts and rounds."""
         return self in (Collective.ALLGATHER, Collective.REDUCESCATTER, Collective.ALLTOALL)
 
+    @property
+    def reduces(self) -> bool:
+        return self in (Collective.ALLREDUCE, Collective.REDUCESCATTER, Collective.REDUCE)
+
+    @property
+    def is_rooted(self) -> bool:
+        return self in (Collective.BROADCAST, Collective.REDUCE)
+
     def bus_factor(self, ranks: int) -> float:
         """busbw / algbw, as nccl-tests defines it."""
         if self is Collective.ALLREDUCE:
@@ -157,6 +165,71 @@ class Algorithm(Name):
     def _missing_(cls, value: object) -> Self | None:
         in_network = folded(str(value)) in ("sharp", "collnet")
         return super()._missing_("collnet-chain" if in_network else value)
+
+
+class DataType(Name):
+    """As nccl-tests names them."""
+
+    INT8 = "int8"
+    UINT8 = "uint8"
+    F8E4M3 = "f8e4m3"
+    F8E5M2 = "f8e5m2"
+    HALF = "half"
+    BFLOAT16 = "bfloat16"
+    INT32 = "int32"
+    UINT32 = "uint32"
+    FLOAT = "float"
+    INT64 = "int64"
+    UINT64 = "uint64"
+    DOUBLE = "double"
+
+    @classmethod
+    def _missing_(cls, value: object) -> Self | None:
+        return super()._missing_(_DATA_TYPE_ALIASES.get(folded(str(value)), value))
+
+    @property
+    def element_bytes(self) -> int:
+        """The members are listed by size: four of one byte, two of two, and then in threes."""
+        return (1, 1, 1, 1, 2, 2, 4, 4, 4, 8, 8, 8)[list(DataType).index(self)]
+
+
+_DATA_TYPE_ALIASES = {
+    alias: name
+    for name, aliases in {
+        "int8": "char",
+        "f8e4m3": "fp8e4m3 fp8",
+        "f8e5m2": "fp8e5m2",
+        "half": "float16 fp16",
+        "bfloat16": "bf16",
+        "int32": "int",
+        "float": "float32 fp32",
+        "double": "float64 fp64",
+    }.items()
+    for alias in aliases.split()
+}
+
+
+class Reduction(Name):
+    SUM = "sum"
+    PROD = "prod"
+    MIN = "min"
+    MAX = "max"
+    AVG = "avg"
+    MULSUM = "mulsum"
+
+
+class Average(Name):
+    """Whose time nccl-tests prints. Its `-a` takes their numbers, from 0."""
+
+    RANK0 = "rank0"
+    AVG = "avg"
+    MIN = "min"
+    MAX = "max"
+
+    @classmethod
+    def _missing_(cls, value: object) -> Self | None:
+        numbered = {str(number): member for number, member in enumerate(cls)}
+        return super()._missing_((numbered | {"mean": "avg"}).get(str(value), value))
 
 
 class Protocol(Name):

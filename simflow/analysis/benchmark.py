@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from simflow.analysis.bottlenecks import Explainer
-from simflow.analysis.confidence import simulation_notes
+from simflow.analysis.notes import simulation_notes
 from simflow.analysis.traffic import hot_links, loads_of, traffic_of
 from simflow.collectives.communicator import Communicator
 from simflow.engine.settings import variables_of
@@ -13,17 +13,22 @@ from simflow.engine.simulate import Simulation
 from simflow.names import Phase
 from simflow.results.collectives import BenchResult, BenchRow, OpResult
 from simflow.units import counted, format_size
-from simflow.workload.benchmark import CompiledBenchmark
+from simflow.workload.benchmark import CompiledBenchmark, printed_time_us
 
 
 def bench_result(
     benchmark: CompiledBenchmark, simulation: Simulation, record_traffic: bool = False
 ) -> BenchResult:
     cluster, placed, ranks = simulation.cluster, benchmark.placed, benchmark.ranks
-    fabric, first, rows = cluster.fabric, simulation.graph.communications[0], size_rows(simulation)
-    sizes, uses = [row.bytes for row in rows], np.zeros(len(rows))
+    fabric, first, sizes = cluster.fabric, simulation.graph.communications[0], benchmark.sizes
+    empty = {"bytes": 0, "algbw_gbs": 0.0, "busbw_gbs": 0.0}
+    rows = [
+        row if size else row.model_copy(update=empty)
+        for row, size in zip(size_rows(simulation), sizes, strict=True)
+    ]
+    uses, tuning = np.zeros(len(rows)), cluster.tuning
     largest = int(np.argmax(sizes))
-    uses[largest] = 1 / (rows[largest].time_us or 1)
+    uses[largest] = 1 / (max(rows[largest].time_us, _steady_us(simulation, largest)) or 1)
     notes = [*fabric.warnings, *placed.notes, *simulation_notes(simulation, rows)]
     notes += _notes(simulation.libraries[first.members].communicator, sizes, benchmark.unit_bytes)
     return BenchResult(
@@ -32,7 +37,12 @@ def bench_result(
         gpu_type=fabric.gpu_type.name,
         gpus_per_server=fabric.gpus_per_server,
         servers=int(np.count_nonzero(np.bincount(placed.gpus // fabric.gpus_per_server))),
-        gpus_per_thread=cluster.tuning.gpus_per_thread,
+        gpus_per_thread=tuning.gpus_per_thread,
+        datatype=tuning.data_type,
+        op=tuning.reduction,
+        average=tuning.average,
+        iterations=tuning.iterations,
+        nccl_version=cluster.settings.nccl_version,
         group_size=ranks.shape[1],
         group_of_rank=(np.argsort(ranks, axis=None) // ranks.shape[1]).tolist(),
         gpu_of_rank=placed.gpus.tolist(),
@@ -49,7 +59,16 @@ def bench_result(
 def size_rows(simulation: Simulation) -> list[OpResult]:
     """For a graph from `sizes_in_turn`."""
     explainer = Explainer(simulation.cluster)
-    return [explainer.result(simulation, *each) for each in _named(simulation)]
+    calls = zip(simulation.timeline.time_us.tolist(), simulation.graph.communications, strict=True)
+    return [
+        explainer.result(simulation, *named, time_us=printed_time_us(*call, simulation.cluster))
+        for named, call in zip(_named(simulation), calls, strict=True)
+    ]
+
+
+def _steady_us(simulation: Simulation, task: int) -> float:
+    transfer = simulation.transfers[task]
+    return float(transfer.timing.steady_us.max()) if transfer else 0.0
 
 
 def _named(simulation: Simulation) -> list[tuple[int, str, Phase]]:

@@ -4,7 +4,7 @@ from functools import cache, cached_property
 
 import numpy as np
 
-from simflow.analysis.confidence import expected_error
+from simflow.analysis.confidence import expected_error, unmeasured_trait
 from simflow.collectives.communicator import Communicator
 from simflow.collectives.library import Library
 from simflow.engine.cluster import Cluster
@@ -86,6 +86,10 @@ class Explainer:
         self._busiest_link = cache(self._describe_busiest_link)
 
     @cached_property
+    def _is_like_measured(self) -> bool:
+        return not self._cluster.simai and unmeasured_trait(self._cluster) is None
+
+    @cached_property
     def _tier_and_upward(self) -> tuple[Longs, Flags]:
         fabric, links = self._cluster.fabric, self._cluster.links
         height, tail = switch_tiers(fabric, links), links.tail
@@ -94,9 +98,18 @@ class Explainer:
         return tier, np.where(tier, height[tail] < height[links.head], tail < fabric.gpus)
 
     def result(
-        self, simulation: Simulation, task: int, name: str, phase: Phase, wait_us: float = 0.0
+        self,
+        simulation: Simulation,
+        task: int,
+        name: str,
+        phase: Phase,
+        wait_us: float = 0.0,
+        time_us: float | None = None,
     ) -> OpResult:
-        """A send is one stage's. Any other collective stands for those of all stages."""
+        """A send is one stage's. Any other collective stands for those of all stages.
+
+        `time_us` is what to report, if not the time of the call that was simulated.
+        """
         tasks, timeline = simulation.graph.tasks, simulation.timeline
         index, part = tasks.communication[task], int(tasks.part[task])
         communication, transfer = (
@@ -104,17 +117,21 @@ class Explainer:
             simulation.transfers[index],
         )
         collective, size_bytes = communication.collective, communication.size_bytes
-        library, time_us = (
+        library, call_us = (
             simulation.libraries[communication.members],
             float(timeline.time_us[task]),
         )
+        time_us = call_us if time_us is None else time_us
         communicator = library.communicator
         algbw_gbs, is_send = bandwidth_gbs(size_bytes, time_us), communication.members.one_way
         idle = (
             "none: the group has one rank" if communicator.ranks == 1 else "none: nothing to send"
         )
-        tiers = self._tiers(transfer, part if is_send else None, time_us) if transfer else []
-        is_validated = transfer and not self._cluster.simai
+        busy_us = max(time_us, transfer.timing.link_bound_us[part]) if transfer else 0.0
+        tiers = self._tiers(transfer, part if is_send else None, busy_us) if transfer else []
+        error = None
+        if transfer and self._is_like_measured:
+            error = expected_error(library, collective, size_bytes, transfer.schedule.algorithm)
         if is_send:
             least_us_per_byte = float(self._send_bounds(communicator)[part])
         else:
@@ -137,12 +154,11 @@ class Explainer:
             algorithm=str(transfer.schedule.algorithm) if transfer else "none",
             protocol=str(transfer.schedule.protocol) if transfer else "none",
             channels=transfer.schedule.channels if transfer else 0,
-            bottleneck=self.bottleneck(communicator, transfer, part, time_us) if transfer else idle,
+            bottleneck=self.bottleneck(communicator, transfer, part, call_us) if transfer else idle,
             network_bytes=sum(tier.bytes for tier in tiers if tier.tier == "NIC"),
             bound_us=size_bytes * least_us_per_byte if transfer else 0.0,
-            expected_error=expected_error(library, collective, size_bytes)
-            if is_validated
-            else None,
+            expected_error=error.median if error else None,
+            expected_error_p90=error.p90 if error else None,
             tiers=tiers,
         )
 

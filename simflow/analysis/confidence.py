@@ -1,65 +1,77 @@
-"""How far to trust a simulation: its validated error, and notes on where it goes beyond the
-measurements, on what it approximates, and on what the library does with an unusual fabric."""
+"""How far to trust a prediction: its validated error, and where it goes beyond the measurements."""
 
 from collections.abc import Iterator, Sequence
-from operator import itemgetter
-
-import numpy as np
 
 from simflow.collectives.library import Library
-from simflow.collectives.tuning import MAX_CHANNELS
 from simflow.engine.cluster import Cluster
-from simflow.engine.simulate import Simulation
-from simflow.engine.transfer import FlowTransfer
-from simflow.hardware.accuracy import BAND_NAMES, Validation, band_of, cluster_kind, validation_of
-from simflow.names import Collective
-from simflow.notes import Note, NoteKind
+from simflow.hardware.accuracy import (
+    BAND_NAMES,
+    ExpectedError,
+    Validation,
+    band_of,
+    cluster_kind,
+    undetermined_constants,
+    validation_of,
+)
+from simflow.hardware.profiles import changes_from_built_in
+from simflow.names import Algorithm, Collective
 from simflow.results.collectives import OpResult
-from simflow.topology.connectivity import name_gpus
-from simflow.topology.links import describe_link
+from simflow.topology.faults import DamagedFabric
 from simflow.units import counted
 
-
-def simulation_notes(simulation: Simulation, ops: Sequence[OpResult] = ()) -> list[str]:
-    """`ops` are those that the result lists."""
-    cluster, communications = simulation.cluster, simulation.graph.communications
-    notes = list(cluster.notes)
-    for members, library in simulation.libraries.items():
-        used = {each.collective for each in communications if each.members == members}
-        notes += (note for kind, note in sorted(library.notes.items()) if kind in used)
-        notes += _library_notes(library, used)
-        if not cluster.simai:
-            own = [op for op in ops if op.group == members.name and op.channels]
-            notes += _beyond_measured(library, own)
-    by_flows = [each for each in simulation.transfers if isinstance(each, FlowTransfer)]
-    return [*dict.fromkeys([*notes, *_simai_notes(by_flows, cluster)])]
+_COLLNET = (Algorithm.COLLNET_CHAIN, Algorithm.COLLNET_DIRECT)
+_MOST_CABLE_US = 5  # A kilometre of fibre, which is more than any measured cluster has.
 
 
-def kind_of(library: Library) -> str:
-    communicator = library.communicator
+def kind_of(library: Library, algorithm: str) -> str:
+    communicator, domains = library.communicator, library.paths.servers
     fabric = communicator.router.fabric
-    servers = communicator.servers_spanned
-    return cluster_kind(fabric.intra, fabric.nic_kind, servers, library.paths.servers)
+    if algorithm in _COLLNET or (algorithm == Algorithm.NVLS and domains > 1):
+        return "SHARP"
+    return cluster_kind(fabric.intra, fabric.nic_kind, communicator.servers_spanned, domains)
 
 
-def expected_error(library: Library, collective: Collective, size_bytes: int) -> float | None:
-    known = validation_of(kind_of(library), collective)
-    is_alike = library.paths.architecture in known.architectures
-    return known.errors[band_of(size_bytes)] if is_alike else None
+def unmeasured_trait(cluster: Cluster) -> str | None:
+    """What sets a whole cluster apart from all that were measured."""
+    if isinstance(cluster.fabric, DamagedFabric):
+        return "faults"
+    if cluster.fabric.cables.latency_us.max(initial=0) > _MOST_CABLE_US:
+        return "links this long"
+    return None
 
 
-def _beyond_measured(library: Library, ops: Sequence[OpResult]) -> Iterator[str]:
+def expected_error(
+    library: Library, collective: Collective, size_bytes: int, algorithm: str
+) -> ExpectedError | None:
+    known = validation_of(kind_of(library, algorithm), collective)
+    if library.paths.architecture not in known.architectures or algorithm not in known.algorithms:
+        return None
+    return known.error_at(size_bytes, library.paths.ranks)
+
+
+def beyond_measured(cluster: Cluster, library: Library, ops: Sequence[OpResult]) -> Iterator[str]:
     """For ops of one library that send anything."""
-    kind = kind_of(library)
-    for collective in dict.fromkeys(op.collective for op in ops):
+    kinds: dict[tuple[str, Collective], list[OpResult]] = {}
+    for op in ops:
+        kinds.setdefault((kind_of(library, op.algorithm), op.collective), []).append(op)
+    if ops and (trait := unmeasured_trait(cluster)):
+        yield f"No measured cluster has {trait}, so no expected error is given."
+        kinds = {}
+    for (kind, collective), alike in kinds.items():
         known = validation_of(kind, collective)
         if not known.sites:
             yield f"There is no measurement of {collective} on this kind of cluster ({kind})."
-        elif gaps := list(_gaps(library, known, [op for op in ops if op.collective is collective])):
+        elif gaps := list(_gaps(library, known, alike)):
             yield (
                 f"This goes beyond the measurements of {collective} on this kind of cluster "
                 f"({kind}; {counted(known.sites, 'site')}), which have {'; '.join(gaps)}."
             )
+    tables: tuple[str, ...] = ("host", "kernel", f"gpu.{library.paths.architecture}.")
+    tables += (f"network.{cluster.fabric.nic_kind}.",) * (library.paths.servers > 1)
+    if keys := [key for key in undetermined_constants() if key.startswith(tables)]:
+        changed = changes_from_built_in(cluster.profile)
+        if guessed := [key for key in keys if key not in changed and library.paths.ranks > 1]:
+            yield f"No published run determines {', '.join(guessed)}. `simflow calibrate` can."
 
 
 def _gaps(library: Library, known: Validation, ops: Sequence[OpResult]) -> Iterator[str]:
@@ -67,80 +79,7 @@ def _gaps(library: Library, known: Validation, ops: Sequence[OpResult]) -> Itera
         yield f"at most {known.most_gpus:,} GPUs"
     if library.paths.architecture not in known.architectures:
         yield f"no GPU like the {library.communicator.router.fabric.gpu_type.name}"
-    if bands := sorted(
-        {band_of(op.bytes) for op in ops if known.errors[band_of(op.bytes)] is None}
-    ):
+    if bands := sorted({band_of(op.bytes) for op in ops} - set(known.bands)):
         yield f"no size of {' or '.join(BAND_NAMES[band] for band in bands)}"
     if algorithms := sorted({op.algorithm for op in ops} - set(known.algorithms)):
         yield f"no run of {' or '.join(algorithms)}"
-
-
-def _simai_notes(transfers: Sequence[FlowTransfer], cluster: Cluster) -> Iterator[str]:
-    if worst := max(
-        filter(None, (each.overdriven_link() for each in transfers)),
-        key=itemgetter(0),
-        default=None,
-    ):
-        speedup, link = worst
-        yield (
-            "As in SimAI, each packet's time is cut to whole nanoseconds. That lets "
-            f"{describe_link(cluster.fabric, cluster.links, link)} carry {speedup - 1:.1%} more "
-            "than its rate, so times may be below what the links allow. The nccl profile does not "
-            "cut."
-        )
-    for each in (transfer.schedule for transfer in transfers if transfer.schedule.listed):
-        what, how = "an all-to-all", "on its links' summed loads"
-        if each.repeats > 1:
-            what, how = "a ring", "on its first steps, which overstates hash collisions"
-        text = f"With this many flows, {what} is timed {how}. --engine steps simulates each flow."
-        yield Note(text, NoteKind.APPROXIMATION)
-
-
-def _library_notes(library: Library, used: set[Collective]) -> Iterator[str]:
-    communicator = library.communicator
-    router, members = communicator.router, np.unique(communicator.members)
-    without_nic, relaying = members[router.nics.borrows[members]], router.nvlink.forwards[members]
-    if communicator.spans_domains and len(without_nic):
-        yield (
-            f"There is no NIC on {name_gpus(without_nic)}, so traffic takes a detour over "
-            "NVLink to a neighbour's."
-        )
-        if library.paths.doubles_channels:
-            yield (
-                f"With {counted(library.paths.nics, 'NIC')} in a server, NCCL doubles its "
-                f"channels, which can outweigh the loss. To compare like with like, give a whole "
-                f"fabric --nccl NCCL_MIN_NCHANNELS={library.paths.channels}."
-            )
-    if not library.tuning.pxn and Collective.ALLTOALL in used and _crosses_networks(library):
-        yield (
-            "PXN is off, but no switch joins some of these GPUs' rails. The all-to-all is relayed "
-            "over NVLink all the same; NCCL would fail to connect."
-        )
-    domain_size = np.bincount(router.domain)[router.domain]
-    cut_off = members[
-        domain_size[members] < min(router.fabric.gpus_per_server, domain_size.max()) / 2
-    ]
-    if communicator.spans_domains and len(cut_off):
-        yield (
-            f"There is no NVLink from {name_gpus(cut_off)} to most of the server, so that traffic "
-            "crosses the network. A group has only as many rings as its smallest part has NICs."
-        )
-    nics = communicator.nics if communicator.spans_domains else None
-    if nics and ((nics.count > 2 * nics.owners) & (nics.count > MAX_CHANNELS)).any():
-        yield (
-            f"An NVLink domain has {nics.count.max()} ports on its planes, and rings and trees use "
-            f"at most {MAX_CHANNELS}. Real NICs stripe over their planes, so they would be faster."
-        )
-    if communicator.ranks > 1 and relaying.any():
-        yield (
-            f"{counted(int(relaying.sum()), 'GPU')} are not all wired to each other, so they relay "
-            "for their neighbours, and rings follow rank order in both directions."
-        )
-
-
-def _crosses_networks(library: Library) -> bool:
-    communicator, nics = library.communicator, library.communicator.router.nics
-    members = communicator.by_rank
-    if not communicator.spans_domains or np.ptp(np.diff(nics.first_nic)[members]):
-        return False
-    return bool(np.ptp(communicator.router.network_of(nics.nic[nics.first_nic[members]]), 1).any())

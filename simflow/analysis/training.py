@@ -6,15 +6,17 @@ import numpy as np
 
 from simflow.analysis.bottlenecks import Explainer
 from simflow.analysis.breakdown import exposed_per_task, passes_of, spans_of
-from simflow.analysis.confidence import simulation_notes
+from simflow.analysis.notes import simulation_notes
 from simflow.analysis.traffic import hot_links, loads_of
 from simflow.engine.simulate import retimed
 from simflow.graph.tasks import NONE
+from simflow.hardware.gpus import Architecture
 from simflow.names import Group
 from simflow.results.network import HotLink
 from simflow.results.training import Activity, Pass, Span, StageMemory, TrainMessage, TrainResult
 from simflow.training.model.actions import Message
 from simflow.training.model.layers import model_flops, parameters
+from simflow.training.options import Precision
 from simflow.training.pipeline.memory import GIB, held_bytes
 from simflow.training.pipeline.passes import SLOWED_BY_DP
 from simflow.training.pipeline.schedules import PassKind
@@ -55,6 +57,8 @@ def train_result(setup: TrainingSetup, step: TrainingStep) -> TrainResult:
     notes = [*setup.notes, *step.cluster.fabric.warnings, *simulation_notes(step.probed)]
     notes += [*simulation_notes(step.simulation), *step.notes]
     notes += _beyond_measured(job.layout.gpus, gpu.name)
+    if gpu.architecture is Architecture.VOLTA and job.kernels.precision is Precision.BF16:
+        notes.append(f"The {gpu.name} has no bf16, so this is the time of --precision fp16.")
     stage = _busiest_stage(step)
     return TrainResult(
         model=request.model,

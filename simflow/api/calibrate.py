@@ -16,7 +16,7 @@ from simflow.hardware.profiles import (
     check_can_calibrate,
     profile_text,
 )
-from simflow.measure.calibration.collectives import Floats, SiteFit, fit_site, left_out_errors
+from simflow.measure.calibration.collectives import SiteFit, fit_site, left_out_errors
 from simflow.measure.curve import Curve
 from simflow.measure.diagnosis.verdict import Judgement, reaches_plateau
 from simflow.measure.logs.measurement import Measurement
@@ -25,6 +25,7 @@ from simflow.results.measured import BandError, Calibration, SiteConstant
 from simflow.topology.fabric import Fabric
 from simflow.topology.options import FabricOptions
 from simflow.units import counted
+from simflow_native.jit import Floats
 
 MIN_POINTS, MAX_POINTS = 4, 50_000
 _POOR_FIT = 0.1
@@ -42,7 +43,7 @@ def calibrate(
     on_progress: OnProgress = ignore_progress,
     **options: Unpack[FabricOptions],
 ) -> Calibration:
-    """Fit at most eight constants to a site's nccl-tests logs, and write them as a profile.
+    """Fit a few constants and NCCL's choices to a site's nccl-tests logs, and write a profile.
 
     Parameters
     ----------
@@ -103,6 +104,7 @@ def calibrate(
         error_after=float(np.median(after)),
         bands=bands,
         constants=list(_constants(site, start)),
+        choices=list(site.profile.seen),
         warnings=[*dict.fromkeys(warnings), *_fit_warnings(site, bands)],
     )
     with atomic_write(output) as file:
@@ -143,6 +145,11 @@ def _fault_warning(judgement: Judgement) -> Iterator[str]:
 
 
 def _fit_warnings(site: SiteFit, bands: Sequence[BandError]) -> Iterator[str]:
+    if site.profile.version == 1:
+        yield (
+            "The starting profile has format 1, so this one keeps that format's model and learns "
+            "none of NCCL's choices. Leave out --profile to get the current model."
+        )
     if site.undetermined:
         yield (
             f"These logs cannot determine {', '.join(site.undetermined)}. Sweeps from 8 B to "
@@ -195,4 +202,6 @@ def _profile_file(result: Calibration, site: SiteFit, measurements: Sequence[Mea
         for each in result.constants
     }
     values = changes_from_built_in(site.profile) | site.values
-    return profile_text(heading, {key: _rounded(value) for key, value in values.items()}, remarks)
+    return profile_text(
+        heading, {key: _rounded(value) for key, value in values.items()}, remarks, site.profile
+    )

@@ -95,7 +95,7 @@ def calibrate_step(
     )
     values = changes_from_built_in(setup.cluster.profile) | {key: efficiency}
     with atomic_write(output) as file:
-        file.write(profile_text(heading, values, {key: f"Was {was:g}."}))
+        file.write(profile_text(heading, values, {key: f"Was {was:g}."}, setup.cluster.profile))
     return result
 
 

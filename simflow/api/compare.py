@@ -5,7 +5,7 @@ from statistics import median
 from typing import Unpack
 
 from simflow.analysis.benchmark import size_rows
-from simflow.analysis.confidence import simulation_notes
+from simflow.analysis.notes import simulation_notes
 from simflow.engine.settings import OnProgress, Settings, ignore_progress
 from simflow.engine.simulate import simulate
 from simflow.files import StrPath
@@ -111,6 +111,7 @@ def _rows(
             bottleneck=simulated.bottleneck,
             bound_us=simulated.bound_us,
             expected_error=simulated.expected_error,
+            expected_error_p90=simulated.expected_error_p90,
             tiers=simulated.tiers,
         )
         for measured, simulated in zip(measurement.sizes, ops, strict=True)

@@ -9,10 +9,10 @@ from typer import Argument, Option
 
 import simflow
 from simflow.cli.options.common import (
+    BenchmarkFlags,
     FlowsFile,
     HtmlFile,
     Json,
-    LibraryFlags,
     MatrixFile,
     SeedCount,
     SimulationFlags,
@@ -33,7 +33,7 @@ def main(
     size_flags: SizeFlags,
     fabric_flags: FabricFlags,
     simulation_flags: SimulationFlags,
-    library_flags: LibraryFlags,
+    library_flags: BenchmarkFlags,
     output: Annotated[
         Path | None, Option("-o", "--output", metavar="CSV", help="Write a row for each size.")
     ] = None,

@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 import simflow
-from simflow.cli.options.common import CollectiveName, Json, LibraryFlags, SimulationFlags, option
+from simflow.cli.options.common import BenchmarkFlags, CollectiveName, Json, SimulationFlags, option
 from simflow.cli.options.fabric import FabricFlags
 from simflow.cli.options.job import JobFlags
 from simflow.cli.output import progress, say, show
@@ -26,7 +26,7 @@ def main(
     output: Annotated[Path, Option("-o", "--output", metavar="TOML", help="The profile to write.")],
     fabric_flags: FabricFlags,
     simulation_flags: SimulationFlags,
-    library_flags: LibraryFlags,
+    library_flags: BenchmarkFlags,
     job_flags: JobFlags,
     logs: Annotated[
         list[Path] | None,

@@ -7,10 +7,10 @@ from typer import Exit, Option
 
 import simflow
 from simflow.cli.options.common import (
+    BenchmarkFlags,
     CollectiveName,
     HtmlFile,
     Json,
-    LibraryFlags,
     Logs,
     SimulationFlags,
 )
@@ -27,7 +27,7 @@ def main(
     logs: Logs,
     fabric_flags: FabricFlags,
     simulation_flags: SimulationFlags,
-    library_flags: LibraryFlags,
+    library_flags: BenchmarkFlags,
     collective: CollectiveName = None,
     fail_below: Annotated[
         float | None,

@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 
 from simflow.graph.tasks import Members
+from simflow.names import Intra
 from simflow.routing.router import Router
 from simflow.routing.routes import ranges
 from simflow_native.distances import offsets
@@ -168,8 +169,13 @@ class Communicator:
 
     @cached_property
     def in_full_mesh(self) -> Flags:
-        """Per segment: whether its GPUs are each wired to all the others of their domain."""
+        """Per segment: whether its GPUs are each wired to all the others."""
         graph, gpus = self.router.nvlink, self.router.fabric.gpus
+        if self._bridge is not None:
+            bridge, starts = self._bridge[self.members], self.first_member
+            alike = np.minimum.reduceat(bridge, starts) == np.maximum.reduceat(bridge, starts)
+            on_one_bridge: Flags = alike & (self.segment_size > 1)
+            return on_one_bridge
         first = self.members[self.first_member]
         has_peers = np.diff(graph.first_link)[first] > 0
         to_gpu = np.append(graph.neighbour, gpus)[graph.first_link[first]] < gpus
@@ -178,14 +184,28 @@ class Communicator:
 
     @cached_property
     def in_partial_mesh(self) -> Flags:
-        """Per segment: whether GPUs of its domain must relay for each other."""
+        """Per segment: whether only some of its GPUs are wired to each other."""
+        if self._bridge is not None:
+            return ~self.in_full_mesh
         return self.router.nvlink.forwards[self.members[self.first_member]]
+
+    @cached_property
+    def _bridge(self) -> Longs | None:
+        """Per PCIe card: the lowest one on its NVLink bridge. None where there are no bridges."""
+        fabric = self.router.fabric
+        if fabric.intra is not Intra.PCIE:
+            return None
+        ends, lowest = np.sort(fabric.cables.ends), np.arange(fabric.gpus)
+        low, high = ends[ends[:, 1] < fabric.gpus].T
+        np.minimum.at(lowest, high, low)
+        return lowest if len(low) else None
 
     @cached_property
     def all_on_nvswitch(self) -> bool:
         graph, gpus = self.router.nvlink, self.router.fabric.gpus
         direct = (graph.neighbour[: graph.first_link[gpus]] < gpus).any()
-        return bool(not direct and np.diff(graph.first_link)[self.members].all())
+        is_switch = self.router.fabric.intra is Intra.SWITCH
+        return bool(is_switch and not direct and np.diff(graph.first_link)[self.members].all())
 
     @cached_property
     def all_nics(self) -> SegmentNics:

@@ -12,16 +12,16 @@ import numpy as np
 
 from simflow.collectives.communicator import Communicator
 from simflow.collectives.context import BYTES_PER_US_PER_GBS, Context
-from simflow.collectives.paths import Paths
 from simflow.collectives.pattern import (
     CollectiveSchedule,
+    HopCost,
     LibraryCosts,
     Pairs,
     Pattern,
     rings_upstream,
 )
 from simflow.hardware.profiles import KernelKind
-from simflow.names import Collective, Protocol
+from simflow.names import Collective, NicKind, Protocol
 from simflow.routing.router import connect
 from simflow.routing.routes import ranges
 from simflow_native.connections import ANY_NIC
@@ -29,8 +29,8 @@ from simflow_native.jit import Floats, Ints, Longs
 
 DIRECT = "direct"
 _NIC_GBS_PER_CHANNEL = 14
+_MOST_RANKS_PER_OFFSET = 8
 _MOST_LL_BYTES = 16 << 10
-_LEAST_PART_BYTES = 64 << 10
 _NVLINK_CHUNK_BYTES = 512 << 10
 
 
@@ -44,9 +44,13 @@ def direct_schedule(context: Context, sizes: Floats | None = None) -> Collective
     if sizes is not None:
         pair_bytes = max(float(sizes.max()), 1.0)
         shares = sizes / pair_bytes
-    parts = _channels_per_peer(context, pair_bytes)
+    parts = _channels_per_peer(context, pair_bytes, paths.ranks if all_to_all else 2)
     window = max(1, _power_of_two(paths.channels) // parts)
-    rounds = max(1, math.ceil((paths.servers - 1) / window)) if all_to_all else 1
+    rounds = (
+        max(1, math.ceil((paths.ranks // _ranks_per_offset(communicator) - 1) / window))
+        if all_to_all
+        else 1
+    )
     uses_ll = paths.servers == 1 and pair_bytes / parts <= _MOST_LL_BYTES
     remote_peers = min(peers, paths.ranks - paths.ranks_per_server)
     listed = CollectiveSchedule(
@@ -59,7 +63,7 @@ def direct_schedule(context: Context, sizes: Floats | None = None) -> Collective
         1,
         1,
         pair_bytes,
-        _costs(context, uses_ll, pair_bytes, parts, peers, remote_peers * parts / rounds),
+        _costs(context, uses_ll, pair_bytes, parts, peers, remote_peers / rounds),
         connections_per_hop=parts,
     )
     if not all_to_all or shares is not None:
@@ -77,47 +81,73 @@ def _power_of_two(number: int) -> int:
     return 1 << (number - 1).bit_length()
 
 
-def _channels_per_peer(context: Context, pair_bytes: float) -> int:
+def _ranks_per_offset(communicator: Communicator) -> int:
+    """A server's, or at most eight where a group spans larger NVLink domains."""
+    if not communicator.spans_domains:
+        return communicator.ranks
+    return int(np.gcd.reduce(communicator.segment_size, initial=_MOST_RANKS_PER_OFFSET))
+
+
+def _channels_per_peer(context: Context, pair_bytes: float, peers: int) -> int:
+    """`peers` is how many the program says that a rank has."""
     paths = context.paths
     channels = _power_of_two(paths.channels)
-    most = min(_power_of_two(2 * paths.nvlinks), channels)
+    wanted = 2 * paths.nvlinks
     if paths.servers > 1:
-        wanted = context.tuning.channels_per_network_peer or _channels_to_fill_nic(paths)
-        most = min(_power_of_two(wanted), channels)
-        while most > 1 and most * math.ceil(paths.ranks / 8) > channels:
-            most //= 2
+        given = context.tuning.channels_per_network_peer
+        wanted = given or _channels_per_network_peer(context, channels, peers)
+    most = min(_power_of_two(wanted), channels)
     count = most
     while count > 1 and count * paths.ranks > channels:
         count //= 2
-    count = min(count, math.ceil(pair_bytes / _LEAST_PART_BYTES))
-    most_part_bytes = 128 << 10 if paths.servers > 1 else 16 << 20
+    least_part_bytes, most_part_bytes = _NVLINK_CHUNK_BYTES // 8, _NVLINK_CHUNK_BYTES * 32
+    if paths.servers > 1:
+        most_part_bytes = context.network_chunk_bytes
+        least_part_bytes = most_part_bytes // 2
+    count = min(count, math.ceil(pair_bytes / least_part_bytes))
     while count < most and pair_bytes / count > most_part_bytes:
         count = min(2 * count, most)
     return count
 
 
-def _channels_to_fill_nic(paths: Paths) -> int:
-    return max(2, math.ceil(paths.gpu_nic_gbs / _NIC_GBS_PER_CHANNEL))
+def _channels_per_network_peer(context: Context, channels: int, peers: int) -> int:
+    paths, tuning = context.paths, context.tuning
+    is_striped = context.communicator.router.fabric.nic_kind is NicKind.EFA
+    nics = 1 if is_striped else round(paths.gpu_nic_gbs / paths.nic_gbs)
+    if tuning.before(2, 20):
+        return 2
+    if tuning.before(2, 29):
+        return max(1 if paths.ranks > 2 * channels else 2, nics)
+    count = _power_of_two(max(2, nics, math.ceil(paths.gpu_nic_gbs / _NIC_GBS_PER_CHANNEL)))
+    count, peers = min(count, channels), paths.ranks if tuning.before(2, 30) else peers
+    while count > 1 and count * math.ceil(peers / 8) > channels:
+        count //= 2
+    return count
 
 
 def _costs(
     context: Context, uses_ll: bool, pair_bytes: float, parts: int, peers: int, posted: float
 ) -> LibraryCosts:
-    """`posted` is how many transfers a GPU's proxy thread starts on the network in one round."""
+    """`posted` is how many peers a GPU's proxy thread sends to over the network in one round."""
     profile, across, part_bytes = context.profile, context.paths.servers > 1, pair_bytes / parts
-    chunk_bytes = context.tuning.network_chunk_bytes if across else _NVLINK_CHUNK_BYTES
+    chunk_bytes = context.network_chunk_bytes if across else _NVLINK_CHUNK_BYTES
     end_bytes = min(part_bytes, chunk_bytes) * (2 if across else 1)
     kind = KernelKind.LL if uses_ll else KernelKind.P2P
-    costs = context.costs(kind, part_bytes, end_bytes, peers=peers)
+    costs = context.costs(
+        kind, _power_of_two(context.paths.channels), part_bytes, end_bytes, peers=peers
+    )
     # A channel may have only eight chunks on the network, so its round trip sets its rate. That
     # trip includes a wait at the NIC, behind half of what the peer's channels have in flight.
     window_gbs = profile.kernel[KernelKind.P2P].network_channel_gbs * chunk_bytes / (128 << 10)
     window_us = (
         part_bytes / window_gbs + pair_bytes / 2 / context.paths.gpu_nic_gbs
     ) / BYTES_PER_US_PER_GBS
-    proxy_us = posted * profile.network[context.communicator.router.fabric.nic_kind].message_us
-    send_us = max(costs.network.least_send_us, window_us, proxy_us)
-    return costs._replace(network=costs.network._replace(least_send_us=send_us))
+    network = profile.network[context.communicator.router.fabric.nic_kind]
+    send_us = np.maximum(
+        np.maximum(costs.network.least_send_us, window_us), posted * parts * network.message_us
+    )
+    latency_us = costs.network.latency_us + posted * profile.host.transfer_setup_us
+    return costs._replace(network=HopCost(latency_us, send_us, costs.network.efficiency))
 
 
 def _sum_pairs(communicator: Communicator, pxn: bool, parts: int, rounds: int) -> Pattern:
@@ -161,7 +191,7 @@ def _list_pairs(
     destination_nic = nic[np.where(by_nic, first_nic[destination] + lane, -1)]
     connections = connect(source, destination, source_nic, destination_nic, lane, 1 / lanes[pair])
     # A transfer waits for the one that had its channel in the round before.
-    local = int(communicator.segment_size[0]) - 1
+    local = _ranks_per_offset(communicator) - 1
     window = math.ceil((peers - local) / rounds) if rounds > 1 else peers
     waits = pair % peers - local >= window
     upstream: Ints = (np.cumsum(lanes) - 1)[pair[waits] - window].astype(np.int32)
@@ -199,8 +229,7 @@ def _scaled(pattern: Pattern, load: Floats, share: Floats) -> Pattern:
 
 def _peer_offsets(communicator: Communicator) -> Longs:
     """From each rank to its peers, in the order of sending: servers by triangular numbers."""
-    ranks, local = communicator.ranks, int(communicator.segment_size[0])
-    local = 1 if ranks % local else local
+    ranks, local = communicator.ranks, _ranks_per_offset(communicator)
     servers = ranks // local
     turn = np.arange(_power_of_two(servers))
     server_offsets = turn * (turn + 1) // 2 % len(turn)

@@ -14,6 +14,7 @@ from simflow.names import Algorithm, Collective, Protocol
 
 _LEAST_SLICE_BYTES = 32 << 10
 _SLOTS_PER_RING_CHUNK = 4
+_HEADS_AT_ONCE = 8  # That an NVLS channel serves for one overhead. A rack has more.
 # LL and LL128 flag every line, so along a chain of NVLinks a receiver need not wait for the whole
 # chunk. Cutting it into this many messages comes close to that.
 _FLAGGED_PASSES = 8
@@ -35,6 +36,10 @@ def ring_schedule(context: Context, protocol: Protocol) -> CollectiveSchedule:
     steps = rounds * (ranks - 1) * (2 if context.collective is Collective.ALLREDUCE else 1)
     # A round ends with a step that only receives. The last round's follows the last message.
     channel_bytes = payload_bytes * (1 + (rounds - 1) / steps)
+    # Inside a server the channels take that step together, so the links stand idle, until the
+    # channels drift apart as in a random walk.
+    in_step = context.profile.version > 1 and not communicator.spans_domains
+    end_bytes = chunk_bytes * (math.sqrt(rounds) if in_step else 1)
     return CollectiveSchedule(
         Algorithm.RING,
         protocol,
@@ -45,7 +50,7 @@ def ring_schedule(context: Context, protocol: Protocol) -> CollectiveSchedule:
         steps,
         slices,
         payload_bytes,
-        context.costs(KernelKind(protocol), channel_bytes, chunk_bytes),
+        context.costs(KernelKind(protocol), channels, channel_bytes, end_bytes, in_ring=True),
     )
 
 
@@ -58,14 +63,10 @@ def chain_schedule(context: Context, protocol: Protocol) -> CollectiveSchedule:
     lay_out = partial(
         lay_out_chains, context.communicator, channels, context.tuning.cross_nic, to_root
     )
-    # Measured chains fill far sooner than whole slots would allow, as if a channel had at least
-    # eight chunks for each rank.
-    chunk_bytes = _halved(
-        context.slot_bytes(protocol),
-        context.size_bytes / channels,
-        8 * context.paths.ranks,
-        32 << 10,
-    )
+    chunk_bytes = context.slot_bytes(protocol)
+    if context.profile.version == 1:  # Small chunks stood in for calls that overlap.
+        share_bytes = context.size_bytes / channels
+        chunk_bytes = _halved(chunk_bytes, share_bytes, 8 * context.paths.ranks, 32 << 10)
     return _slot_by_slot(context, Algorithm.RING, protocol, channels, chunk_bytes, lay_out)
 
 
@@ -97,17 +98,17 @@ def tree_schedule(context: Context, algorithm: Algorithm, protocol: Protocol) ->
 def nvls_schedule(context: Context, algorithm: Algorithm) -> CollectiveSchedule:
     """Each head takes an equal share, and all channels work on every head's share in step."""
     paths, size_bytes, heads = context.paths, context.size_bytes, context.paths.heads
-    channels = 16 if paths.architecture is Architecture.HOPPER else 32 if paths.servers == 2 else 24
-    channels = min(channels, context.tuning.max_channels)
     in_tree = algorithm is Algorithm.NVLS_TREE
-    chunk_bytes = 64 << 10 if in_tree and paths.servers >= 4 else 128 << 10
-    for turns, smaller in ((4, 64), (1, 32)) if in_tree else ((64, 64), (8, 32), (2, 16)):
-        if size_bytes < turns * channels * heads * chunk_bytes:
+    channels, chunk_bytes = _nvls_channels_and_chunk(context, in_tree)
+    limits = ((16, 128), (4, 64), (1, 32)) if in_tree else ((64, 64), (8, 32), (2, 16))
+    for least_steps, smaller in limits:
+        if size_bytes < least_steps * channels * heads * chunk_bytes:
             chunk_bytes = min(chunk_bytes, smaller << 10)
     steps = math.ceil(size_bytes / (channels * heads * chunk_bytes))
     lanes = max(heads, paths.nics)
     streams = lanes * (2 if in_tree else 1)
     turn_bytes = size_bytes / (steps * channels)
+    turns = max(1, heads / _HEADS_AT_ONCE) if context.profile.version > 1 else 1
     outer = Outer.TREE if in_tree else Outer.SHARP
     return CollectiveSchedule(
         algorithm,
@@ -127,8 +128,33 @@ def nvls_schedule(context: Context, algorithm: Algorithm) -> CollectiveSchedule:
         steps,
         1,
         size_bytes / (steps * streams),
-        context.costs(KernelKind.NVLS, turn_bytes),
+        context.costs(KernelKind.NVLS, channels, turn_bytes, turns=turns),
     )
+
+
+def _nvls_channels_and_chunk(context: Context, in_tree: bool) -> tuple[int, int]:
+    """The chunk is the largest, in bytes. The rules are those of NCCL's transport/nvls.cc."""
+    paths, tuning, local = context.paths, context.tuning, context.paths.ranks_per_server
+    channels, tree_kib = 16, 64 if paths.servers >= 4 else 128
+    if paths.architecture is Architecture.BLACKWELL:
+        channels = 32 if paths.servers == 2 else 24
+        nic_gbs, behind_switch = paths.head_outer_gbs, not paths.arm_host
+        if context.profile.version == 1 or nic_gbs < 48 or paths.servers == 1:
+            pass
+        elif paths.servers == 2:
+            is_small = local >= 16 or (local <= 8 and behind_switch and nic_gbs < 96)
+            tree_kib = 256 if local <= 4 else 64 if is_small else 128
+        elif nic_gbs >= 96:
+            channels, tree_kib = (24, 256) if local <= 8 else (32, 64 if local >= 32 else 128)
+        else:
+            tree_kib = 64 if behind_switch else 128
+    plugin_bytes = paths.plugin.nvls_chunk_bytes
+    chunk_bytes = tuning.nvls_chunk_bytes or plugin_bytes or max(128, tree_kib) << 10
+    if in_tree:
+        chunk_bytes = min(
+            chunk_bytes, tuning.nvls_tree_chunk_bytes or plugin_bytes or tree_kib << 10
+        )
+    return max(min(channels, tuning.max_ctas), tuning.min_ctas), chunk_bytes
 
 
 def pat_schedule(context: Context) -> CollectiveSchedule:
@@ -149,7 +175,7 @@ def pat_schedule(context: Context) -> CollectiveSchedule:
         steps,
         1,
         shard_bytes / steps,
-        context.costs(KernelKind.SIMPLE, shard_bytes / steps, shard_bytes / steps),
+        context.costs(KernelKind.SIMPLE, channels, shard_bytes / steps, shard_bytes / steps),
     )
 
 
@@ -175,7 +201,7 @@ def _slot_by_slot(
         chunks,
         passes,
         payload_bytes,
-        context.costs(KernelKind(protocol), payload_bytes, payload_bytes, passes),
+        context.costs(KernelKind(protocol), channels, payload_bytes, payload_bytes, passes),
     )
 
 

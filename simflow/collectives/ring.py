@@ -39,15 +39,15 @@ def ring_counts(communicator: Communicator) -> Longs:
     return counts
 
 
-def lay_out_rings(communicator: Communicator, channels: int, cross_nic: bool) -> Pattern:
-    """One ring a channel. Without `cross_nic`, a ring leaves by the NIC that it came in by."""
+def lay_out_rings(communicator: Communicator, channels: int, cross_nic: int) -> Pattern:
+    """One ring a channel."""
     connections, ranks = _ring_connections(communicator, channels, cross_nic), communicator.ranks
     upstream = rings_upstream(len(connections.source), ranks)
     return _pattern(communicator, connections, ranks, *upstream, True)
 
 
 def lay_out_chains(
-    communicator: Communicator, channels: int, cross_nic: bool, to_root: bool
+    communicator: Communicator, channels: int, cross_nic: int, to_root: bool
 ) -> Pattern:
     """The rings, cut open so that they start at rank 0 of each group, or end there."""
     ranks = communicator.ranks
@@ -82,7 +82,7 @@ def _pattern(
     )
 
 
-def _ring_connections(communicator: Communicator, channels: int, cross_nic: bool) -> Connections:
+def _ring_connections(communicator: Communicator, channels: int, cross_nic: int) -> Connections:
     """Group by group and channel by channel, each ring's connections in the order of travel."""
     rings, shape = ring_counts(communicator), (communicator.groups, communicator.ranks)
     visit = cache(lambda ring: visit_servers(communicator, ring % rings, rings, cross_nic))
@@ -98,23 +98,24 @@ def _ring_connections(communicator: Communicator, channels: int, cross_nic: bool
 
 
 def visit_servers(
-    communicator: Communicator, ring: Longs, rings: Longs, alternate: bool
+    communicator: Communicator, ring: Longs, rings: Longs, cross_nic: int
 ) -> tuple[Ints, Ints, Ints]:
     """For ring[g] of each group g: the GPUs in order, and the NICs by which it comes and goes.
 
-    Unless it is to `alternate`, it crosses every server forwards and uses one NIC in each.
+    `cross_nic` is NCCL's setting. Under 0 a ring uses one NIC in each server. Under 1 it leaves
+    by another, and so changes rails; under 2 it also crosses every other server backwards.
     """
     group, size = communicator.group_of_segment, communicator.segment_size
     ring, rings = ring[group], rings[group]
     alone = communicator.segments_in_group[group] == 1
     mesh = communicator.in_full_mesh
-    entry, exit_, entry_nic, exit_nic = _ends(communicator, ring, rings, alternate)
+    entry, exit_, entry_nic, exit_nic = _ends(communicator, ring, rings, cross_nic > 0)
     index_in_group = np.arange(len(size)) - communicator.first_segment[group]
     # Alone in a mesh, the last GPU closes every ring and the others zigzag (Walecki's rings).
     path_size = np.where(alone & mesh, np.maximum(size - 1, 1), size)
     entry = np.where(alone, ring % path_size, entry)
     backwards = np.where(
-        alone, ring >= np.where(mesh, path_size, 1), index_in_group % 2 * alternate == 1
+        alone, ring >= np.where(mesh, path_size, 1), index_in_group % 2 * cross_nic == 2
     )
 
     segment = communicator.segment_of_member
@@ -140,14 +141,14 @@ def visit_servers(
 
 
 def _ends(
-    communicator: Communicator, ring: Longs, rings: Longs, alternate: bool
+    communicator: Communicator, ring: Longs, rings: Longs, two_nics: bool
 ) -> tuple[Longs, Longs, Ints, Ints]:
     """Per segment: the positions of the GPUs at the ring's two ends, and their NICs."""
     nics = communicator.nics
     # Where a segment has NICs to spare, those in use are evenly spaced among them.
     spacing = np.maximum(nics.count // rings, 1)
     owners = np.maximum(nics.owners // spacing, 1)
-    shift = np.where(communicator.in_full_mesh, (owners + 1) // 2, -1) * (owners > 1) * alternate
+    shift = np.where(communicator.in_full_mesh, (owners + 1) // 2, -1) * (owners > 1) * two_nics
     entry, exit_ = (
         np.where(nics.count > 0, nics.first[:-1] + turn % rings * spacing % nics.count.clip(1), -1)
         for turn in (ring, ring + shift)

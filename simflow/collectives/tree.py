@@ -98,7 +98,7 @@ class _Lane:
         self._graph, self._communicator = graph, communicator
         self._inner, self._number = inner, stream
         rings, group = ring_counts(communicator), communicator.group_of_segment
-        self._gpu, nic, _ = visit_servers(communicator, path % rings, rings, alternate=False)
+        self._gpu, nic, _ = visit_servers(communicator, path % rings, rings, cross_nic=0)
         self._head, self._segment = communicator.first_member, communicator.segment_of_member
         self._servers = communicator.segments_in_group[group]
         self._nic = nic[self._head]
@@ -117,6 +117,8 @@ class _Lane:
         # Under NVLS a channel's message is a chunk for every head, of which a head forwards one.
         self._work = np.full(len(self._gpu), 1 / streams if inner is Inner.SWITCH else 1.0)
         self._switch_work = np.ones(len(self._head))
+        if inner is Inner.DIRECT:  # A channel's block both scatters and gathers.
+            self._work *= 2
         if inner is Inner.CHAIN:
             follows = np.diff(self._segment, prepend=-1) == 0
             self._work = follows + np.r_[follows[1:], False].astype(np.float64)

@@ -1,6 +1,6 @@
 """NCCL's choice of algorithm and protocol, by its own estimate of latency + size / bandwidth.
 
-The constants are those of NCCL 2.30 (graph/tuning.cc). They are not ours to fit: a prediction must
+The constants are NCCL's (graph/tuning.cc). They are not ours to fit: a prediction must
 choose what NCCL would, even where that is not the fastest. Hosts are taken to be AMD under Ampere
 and Intel otherwise, as in NVIDIA's own servers.
 """
@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from simflow.collectives.paths import Paths
+from simflow.collectives.plugins import Choice
 from simflow.collectives.tuning import Tuning
 from simflow.hardware.gpus import Architecture
-from simflow.names import Algorithm, Collective, Protocol
+from simflow.names import Algorithm, Collective, DataType, Protocol, Reduction
 
 _LL, _LL128, _SIMPLE = Protocol
 
@@ -48,6 +49,7 @@ class _Caps(NamedTuple):
 
 _AMPERE_CAPS = _Caps(20, (24, 23.6, 17.8), (20, 20, 20), (0, 0, 0), (87.7, 22.5, 19), 0)
 _CAPS = {
+    Architecture.VOLTA: _Caps(20, (26.5, 18.5, 10), (20, 20, 20), (0, 0, 0), (39, 39, 20.4), 0),
     Architecture.HOPPER: _Caps(
         36.7, (38.7, 41.4, 36), (36.7, 36.7, 29), (0, 57.7, 45.5), (141, 39, 20.4), 0.85
     ),
@@ -63,9 +65,16 @@ _TREE_TENTHS = {
 }
 
 
-class Choice(NamedTuple):
-    algorithm: Algorithm
-    protocol: Protocol
+_MOST_NVLS_RANKS = 32  # In a server, for an allgather or a reducescatter.
+_FP8 = (DataType.F8E4M3, DataType.F8E5M2)
+
+
+def switch_can_reduce(data_type: DataType, reduction: Reduction) -> bool:
+    """Whether an NVSwitch can."""
+    if data_type in (DataType.FLOAT, DataType.DOUBLE):
+        return reduction is Reduction.SUM
+    is_simple = reduction in (Reduction.SUM, Reduction.MIN, Reduction.MAX)
+    return is_simple and data_type.element_bytes > 1
 
 
 def possible_choices(paths: Paths, collective: Collective, tuning: Tuning) -> Iterator[Choice]:
@@ -74,6 +83,11 @@ def possible_choices(paths: Paths, collective: Collective, tuning: Tuning) -> It
     reduces_or_gathers = allreduce or collective.splits_buffer
     across, local = paths.servers > 1, paths.ranks_per_server
     nvls, sharp = tuning.nvls and paths.heads > 0, tuning.sharp and across
+    if collective.reduces:
+        nvls &= switch_can_reduce(tuning.data_type, tuning.reduction)
+        sharp &= tuning.reduction in (Reduction.SUM, Reduction.MIN, Reduction.MAX)
+    nvls &= allreduce or local <= _MOST_NVLS_RANKS
+    pat = tuning.pat and not (collective.reduces and tuning.reduction is Reduction.AVG)
     runs = {
         Algorithm.TREE: allreduce,
         Algorithm.RING: True,
@@ -81,7 +95,7 @@ def possible_choices(paths: Paths, collective: Collective, tuning: Tuning) -> It
         Algorithm.COLLNET_CHAIN: sharp and allreduce and local <= 8,
         Algorithm.NVLS: nvls and reduces_or_gathers and (sharp or not across),
         Algorithm.NVLS_TREE: nvls and tuning.nvls_tree and allreduce and across and paths.heads > 1,
-        Algorithm.PAT: tuning.pat and collective.splits_buffer and paths.one_per_server,
+        Algorithm.PAT: pat and collective.splits_buffer and paths.one_per_server,
     }
     for algorithm in filter(runs.__getitem__, Algorithm):
         for protocol in Protocol if algorithm in (Algorithm.TREE, Algorithm.RING) else [_SIMPLE]:
@@ -89,38 +103,58 @@ def possible_choices(paths: Paths, collective: Collective, tuning: Tuning) -> It
                 yield Choice(algorithm, protocol)
 
 
-def estimate_us(paths: Paths, collective: Collective, size_bytes: int, choice: Choice) -> float:
+def estimate_us(
+    paths: Paths, tuning: Tuning, collective: Collective, size_bytes: int, choice: Choice
+) -> float:
     algorithm, protocol = choice
-    caps = _CAPS.get(paths.architecture, _AMPERE_CAPS)
+    caps = _caps(paths, tuning)
+    plugin_us = paths.plugin.latency_us * (2 if protocol is _SIMPLE else 1)
     if algorithm is Algorithm.RING:
-        latency_us, gbs = _ring(paths, caps, collective, size_bytes, protocol)
+        latency_us, gbs = _ring(paths, caps, collective, size_bytes, protocol, plugin_us)
+        if collective.reduces and tuning.data_type in _FP8 and paths.ranks > 8:
+            latency_us, gbs = latency_us * 1024, gbs / 1024  # Long chains of sums lose precision.
     elif algorithm is Algorithm.TREE:
-        latency_us, gbs = _tree(paths, caps, protocol)
+        latency_us, gbs = _tree(paths, tuning, caps, protocol, plugin_us)
         gbs *= _tree_fraction(protocol, size_bytes, 28)
     elif algorithm is Algorithm.PAT:
-        latency_us = 8 + 4 * paths.tree_depth + 2.8 * paths.ranks
+        latency_us = 8 + (4 + plugin_us / 3.5) * paths.tree_depth + 2.8 * paths.ranks
         gbs = 0.75 * _tree_total_gbs(paths)
     elif algorithm in (Algorithm.NVLS, Algorithm.NVLS_TREE):
-        latency_us, gbs = _nvls(paths, caps, collective, algorithm)
-        if algorithm is Algorithm.NVLS_TREE and paths.architecture is Architecture.BLACKWELL:
+        latency_us, gbs = _nvls(paths, tuning, caps, collective, algorithm, plugin_us)
+        is_corrected = paths.architecture is Architecture.BLACKWELL and not paths.arm_host
+        if algorithm is Algorithm.NVLS_TREE and is_corrected and not tuning.before(2, 28):
             gbs *= _tree_fraction(protocol, size_bytes, 29)
     else:
         latency_us, gbs = _collnet(paths, collective, algorithm)
     return latency_us + size_bytes / (1000 * gbs)
 
 
+def _caps(paths: Paths, tuning: Tuning) -> _Caps:
+    caps = _CAPS.get(paths.architecture, _AMPERE_CAPS)
+    if paths.architecture is not Architecture.BLACKWELL or not tuning.before(2, 28):
+        return caps
+    hopper = _CAPS[Architecture.HOPPER]
+    tree, tree_ll128 = ((2 * a, 2 * b, 2 * c) for a, b, c in (hopper.tree, hopper.tree_ll128))
+    return caps._replace(ring_ll128=2 * hopper.ring_ll128, tree=tree, tree_ll128=tree_ll128)
+
+
 def _ring(
-    paths: Paths, caps: _Caps, collective: Collective, size_bytes: int, protocol: Protocol
+    paths: Paths,
+    caps: _Caps,
+    collective: Collective,
+    size_bytes: int,
+    protocol: Protocol,
+    plugin_us: float,
 ) -> tuple[float, float]:
     ranks, servers, latencies = paths.ranks, paths.servers, _RING_LATENCIES[protocol]
     inner_us = latencies.nvlink_us if paths.has_nvlink else latencies.pcie_us
-    outer_us = (_TREE_LATENCIES[protocol] if ranks == servers else latencies).network_us
+    outer_us = (_TREE_LATENCIES[protocol] if ranks == servers else latencies).network_us + plugin_us
     total_gbs = paths.count * paths.ring_gbs
     if protocol is _LL:
         total_gbs = min(total_gbs / 2, caps.all_ll[min(servers, 3) - 1])
     elif protocol is _LL128:
         total_gbs = min(0.92 * total_gbs, paths.count * caps.ring_ll128)
-    if collective in (Collective.BROADCAST, Collective.REDUCE):
+    if collective.is_rooted:
         return latencies.start_us + (ranks - 1) * inner_us, total_gbs
     if servers > 1:
         host_us = (1 if paths.since_hopper else 2) * (3 if protocol is _SIMPLE else 1)
@@ -143,10 +177,16 @@ def _tree_total_gbs(paths: Paths) -> float:
     return paths.count * (paths.tree_inner_gbs if paths.servers <= 2 else paths.ring_gbs)
 
 
-def _tree(paths: Paths, caps: _Caps, protocol: Protocol) -> tuple[float, float]:
+def _tree(
+    paths: Paths, tuning: Tuning, caps: _Caps, protocol: Protocol, plugin_us: float
+) -> tuple[float, float]:
     latencies, scale = _TREE_LATENCIES[protocol], min(paths.servers, 3) - 1
+    if protocol is _SIMPLE and tuning.before(2, 23):
+        latencies = _Latencies(0, 28, 28, 28)
     inner_us = latencies.nvlink_us if paths.has_nvlink else latencies.pcie_us
-    way_us = (paths.ranks_per_server - 1) * inner_us + paths.tree_depth * latencies.network_us
+    way_us = (paths.ranks_per_server - 1) * inner_us + paths.tree_depth * (
+        latencies.network_us + plugin_us
+    )
     total_gbs = min(0.92 * _tree_total_gbs(paths), paths.count * caps.tree[scale])
     if protocol is _LL:
         total_gbs = min(total_gbs / 3.8, caps.all_ll[scale])
@@ -164,15 +204,25 @@ def _tree_fraction(protocol: Protocol, size_bytes: int, last_power: int) -> floa
 
 
 def _nvls(
-    paths: Paths, caps: _Caps, collective: Collective, algorithm: Algorithm
+    paths: Paths,
+    tuning: Tuning,
+    caps: _Caps,
+    collective: Collective,
+    algorithm: Algorithm,
+    plugin_us: float,
 ) -> tuple[float, float]:
     heads, local, outer_gbs = paths.heads, paths.ranks_per_server, paths.head_outer_gbs
-    allreduce = collective is Collective.ALLREDUCE
+    allreduce, in_tree = collective is Collective.ALLREDUCE, algorithm is Algorithm.NVLS_TREE
+    latency_us = 43.0 if paths.servers > 1 else 25.0
+    if in_tree:
+        hop_us = (14 if tuning.before(2, 28) else 20.9) + plugin_us
+        latency_us = 25 + 2 * hop_us * paths.tree_depth
+    if tuning.before(2, 28):
+        outer_gbs /= 2 if in_tree and paths.servers > 2 else 1
+        return latency_us, heads * min(paths.head_inner_gbs, outer_gbs) * 5 / 6
     head_gbs = caps.nvls_efficiency * paths.head_inner_gbs * max(heads - 1, 0.5) / heads
     head_gbs *= 2 if allreduce else (local - 1) / local
-    latency_us = 43.0 if paths.servers > 1 else 25.0
-    if algorithm is Algorithm.NVLS_TREE:
-        latency_us = 25 + 41.8 * paths.tree_depth
+    if in_tree:
         cap_gbs = caps.nvls_tree[min(paths.servers, 3) - 1]
         outer_gbs = min(outer_gbs * (2 if paths.servers == 2 else 1), cap_gbs)
     total_gbs = heads * min(head_gbs, outer_gbs)

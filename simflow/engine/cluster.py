@@ -34,12 +34,13 @@ from simflow.routing.router import Router
 from simflow.topology.blame import Blame
 from simflow.topology.fabric import Fabric
 from simflow.topology.faults import DamagedFabric, healthy, with_faults
-from simflow.topology.links import Links, links_of
+from simflow.topology.links import Links, links_of, with_pcie_links
 from simflow_native.jit import Floats
 
 _MOST_COMMUNICATORS = 32  # Of the whole fabric's size; more of smaller ones are kept.
 _MOST_TRANSFERS = 256  # For each communicator.
 _MOST_SLOWDOWNS = 1 << 14
+_RAILED = (NicKind.IB, NicKind.ROCE)
 
 
 class _Solved(NamedTuple):
@@ -88,7 +89,7 @@ class Cluster:
 
     @cached_property
     def links(self) -> Links:
-        return links_of(self.fabric)
+        return with_pcie_links(self.fabric, links_of(self.fabric))
 
     @cached_property
     def blame(self) -> Blame:
@@ -106,8 +107,16 @@ class Cluster:
 
     @cached_property
     def tuning(self) -> Tuning:
-        asked = self._asked_tuning[0]
-        return asked if self.fabric.nic_kind is NicKind.IB else replace(asked, sharp=False)
+        asked, nic_kind = self._asked_tuning[0], self.fabric.nic_kind
+        if self.profile.version == 1:  # Its constants were fitted under these rules.
+            asked = replace(asked, plugin=False, release=max(asked.release or (0, 0), (2, 29)))
+        return replace(
+            asked,
+            sharp=asked.sharp and nic_kind is NicKind.IB,
+            pat=asked.pat and nic_kind is not NicKind.TCPX,  # Its plugin runs on the GPU.
+            # Only these two have rails to cross. Elsewhere a ring keeps to the fabric's stand-ins.
+            cross_nic=2 if asked.cross_nic and nic_kind not in _RAILED else asked.cross_nic,
+        )
 
     @cached_property
     def _asked_tuning(self) -> tuple[Tuning, list[str]]:

@@ -1,17 +1,18 @@
 """How to simulate."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import Field, PlainSerializer, PlainValidator, SerializationInfo
+from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, SerializationInfo
 
 from simflow.collectives.tuning import Tuning, tuning_from
 from simflow.errors import InputError, quoted
 from simflow.hardware.profiles import DEFAULT_PROFILE, SimaiProfile, is_simai, simai_profile
-from simflow.names import Algorithm, Engine, Policy, Routing, folded
+from simflow.names import Algorithm, Average, DataType, Engine, Policy, Reduction, Routing, folded
 from simflow.topology.fabric import MAX_GPUS
 from simflow.topology.fault_options import Faults
 from simflow.topology.formats.host_file import Hosts, read_hosts
@@ -45,6 +46,14 @@ def _dumped_placement(placement: Policy | Hosts, info: SerializationInfo) -> str
     return repr(placement) if info.mode_is_json() else placement.path
 
 
+def _checked_version(given: Any) -> str:
+    if not isinstance(given, str) or not re.fullmatch(r"2\.\d{1,3}([.+-][\w.+-]{1,40})?", given):
+        raise InputError(
+            f"{quoted(given)} is not a release of NCCL", 'Write it as text, like "2.27"'
+        )
+    return given
+
+
 Placement = Annotated[
     Policy | Hosts, PlainValidator(_parsed_placement), PlainSerializer(_dumped_placement)
 ]
@@ -68,8 +77,16 @@ class Settings(Faults):
     """As `NCCL_PROTO`."""
     nccl: Mapping[str, str] = {}
     """Other `NCCL_*` variables."""
+    nccl_version: Annotated[str, BeforeValidator(_checked_version)] | None = None
+    """The release whose rules apply, such as `2.27`. By default a log's, or else the newest."""
+    datatype: DataType | None = None
+    """nccl-tests' `-d`. This and the next three are by default a log's, or else nccl-tests' own."""
+    op: Reduction | None = None
+    """Its `-o`."""
+    average: Average | None = None
+    """Its `-a`, for `bench`, `compare` and `calibrate`."""
     gpus_per_thread: int | None = Field(default=None, ge=1, le=1024)
-    """nccl-tests' `-g`: one thread launches on this many GPUs in turn."""
+    """Its `-g`: one thread launches on this many GPUs in turn."""
     simai: Mapping[str, str] = {}
     """For the `simai` profile: `AS_*` variables, and SimAI.conf's `PACKET_PAYLOAD_SIZE`."""
 
@@ -90,9 +107,14 @@ def tuning_of(settings: Settings, base: Tuning | None = None) -> tuple[Tuning, l
     asked = frozenset().union(*tuning.algorithms.values()) if settings.algo else frozenset()
     if asked and asked <= {Algorithm.COLLNET_CHAIN, Algorithm.COLLNET_DIRECT}:
         tuning = replace(tuning, sharp=True)
-    if settings.gpus_per_thread:
-        tuning = replace(tuning, gpus_per_thread=settings.gpus_per_thread)
-    return tuning, not_modelled_warning(not_modelled)
+    given: dict[str, Any] = {
+        "gpus_per_thread": settings.gpus_per_thread,
+        "data_type": settings.datatype,
+        "reduction": settings.op,
+        "average": settings.average,
+    }
+    tuning = replace(tuning, **{name: value for name, value in given.items() if value})
+    return tuning.for_version(settings.nccl_version), not_modelled_warning(not_modelled)
 
 
 def simai_profile_of(settings: Settings) -> tuple[SimaiProfile | None, list[str]]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from simflow.collectives.pattern import CollectiveSchedule, FlowPattern
+from simflow.collectives.pattern import CollectiveSchedule, FlowPattern, LibraryCosts
 from simflow.engine.messages import MessageGraph
 from simflow.engine.patterns import LoadedPattern, Patterns
 from simflow.units import BYTES_PER_US_PER_GBPS
@@ -20,6 +20,8 @@ _NOTABLE_SPEEDUP = 1.01
 class Timing(NamedTuple):
     stream_us: Floats
     """Per stream."""
+    steady_us: Floats
+    """Per stream: the same without the time in which its pipeline fills."""
     link_bound_us: Floats
     """Per part: what the links alone need."""
     channel_bound_us: Floats
@@ -64,6 +66,9 @@ class Transfer(ABC):
     @cached_property
     def _listed(self) -> "Transfer | None":
         return self.schedule.listed and type(self)(self.schedule.listed, self._patterns)
+
+    def with_costs(self, costs: LibraryCosts) -> "Transfer":
+        return type(self)(self.schedule._replace(costs=costs), self._patterns)
 
     def paced_streams(self, part: int) -> Streams:
         """Capped at their mean rates alone, so one that mostly waits takes little from others."""
@@ -160,10 +165,15 @@ class PipelinedTransfer(Transfer):
             pipelines.exposed_in_cycles(hops, schedule.algorithm_steps, schedule.slices, exposed_us)
         else:
             exposed_us = self._exposed_in_graphs(least_us, latency_us, slowest_us)
-        stream_us = np.maximum(paced_us, shared_us) + exposed_us
+        steady_us = np.maximum(paced_us, shared_us)
+        stream_us = steady_us + exposed_us
         link_us, channel_us = map(loaded.slowest_per_part, (shared_us, paced_us))
         return Timing(
-            stream_us, link_us, channel_us, float(stream_us[: loaded.first_stream[1]].max())
+            stream_us,
+            steady_us,
+            link_us,
+            channel_us,
+            float(stream_us[: loaded.first_stream[1]].max()),
         )
 
     def _exposed_in_graphs(
@@ -247,7 +257,7 @@ class FlowTransfer(Transfer):
             own = own[(pattern.pairs.source[own] == 0) | (pattern.pairs.destination[own] == 0)]
         del self._wire  # It is large, and needed again only if another collective overlaps.
         stream_us = np.maximum.reduceat(end_us, pattern.first_hop[:-1])
-        return Timing(stream_us, link_us, link_us, float(end_us[own].max(initial=0)))
+        return Timing(stream_us, stream_us, link_us, link_us, float(end_us[own].max(initial=0)))
 
     @cached_property
     def _wire(self) -> _Wire:

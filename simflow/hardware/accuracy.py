@@ -1,6 +1,8 @@
 """How well each kind of prediction has matched measurements from sites left out of the fit."""
 
+import math
 import tomllib
+from collections.abc import Sequence
 from functools import cache
 from importlib import resources
 from typing import Any, NamedTuple
@@ -8,6 +10,8 @@ from typing import Any, NamedTuple
 from simflow.names import Collective, Intra, NicKind
 
 BAND_NAMES = ("< 1 MiB", "1-64 MiB", "> 64 MiB")
+# Beyond the largest measured run. No measurement can check this, so it is a convention.
+_WIDER_A_DOUBLING = 0.2
 
 
 def band_of(size_bytes: int) -> int:
@@ -25,23 +29,44 @@ def cluster_kind(intra: Intra, nic_kind: NicKind, servers: int, domains: int) ->
     return "InfiniBand or RoCE" if domains > 1 else "one NVSwitch server"
 
 
+def spread_band_of(size_bytes: int, ranks: int) -> int:
+    """On many GPUs a large size is still bound by latency, and as uncertain as a middle one."""
+    return min(band_of(size_bytes), 1 + (size_bytes > ranks << 20))
+
+
+class ExpectedError(NamedTuple):
+    median: float
+    p90: float
+
+
 class Validation(NamedTuple):
     """What is known of one collective on one kind of cluster."""
 
-    errors: tuple[float | None, ...] = (None,) * len(BAND_NAMES)
     sites: int = 0
     most_gpus: int = 0
-    architectures: tuple[str, ...] = ()
-    algorithms: tuple[str, ...] = ()
+    architectures: Sequence[str] = ()
+    algorithms: Sequence[str] = ()
+    bands: Sequence[int] = ()
+    """Those that hold a measured size."""
+    median: Sequence[float] = ()
+    """By `spread_band_of`. So is `p90`."""
+    p90: Sequence[float] = ()
+
+    def error_at(self, size_bytes: int, ranks: int) -> ExpectedError | None:
+        if band_of(size_bytes) not in self.bands:
+            return None
+        band = spread_band_of(size_bytes, ranks)
+        wider = 1 + _WIDER_A_DOUBLING * max(math.log2(ranks / self.most_gpus), 0)
+        return ExpectedError(round(self.median[band] * wider, 3), round(self.p90[band] * wider, 3))
 
 
 def validation_of(kind: str, collective: Collective) -> Validation:
-    table = _table().get(kind, {}).get(collective)
-    if table is None:
-        return Validation()
-    errors = tuple(table["errors"].get(band) for band in BAND_NAMES)
-    lists = (tuple(table[name]) for name in ("architectures", "algorithms"))
-    return Validation(errors, table["sites"], table["most_gpus"], *lists)
+    return Validation(**_table().get(kind, {}).get(collective, {}))
+
+
+def undetermined_constants() -> list[str]:
+    """The keys of the built-in profile that no published run determines."""
+    return list(_table()["undetermined"])
 
 
 @cache

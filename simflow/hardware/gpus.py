@@ -13,7 +13,7 @@ from simflow.files import StrPath
 from simflow.hardware.validation import Record, SpeedGbps, TomlFile
 from simflow.names import Intra, Name, NicKind, folded, unknown_name
 
-GPU_FORMAT_VERSION = 1
+GPU_FORMAT_VERSION = 2
 DEFAULT_GPU_TYPE = "H100"
 MAX_GPUS_PER_SERVER = 1024
 MAX_NICS_PER_SERVER = 1024
@@ -23,9 +23,12 @@ MAX_NVLINK_DOMAIN = 1 << 20
 class Architecture(Name):
     """The generation, which sets what the collective library can do."""
 
+    VOLTA = "volta"
     AMPERE = "ampere"
     HOPPER = "hopper"
     BLACKWELL = "blackwell"
+    CDNA = "cdna"
+    """AMD Instinct, under RCCL."""
     OTHER = "other"
 
 
@@ -38,7 +41,14 @@ class GpuType(Record):
     """What kernels can use, which is less than the line rate."""
     nvlink_line_rate: SpeedGbps | None = None
     pcie: SpeedGbps = 384.0
+    fastest_pcie: SpeedGbps | None = None
+    """Where the GPU can do more than its usual server, which it then does for faster NICs."""
     intra: Intra = Intra.SWITCH
+    bridge: int = Field(default=1, ge=1, le=MAX_GPUS_PER_SERVER)
+    """How many PCIe cards an NVLink bridge joins in the usual server."""
+    sparse_mesh: bool = False
+    """Whether the mesh has a few wide links, and not a narrow one to every peer."""
+    arm_host: bool = False
     gpus_per_server: int = Field(default=8, ge=1, le=MAX_GPUS_PER_SERVER)
     nvlink_domain: int | None = Field(default=None, ge=1, le=MAX_NVLINK_DOMAIN)
     """GPUs that share NVLink, where that is more than one server."""
@@ -108,7 +118,7 @@ def _read_gpu_file(path: Path) -> GpuType:
 
 def gpu_type_of_device(device_name: str) -> GpuType | None:
     """The type behind a driver's name for a GPU, such as `NVIDIA A100-SXM4-40GB`."""
-    words = re.split(r"[^A-Z0-9]+", device_name.upper())
-    if "A100" in words and "40GB" in words:
-        return catalogue()["A100-40"]
-    return next((catalogue()[word] for word in words if word in catalogue()), None)
+    words = set(re.split(r"[^A-Z0-9]+", device_name.upper().replace("40GB", "40")))
+    # `H100 NVL` names both H100 and H100-NVL, and the one with more words is the closer.
+    named = [gpu for name, gpu in catalogue().items() if set(name.upper().split("-")) <= words]
+    return max(named, key=lambda gpu: gpu.name.count("-"), default=None)

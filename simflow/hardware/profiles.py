@@ -1,8 +1,10 @@
 """Profiles: the constants that turn wire speeds into a collective library's behaviour.
 
-A profile is read from TOML and written to it. A user's file lists changes to the built-in one.
+A profile is read from TOML and written to it. A user's file lists changes to the built-in one of
+its format's version, so that a later refit cannot undo a site's fit.
 """
 
+import json
 import textwrap
 import tomllib
 from collections.abc import Iterator, Mapping
@@ -10,7 +12,7 @@ from contextlib import suppress
 from functools import cache
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field
 from pydantic.fields import FieldInfo
@@ -19,13 +21,14 @@ from simflow.errors import InputError, quoted
 from simflow.files import StrPath
 from simflow.hardware.gpus import Architecture
 from simflow.hardware.validation import Record, TomlFile
-from simflow.names import Name, NicKind, folded, unknown_name
+from simflow.names import Algorithm, Collective, Name, NicKind, Protocol, folded, unknown_name
 
-PROFILE_FORMAT_VERSION = 1
+PROFILE_FORMAT_VERSION = 2
 DEFAULT_PROFILE = "nccl"
 SIMAI_PROFILE = "simai"
 _SWITCHES = {"AS_PXN_ENABLE": "pxn", "AS_NVLS_ENABLE": "nvls"}
 _MOST = 10**9
+_LEAST_LIKE_NANOSECONDS = 1000
 
 
 def _time_us(meaning: str, default: Any = ...) -> Any:
@@ -63,6 +66,7 @@ class KernelConstants(Record):
     step_us: float = _time_us("A channel's overhead for each chunk.", 0)
     hop_us: float = _time_us("Added to every hop.", 0)
     channel_factor: float = _ratio("Its channel speed over Simple's.", 1, 1e4)
+    gather_factor: float = _ratio("Its channel speed where it both keeps and passes on data.", 1)
     nvlink_factor: float = _ratio("Its NVLink efficiency over Simple's, apart from flags.", 1)
     network_factor: float = _ratio("Its network efficiency over Simple's, apart from flags.", 1)
     network_hop_us: float = _time_us("Added to a hop over the network.", 0)
@@ -75,12 +79,37 @@ class NetworkConstants(Record):
     latency_us: float = _time_us("Proxy thread and NICs, for each hop; wires are in the fabric.")
     rendezvous_us: float = _time_us("Added for a message of over 8 KiB.", 0)
     efficiency: float = _ratio("Payload over line rate.")
-    message_us: float = _time_us("The proxy thread's time for each send/recv transfer.", 2)
+    message_us: float = _time_us("The least time between a proxy thread's send/recv transfers.", 2)
+    pcie_share: float = _ratio(
+        "What a NIC gets of a PCIe link, where it hangs off the CPU.", 100, 100
+    )
 
 
 class HostConstants(Record):
     launch_us_per_gpu: float = _time_us("The host's time to launch on one GPU.")
     launch_us_per_peer: float = _time_us("The same for each peer of a send/recv.")
+    launch_us_per_channel: float = _time_us("The same for each channel.", 0)
+    start_us_per_channel: float = _time_us("The GPU's time to fetch each channel's work.", 0)
+    transfer_setup_us: float = _time_us("A proxy thread's time to start a send/recv transfer.", 0)
+    flag_check_us_per_kib: float = _time_us("Its time to check LL's flags before it sends.", 0)
+    late_share: float = Field(
+        0, ge=0, le=1, description="The chance that it is late in a ring's step."
+    )
+    late_us: float = _time_us("How long that step then takes.", 0)
+
+
+class SeenChoice(Record):
+    """What a site's NCCL chose in place of the modelled tuner, on groups of one shape."""
+
+    collective: Collective
+    ranks: int = Field(ge=2)
+    servers: int = Field(ge=1)
+    least_bytes: int = Field(ge=0)
+    most_bytes: int = Field(ge=0)
+    algorithm: Algorithm
+    protocol: Protocol
+    evidence: Literal["log", "curve"] = "log"
+    """NCCL's own tuning lines, or only that this choice explains the times best."""
 
 
 class Profile(Record):
@@ -88,17 +117,33 @@ class Profile(Record):
     gpu: dict[Architecture, GpuConstants]
     kernel: dict[KernelKind, KernelConstants]
     network: dict[NicKind, NetworkConstants]
+    seen: tuple[SeenChoice, ...] = Field((), max_length=10_000)
+    version: int = PROFILE_FORMAT_VERSION
+    """Of the format, and so of the model that the constants were fitted under."""
+
+    def choice_at(
+        self, collective: Collective, ranks: int, servers: int, size_bytes: int
+    ) -> tuple[Algorithm, Protocol] | None:
+        for each in self.seen:
+            is_alike = (each.collective, each.ranks, each.servers) == (collective, ranks, servers)
+            if is_alike and each.least_bytes <= size_bytes <= each.most_bytes:
+                return each.algorithm, each.protocol
+        return None
 
     def value(self, key: str) -> float:
         """The constant with a dotted key, such as `gpu.hopper.launch_us`."""
+        return float(self.table(key))
+
+    def table(self, key: str) -> Any:
+        """The table with a dotted key, such as `gpu.hopper`."""
         found: Any = self
         for part in key.split("."):
             found = found[part] if isinstance(found, dict) else getattr(found, part)
-        return float(found)
+        return found
 
     def values(self) -> dict[str, float]:
         """Every constant, by dotted key."""
-        return dict(flattened(self.model_dump(mode="json")))
+        return dict(flattened(self.model_dump(mode="json", exclude={"seen", "version"})))
 
     def with_values(self, values: Mapping[str, float]) -> "Profile":
         tables = self.model_dump(mode="json")
@@ -120,7 +165,7 @@ def flattened(tables: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
 
 
 def changes_from_built_in(profile: Profile) -> dict[str, float]:
-    built_in = load_profile(DEFAULT_PROFILE).values()
+    built_in = Profile(**_built_in(profile.version)).values()
     return {key: value for key, value in profile.values().items() if value != built_in[key]}
 
 
@@ -154,30 +199,41 @@ def check_can_calibrate(start: StrPath, output: StrPath) -> None:
 def load_profile(name_or_path: StrPath) -> Profile:
     """The built-in profile, or a TOML file's changes to it."""
     if folded(str(name_or_path)) == DEFAULT_PROFILE:
-        return Profile(**_built_in())
+        return Profile(**_built_in(PROFILE_FORMAT_VERSION))
     if Path(name_or_path).suffix.lower() != ".toml":
         raise unknown_name("profile", name_or_path, [DEFAULT_PROFILE, SIMAI_PROFILE, "FILE.toml"])
     file = TomlFile(name_or_path, PROFILE_FORMAT_VERSION)
     if not file.values:
         raise InputError("this profile sets no constant", "Write it again", name_or_path)
-    return file.build(Profile, _built_in())
+    if "version" in file.values:
+        raise InputError(
+            "unknown key 'version'", "Write format_version", file.path, file.line_of("version")
+        )
+    return file.build(Profile, _built_in(file.version))
 
 
 @cache
-def _built_in() -> dict[str, Any]:
-    file = resources.files(__package__).joinpath(f"data/{DEFAULT_PROFILE}.toml")
+def _built_in(version: int) -> dict[str, Any]:
+    suffix = "" if version == PROFILE_FORMAT_VERSION else f"-{version}"
+    file = resources.files(__package__).joinpath(f"data/{DEFAULT_PROFILE}{suffix}.toml")
     tables = tomllib.loads(file.read_text(encoding="utf-8"))
-    return {name: table for name, table in tables.items() if name != "format_version"}
+    return {"version": tables.pop("format_version")} | tables
 
 
 def profile_text(
-    heading: str, values: Mapping[str, float], remarks: Mapping[str, str] | None = None
+    heading: str,
+    values: Mapping[str, float],
+    remarks: Mapping[str, str] | None = None,
+    like: Profile | None = None,
 ) -> str:
     """A profile as TOML, with a comment that explains each constant where it first occurs.
 
-    `values` and `remarks` are by dotted key.
+    `values` and `remarks` are by dotted key. The version and the seen choices are those of `like`.
     """
-    lines = [*_comment(heading), f"format_version = {PROFILE_FORMAT_VERSION}"]
+    lines = [
+        *_comment(heading),
+        f"format_version = {like.version if like else PROFILE_FORMAT_VERSION}",
+    ]
     tables: dict[str, list[str]] = {}
     for key in values:
         tables.setdefault(key.rpartition(".")[0], []).append(key)
@@ -190,6 +246,10 @@ def profile_text(
             lines += _comment((remarks or {}).get(key, ""))
             explained.add(meaning)
             lines.append(f"{key.rpartition('.')[2]} = {values[key]!r}")
+    for seen in like.seen if like else ():
+        lines += ["", "# What NCCL chose at these sizes, by its log or by the curve.", "[[seen]]"]
+        fields = seen.model_dump(mode="json")
+        lines += [f"{name} = {json.dumps(value)}" for name, value in fields.items()]
     return "\n".join(lines) + "\n"
 
 
@@ -228,6 +288,11 @@ def simai_profile(variables: Mapping[str, str]) -> tuple[SimaiProfile, list[str]
                 warnings.append(f"{name} is {quoted(text)}, which is off. Only 1 turns it on.")
         elif name == "AS_SEND_LAT":
             values["send_latency_us"] = latency_us = _number(name, text, 0, "microseconds")
+            if latency_us >= _LEAST_LIKE_NANOSECONDS:
+                warnings.append(
+                    f"{name} is {text}, read as microseconds, as SimAI's code does. SimAI 1.7's "
+                    f"manual says nanoseconds; if those were meant, give {latency_us / 1000:g}."
+                )
             if not latency_us.is_integer():
                 warnings.append(f"{name} is {text} us. SimAI would cut it to {int(latency_us)}.")
         elif name == "PACKET_PAYLOAD_SIZE":

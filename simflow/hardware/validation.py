@@ -87,6 +87,7 @@ class TomlFile:
                 path,
                 self.line_of("format_version"),
             )
+        self.version = int(float(version))
 
     def _parsed(self) -> dict[str, Any]:
         if deep := _DEEP_KEY.search(self._text):

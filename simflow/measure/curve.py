@@ -1,8 +1,7 @@
 """A measured run, with what it takes to simulate it again under other constants."""
 
-from collections.abc import Hashable
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,13 +12,13 @@ from simflow.collectives.tuning import Tuning, tuning_from
 from simflow.engine.cluster import Cluster
 from simflow.engine.settings import Settings, not_modelled_warning
 from simflow.engine.simulate import collective_time_us
-from simflow.errors import InputError
+from simflow.errors import InputError, quoted
 from simflow.graph.tasks import Communication, Members
 from simflow.hardware.profiles import Profile
-from simflow.measure.logs.measurement import Measurement
+from simflow.measure.logs.measurement import Measurement, logged_choices
 from simflow.measure.setup import Setup
-from simflow.names import Collective
-from simflow.workload.benchmark import benchmark_members, split_ranks
+from simflow.names import Algorithm, Collective, DataType, Protocol, Reduction
+from simflow.workload.benchmark import benchmark_members, printed_time_us, split_ranks
 from simflow.workload.placement import place
 
 
@@ -32,6 +31,8 @@ class Curve:
     measured_us: NDArray[np.float64]
     notes: tuple[str, ...] = ()
     """On the log's settings and the placement."""
+    logged_choices: Mapping[int, tuple[Algorithm, Protocol]] = field(default_factory=dict)
+    """By size, where the log says what NCCL chose."""
 
     @property
     def library(self) -> Library:
@@ -43,34 +44,23 @@ class Curve:
     def simulated_us(self, profile: Profile | None = None) -> NDArray[np.float64]:
         cluster = self.cluster.with_profile(profile) if profile else self.cluster
         sent = (Communication(self.collective, self.members, size) for size in self.sizes.tolist())
-        return np.array([collective_time_us(each, cluster)[0] for each in sent])
+        return np.array(
+            [printed_time_us(collective_time_us(each, cluster)[0], each, cluster) for each in sent]
+        )
 
     def errors(self, profile: Profile | None = None) -> NDArray[np.float64]:
         """|simulated - measured| / measured, at each size."""
         return np.abs(self.simulated_us(profile) / self.measured_us - 1)
 
-    def reads(self, key: str) -> NDArray[np.bool_]:
-        """At which sizes a profile's constant can matter."""
-        table, name, *_ = key.split(".")
-        fabric, tuning = self.cluster.fabric, self.cluster.tuning
-        if table == "kernel":
-            return np.array([bool(s and s.costs.kernel == name) for s in self._schedules], np.bool_)
-        matters = {
-            "gpu": name == fabric.gpu_type.architecture,
-            "network": name == fabric.nic_kind and self.library.communicator.spans_domains,
-            "host": tuning.gpus_per_thread > 1,
-        }
-        return np.full(len(self.sizes), matters[table])
-
     def algorithms(self) -> set[str]:
-        return {schedule.algorithm for schedule in self._schedules if schedule}
+        return {schedule.algorithm for schedule in self.schedules(self.cluster.profile)}
 
-    @cached_property
-    def _schedules(self) -> list[CollectiveSchedule | None]:
-        profile = self.cluster.profile
-        return [
+    def schedules(self, profile: Profile) -> list[CollectiveSchedule]:
+        """Of a run on two ranks or more."""
+        found = (
             self.library.schedule(self.collective, size, profile) for size in self.sizes.tolist()
-        ]
+        )
+        return [schedule for schedule in found if schedule]
 
 
 def curve_of(
@@ -102,15 +92,25 @@ def curve_of(
         np.array([row.size_bytes for row in measurement.sizes]),
         np.array([row.time_us for row in measurement.sizes]),
         notes,
+        logged_choices(measurement, members.gpus.shape[1]),
     )
     return earlier[key]
 
 
 def _shown_tuning(measurement: Measurement, setup: Setup) -> tuple[Tuning, list[str]]:
     tuning = Tuning(
-        gpus_per_thread=measurement.gpus_per_thread or 1, cuda_graph=measurement.cuda_graph
+        gpus_per_thread=measurement.gpus_per_thread or 1,
+        cuda_graph=measurement.cuda_graph,
+        iterations=measurement.iterations or Tuning.iterations,
+        average=measurement.average or Tuning.average,
     )
     not_modelled, warnings = [], []
+    for name, kind in (("data_type", DataType), ("reduction", Reduction)):
+        text = getattr(measurement, name)
+        try:
+            tuning = replace(tuning, **{name: kind(text)}) if text else tuning  # type: ignore[arg-type]
+        except ValueError:
+            not_modelled.append(f"the {name.replace('_', ' ')} {quoted(text)}")
     for name, value in measurement.nccl_settings.items():
         if (name, value) == ("NCCL_MNNVL_ENABLE", "0") and not setup.fabric.nvlink_domain:
             continue

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from simflow.report.table import printable, table, wrapped
 from simflow.report.text import limits_by_size, validated_errors
 from simflow.results.measured import Calibration, ComparedRun, Comparison, StepCalibration
-from simflow.units import counted, format_seconds, format_size
+from simflow.units import MAX_SIZE_BYTES, counted, format_seconds, format_size
 
 _MOST_RUNS_IN_FULL = 3
 _MOST_RUNS_OF_ONE_LOG = 10
@@ -145,10 +145,31 @@ def calibration_text(result: Calibration) -> list[str]:
         (band.sizes, str(band.points), f"{band.error_before:.1%}", f"{band.error_after:.1%}")
         for band in result.bands
     )
+    choices = [
+        (
+            f"{each.collective} on {each.ranks}",
+            format_size(each.least_bytes)
+            + (
+                " and more"
+                if each.most_bytes == MAX_SIZE_BYTES
+                else f" to {format_size(each.most_bytes)}"
+            ),
+            f"{each.algorithm} {each.protocol}",
+            "its tuning lines"
+            if each.evidence == "log"
+            else "the curve; a best match, not a proof",
+        )
+        for each in result.choices
+    ]
     return [
         f"{printable(result.path)}: fitted to {counted(result.runs, 'run')}",
         "",
         *table(("constant", ">before", ">after", ""), constants),
+        *(
+            ["", *table(("collective", "sizes", "NCCL chose", "known from"), choices)]
+            if choices
+            else []
+        ),
         "",
         *table(("sizes", ">points", ">error before", ">error after"), bands),
         "",

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from statistics import fmean
 
-from simflow.names import Collective
+from simflow.names import Average, Collective
 from simflow.report.table import printable
 from simflow.report.text import limits_by_size, validated_errors
 from simflow.results.collectives import BenchResult, BenchRow
-from simflow.units import BENCH_ELEMENT_BYTES, counted
+from simflow.units import counted
 
 # Each collective's program, reduction and root.
 _COLUMNS = {
@@ -35,10 +35,14 @@ def nccl_table(result: BenchResult, factor: float, list_ranks: bool | None) -> I
     )
     for name, value in result.nccl.items():
         yield printable(f"# NCCL INFO {name} set by environment to {value}")
+    if result.nccl_version:
+        yield f"# NCCL version {result.nccl_version}"
+    if result.average is not Average.AVG:
+        yield f"# {program} -a {list(Average).index(result.average)}"
     yield f"# Collective test starting: {program}"
     yield (
         f"# nThread 1 nGpus {result.gpus_per_thread} minBytes {min(sizes)} maxBytes {max(sizes)} "
-        f"step: {factor:g}(factor) warmup iters: 1 iters: 1"
+        f"step: {factor:g}(factor) warmup iters: 1 iters: {result.iterations}"
     )
     yield "#"
     if list_ranks or (list_ranks is None and _needs_list(result)):
@@ -85,7 +89,9 @@ def _cells(result: BenchResult, row: BenchRow) -> tuple[str, ...]:
     collective = result.collective
     _, reduction, root = _COLUMNS[collective]
     count = (
-        row.bytes // BENCH_ELEMENT_BYTES // (result.group_size if collective.splits_buffer else 1)
+        row.bytes
+        // result.datatype.element_bytes
+        // (result.group_size if collective.splits_buffer else 1)
     )
     decimals = 2 if row.time_us < 1e4 else 1 if row.time_us < 1e5 else 0
     figures = [f"{row.time_us:.{decimals}f}"]
@@ -93,5 +99,18 @@ def _cells(result: BenchResult, row: BenchRow) -> tuple[str, ...]:
     # nccl-tests cannot check these two in place, and parsers tell them from the others by that.
     in_place = "N/A" if collective in (Collective.ALLTOALL, Collective.SENDRECV) else 0
     return tuple(
-        map(str, (row.bytes, count, "float", reduction, root, *figures, 0, *figures, in_place))
+        map(
+            str,
+            (
+                row.bytes,
+                count,
+                result.datatype,
+                result.op if collective.reduces else reduction,
+                root,
+                *figures,
+                0,
+                *figures,
+                in_place,
+            ),
+        )
     )

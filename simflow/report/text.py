@@ -139,13 +139,23 @@ def limits_by_size(rows: Sequence[BenchRow] | Sequence[ComparedSize]) -> list[st
 
 def validated_errors(rows: Sequence[BenchRow] | Sequence[ComparedSize]) -> list[str]:
     """For each band of sizes, the worst among these rows."""
-    errors: dict[int, float] = {}
+    errors: dict[int, tuple[float, float]] = {}
     for row in rows:
-        if row.expected_error is not None:
+        if row.expected_error is not None and row.expected_error_p90 is not None:
             band = band_of(row.bytes)
-            errors[band] = max(errors.get(band, 0), row.expected_error)
-    listed = ", ".join(f"{errors[band]:.0%} ({BAND_NAMES[band]})" for band in sorted(errors))
-    return [f"On healthy clusters, such predictions were off by {listed}."] if errors else []
+            errors[band] = max(
+                errors.get(band, (0, 0)), (row.expected_error_p90, row.expected_error)
+            )
+    if not errors:
+        return []
+    p90, median = (
+        ", ".join(f"{errors[band][which]:.0%} ({BAND_NAMES[band]})" for band in sorted(errors))
+        for which in (0, 1)
+    )
+    return [
+        f"On healthy clusters, such predictions were off by {median}.",
+        f"Nine in ten were within {p90}.",
+    ]
 
 
 def flows_text(result: "FlowsResult") -> list[str]:

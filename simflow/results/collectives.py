@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from pydantic import Field
 
-from simflow.names import Collective, Group, Phase
+from simflow.names import Average, Collective, DataType, Group, Phase, Reduction
 from simflow.results.base import Result, frame_of
 from simflow.results.network import HotLink, Seeds
 from simflow.results.traffic import ResultWithTraffic
@@ -26,7 +26,8 @@ class TierLoad(Result):
 
 
 class BenchRow(Result):
-    """One collective at one size. Time and bandwidths are those of the slowest group."""
+    """One collective at one size. Time and bandwidths are those of the slowest group, except in
+    a benchmark, where they are what nccl-tests would print."""
 
     bytes: int
     time_us: float
@@ -43,6 +44,8 @@ class BenchRow(Result):
     expected_error: float | None
     """The median relative error of this kind of prediction on sites left out of the fit; None
     where no measurement is of this kind."""
+    expected_error_p90: float | None = None
+    """The error that nine such predictions in ten stay within."""
     tiers: list[TierLoad]
 
 
@@ -93,6 +96,12 @@ class BenchResult(ResultWithTraffic):
     gpus_per_server: int
     servers: int
     gpus_per_thread: int
+    datatype: DataType = DataType.FLOAT
+    op: Reduction = Reduction.SUM
+    average: Average = Average.AVG
+    iterations: int = 20
+    nccl_version: str | None = None
+    """As given. None stands for the newest release."""
     group_size: int
     """Below `gpus` under a split mask."""
     group_of_rank: list[int] = Field(exclude=True, repr=False)

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field
 
+from simflow.hardware.profiles import SeenChoice
 from simflow.names import Collective
 from simflow.results.base import Result, frame_of
 from simflow.results.collectives import TierLoad
@@ -25,6 +26,7 @@ class ComparedSize(Result):
     bottleneck: str
     bound_us: float
     expected_error: float | None
+    expected_error_p90: float | None = None
     tiers: list[TierLoad]
 
 
@@ -111,6 +113,8 @@ class Calibration(Result):
     """The same, with each size predicted by a fit that left it out."""
     bands: list[BandError]
     constants: list[SiteConstant]
+    choices: list[SeenChoice] = Field(default_factory=list)
+    """Where the site's NCCL chose another algorithm or protocol than the modelled tuner."""
     warnings: list[str]
 
 

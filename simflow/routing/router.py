@@ -127,7 +127,7 @@ class Router:
             self.on_progress(done / count)
         for stuck in np.flatnonzero(routes.latency == NO_ROUTE)[:1]:
             raise self.no_route(connections.source[stuck], connections.destination[stuck])
-        return _trimmed(routes)
+        return self._finished(routes)
 
     def route_all_pairs(self, members: Ints, sender: Ints, channels: int) -> Routes:
         """One route for each row of `members`: the sum of the routes between all its pairs.
@@ -180,7 +180,20 @@ class Router:
             if routes.first_entry.max() > len(routes.link):
                 routes = _grown(routes)
             on_progress(done / destinations.size)
-        return _trimmed(routes._replace(latency=pairs.longest.max(axis=1)))
+        return self._finished(routes._replace(latency=pairs.longest.max(axis=1)))
+
+    def _finished(self, routes: Routes) -> Routes:
+        """Without spare room, and with the PCIe link behind each NIC that it limits."""
+        first_entry, entries = routes.first_entry, routes.first_entry[-1]
+        link, load = routes.link[:entries], routes.load[:entries]
+        if self.links.pcie is not None:
+            at = np.flatnonzero(self.links.pcie[link] >= 0)
+            first_entry = first_entry + np.searchsorted(at, first_entry)
+            link, load = (
+                np.insert(link, at, self.links.pcie[link[at]]),
+                np.insert(load, at, load[at]),
+            )
+        return Routes(first_entry, link, load, routes.latency)
 
     def _with_channels(self, channels: int) -> native.RoutingState:
         return self._native._replace(queue_pairs=self.queue_pairs * channels)
@@ -212,8 +225,3 @@ def _grown(routes: Routes) -> Routes:
     return routes._replace(
         link=np.resize(routes.link, entries), load=np.resize(routes.load, entries)
     )
-
-
-def _trimmed(routes: Routes) -> Routes:
-    entries = routes.first_entry[-1]
-    return routes._replace(link=routes.link[:entries], load=routes.load[:entries])

@@ -173,7 +173,6 @@ def _servers(flags: _Flags, intra_cable: CableType, nic_cable: CableType) -> Ser
         gpus_each=each,
         nics_each=each,
         nvswitches_each=flags.whole("nv_switch_per_server", 0),
-        is_mesh=False,
         intra_cable=intra_cable,
         nic_cable=nic_cable,
     )

@@ -66,6 +66,8 @@ class Fabric:
     and its cable has its share of that NIC's speed."""
     nvlink_domain: int | None = None
     """Set where NVLink spans servers. The NVSwitches of each run of this many GPUs act as one."""
+    pcie_gbps: float | None = None
+    """Set where a GPU's NICs are together faster than its PCIe link, which then limits them."""
     path: str | None = None
     """The file that it was read from, for messages."""
     warnings: tuple[str, ...] = ()

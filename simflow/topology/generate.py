@@ -272,13 +272,14 @@ def describe_design(design: Design) -> str:
 
 
 def fabric_of(design: Design) -> Fabric:
-    is_mesh = design.intra is Intra.MESH
+    is_mesh = design.intra is Intra.MESH and not design.gpu_type.sparse_mesh
     servers = Servers(
         count=design.servers,
         gpus_each=design.gpus_per_server,
         nics_each=design.nics_per_server,
         nvswitches_each=0 if is_mesh else 1,
-        is_mesh=is_mesh,
+        meshed=design.gpus_per_server if is_mesh else design.bridge,
+        mesh_cable=None if is_mesh else CableType(design.bridge_link_gbps, NVLINK_LATENCY_US),
         intra_cable=CableType(design.intra_link_gbps, NVLINK_LATENCY_US),
         nic_cable=CableType(design.nic_gbps, NETWORK_LATENCY_US),
     )
@@ -286,6 +287,7 @@ def fabric_of(design: Design) -> Fabric:
     node_kind, cables = wire(servers, network)
     shared = design.nics_per_server < design.gpus_per_server
     spans_servers = design.nvlink_domain > design.gpus_per_server
+    pcie_notes = _pcie_note(design)
     return Fabric(
         node_kind=node_kind,
         cables=cables,
@@ -295,7 +297,8 @@ def fabric_of(design: Design) -> Fabric:
         intra=design.intra,
         shared_nics_per_server=design.nics_per_server if shared else None,
         nvlink_domain=design.nvlink_domain if spans_servers else None,
-        warnings=warnings + _line_rate_warning(design),
+        pcie_gbps=design.pcie_gbps if pcie_notes else None,
+        warnings=warnings + _line_rate_warning(design) + pcie_notes,
     )
 
 
@@ -304,6 +307,17 @@ def usual_file_name(design: Design) -> str:
     name = simai_file_name(design.shape, design.gpus, design.gpus_per_server, nic, gpu_name)
     extras = {"Planes": design.shape.split, "Sites": design.sites.count}
     return name + "".join(f"_{count}{noun}" for noun, count in extras.items() if count > 1)
+
+
+def _pcie_note(design: Design) -> tuple[str, ...]:
+    nics = math.ceil(design.nics_per_server / design.gpus_per_server)
+    gbps = nics * design.nic_gbps * design.shape.leaf_sets
+    if design.gpus <= design.nvlink_domain or round(gbps, 9) <= design.pcie_gbps:
+        return ()
+    return (
+        f"A GPU has {format_speed(gbps)} of NICs, but its PCIe link carries only "
+        f"{format_speed(design.pcie_gbps)} of that. If yours is faster, give --pcie.",
+    )
 
 
 def _line_rate_warning(design: Design) -> tuple[str, ...]:

@@ -1,12 +1,13 @@
 """A fabric's directed links, with shared NICs and NVLink domains applied."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
+from simflow.hardware.gpus import Architecture
 from simflow.names import Intra
 from simflow.topology.fabric import Fabric, NodeKind
 from simflow.units import BYTES_PER_US_PER_GBPS
@@ -20,6 +21,8 @@ class Tier(IntEnum):
     """From a network switch to another switch."""
     FOLDED = 3
     """A GPU's share of a NIC, counted in the link of the NIC's first GPU."""
+    PCIE = 4
+    """Between a GPU and its NICs, where that limits them. It has no cable."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +37,8 @@ class Links:
     nic_user: NDArray[np.int32]
     """GPU nic_user[i] is attached to the NIC whose link to its switch is nic[i]. Sorted."""
     nic: NDArray[np.int32]
+    pcie: NDArray[np.int32] | None = None
+    """Per link: the PCIe link that its traffic crosses too, or -1."""
 
     @property
     def tail(self) -> NDArray[np.int32]:
@@ -77,6 +82,27 @@ def links_of(fabric: Fabric) -> Links:
     )
 
 
+def with_pcie_links(fabric: Fabric, links: Links) -> Links:
+    """With one more pair of links for each GPU whose NICs are faster than its PCIe link."""
+    if fabric.pcie_gbps is None:
+        return links
+    nics = np.unique(links.nic)
+    owner = links.tail[nics]
+    is_limited = np.bincount(owner, links.gbps[nics])[owner] > fabric.pcie_gbps
+    gpus, index = np.unique(owner[is_limited], return_inverse=True)
+    pcie, added = np.full(len(links.head) + 2 * len(gpus), -1, np.int32), (0, 2 * len(gpus))
+    for back in (0, 1):
+        pcie[nics[is_limited] ^ back] = len(links.head) + 2 * index + back
+    return replace(
+        links,
+        head=np.r_[links.head, gpus.repeat(2)],
+        gbps=np.pad(links.gbps, added, constant_values=fabric.pcie_gbps),
+        latency_us=np.pad(links.latency_us, added),
+        tier=np.pad(links.tier, added, constant_values=Tier.PCIE),
+        pcie=pcie,
+    )
+
+
 def _domain_switches(fabric: Fabric, tier: NDArray[np.int8]) -> NDArray[np.int32]:
     """The node that stands for each node."""
     stand_in = np.arange(len(fabric.node_kind), dtype=np.int32)
@@ -92,9 +118,17 @@ def _domain_switches(fabric: Fabric, tier: NDArray[np.int8]) -> NDArray[np.int32
 
 def describe_link(fabric: Fabric, links: Links, link: int) -> str:
     """`NIC link 11-18 (GPU 11 to switch 18, 100Gbps)`, with the node ids of the topology file."""
+    speed = f"{links.gbps[link]:g}Gbps"
+    if links.tier[link] == Tier.PCIE:
+        way = "from" if link % 2 else "to"
+        return f"the PCIe link of GPU {links.head[link]} ({way} its NICs, {speed})"
     ends = fabric.cables.ends[link // 2]
-    pcie = fabric.intra is Intra.PCIE
-    nouns = ("GPU", "PCIe switch" if pcie else "NVSwitch", "switch")
+    inside, hub = "NVLink", "NVSwitch"
+    if fabric.intra is Intra.PCIE and ends.max() >= fabric.gpus:
+        inside, hub = "PCIe link", "PCIe switch"
+    elif fabric.gpu_type.architecture is Architecture.CDNA:
+        inside, hub = "xGMI link", "xGMI mesh"
+    nouns = ("GPU", hub, "switch")
     tail, head = (f"{nouns[fabric.node_kind[end]]} {end}" for end in ends[:: -1 if link % 2 else 1])
-    kind = ("PCIe link" if pcie else "NVLink", "NIC link", "switch link")[links.tier[link]]
-    return f"{kind} {ends[0]}-{ends[1]} ({tail} to {head}, {links.gbps[link]:g}Gbps)"
+    kind = (inside, "NIC link", "switch link")[links.tier[link]]
+    return f"{kind} {ends[0]}-{ends[1]} ({tail} to {head}, {speed})"

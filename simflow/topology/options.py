@@ -1,5 +1,6 @@
 """The options that describe a fabric, their defaults, and SimAI's templates."""
 
+import math
 from dataclasses import dataclass, replace
 from os import PathLike
 from typing import Any, TypedDict
@@ -22,6 +23,7 @@ from simflow.units import counted
 USUAL_SWITCH_PORTS = 128
 USUAL_SITE_KM = 10
 FIBRE_US_PER_KM = 5
+_PAYLOAD_SHARE_OF_NIC = 0.96  # As NCCL budgets it: a PCIe link of 48 GB/s fills a NIC of 400Gbps.
 MAX_PLANES = 8
 MAX_SITES = 64
 MAX_SITE_KM = 40_000
@@ -122,6 +124,8 @@ class FabricOptions(TypedDict, total=False):
     nic_kind: str | None
     nvlink: float | str | None
     intra: str | None
+    pcie: float | str | None
+    bridge: int | None
     nvlink_domain: int | None
     switch_ports: int | None
     oversubscription: float | str | None
@@ -148,6 +152,8 @@ class _Given(Record):
     nic_kind: NicKind | None = None
     nvlink: SpeedGbps | None = None
     intra: Intra | None = None
+    pcie: SpeedGbps | None = None
+    bridge: int | None = Field(default=None, ge=1, le=MAX_GPUS_PER_SERVER)
     nvlink_domain: int | None = Field(default=None, ge=1, le=MAX_GPUS)
     switch_ports: int | None = Field(default=None, ge=2, le=MAX_GPUS)
     oversubscription: Ratio | None = Field(default=None, ge=1, le=MAX_GPUS)
@@ -191,6 +197,11 @@ class Design:
     intra: Intra
     intra_link_gbps: float
     """Of one link: to the server's switch, or to one peer in a mesh."""
+    bridge: int
+    """How many PCIe cards an NVLink bridge joins."""
+    bridge_link_gbps: float
+    pcie_gbps: float
+    """What a GPU's NICs can get of its PCIe link together, as their line rate."""
     nvlink_domain: int
     switch_ports: int
     ports_may_grow: bool
@@ -227,7 +238,12 @@ def design_of(gpus: int, options: FabricOptions, fill_servers: bool = False) -> 
             f"Use {whole_servers - gpus_per_server} or {whole_servers}, or set --gpus-per-server",
         )
     intra = given.intra or gpu.intra
-    gbps = given.nvlink or (gpu.pcie if intra is Intra.PCIE else gpu.nvlink)
+    bridge = _bridge(given, gpu, intra, gpus_per_server)
+    gbps = nvlink_gbps = given.nvlink or gpu.nvlink
+    if intra is Intra.PCIE:
+        gbps = given.pcie or (given.nvlink if bridge == 1 else None) or gpu.pcie
+    elif intra is Intra.MESH and not gpu.sparse_mesh:
+        gbps /= max(1, server_size - 1)  # It is wired for the whole server, whoever takes part.
     usual_nics = max(1, gpu.nics_per_server * gpus_per_server // gpu.gpus_per_server)
     shape = _shape(given)
     usual_nic_gbps = sizing_of(shape).nic_gbps if shape.template else gpu.nic / shape.leaf_sets
@@ -240,8 +256,10 @@ def design_of(gpus: int, options: FabricOptions, fill_servers: bool = False) -> 
         nic_gbps=port_gbps,
         nic_kind=given.nic_kind or gpu.nic_kind,
         intra=intra,
-        # A mesh is wired for the whole server, however few of its GPUs take part.
-        intra_link_gbps=gbps / max(1, server_size - 1) if intra is Intra.MESH else gbps,
+        intra_link_gbps=gbps,
+        bridge=bridge,
+        bridge_link_gbps=nvlink_gbps / max(1, bridge - 1),
+        pcie_gbps=_pcie_gbps(given, gpu, port_gbps * shape.leaf_sets),
         nvlink_domain=_nvlink_domain(given, gpu, intra, gpus_per_server),
         switch_ports=given.switch_ports or USUAL_SWITCH_PORTS,
         ports_may_grow=given.switch_ports is None and given.pod_gpus is None,
@@ -257,6 +275,30 @@ def design_of(gpus: int, options: FabricOptions, fill_servers: bool = False) -> 
 def usual_gpus(template: str) -> int:
     """The size of a template's cluster, where none is given."""
     return sizing_of(template_shape(Template.parse(template), False, False)).gpus
+
+
+def _bridge(given: _Given, gpu: GpuType, intra: Intra, gpus_per_server: int) -> int:
+    if given.bridge is None:
+        return math.gcd(gpu.bridge, gpus_per_server) if intra is Intra.PCIE else 1
+    if given.bridge > 1 and intra is not Intra.PCIE:
+        raise InputError("--bridge joins PCIe cards", "Add --intra pcie, or drop it")
+    if gpus_per_server % given.bridge:
+        raise InputError(
+            f"bridges of {given.bridge} cannot join a server's {counted(gpus_per_server, 'GPU')}",
+            f"Make --bridge a divisor of {gpus_per_server}",
+        )
+    return given.bridge
+
+
+def _pcie_gbps(given: _Given, gpu: GpuType, nic_gbps: float) -> float:
+    """A GPU type's own NICs are never too fast for it, whatever its `pcie` says."""
+    if given.pcie:
+        return round(given.pcie / _PAYLOAD_SHARE_OF_NIC, 9)
+    own_gbps = gpu.nic * math.ceil(gpu.nics_per_server / gpu.gpus_per_server)
+    gbps = max(round(gpu.pcie / _PAYLOAD_SHARE_OF_NIC, 9), own_gbps)
+    if gpu.fastest_pcie and nic_gbps > gbps:
+        return max(gbps, round(gpu.fastest_pcie / _PAYLOAD_SHARE_OF_NIC, 9))
+    return gbps
 
 
 def _shape(given: _Given) -> Shape:

@@ -30,16 +30,19 @@ class Servers:
     gpus_each: int
     nics_each: int
     nvswitches_each: int
-    is_mesh: bool
     intra_cable: CableType
     nic_cable: CableType
+    meshed: int = 1
+    """Each run of this many GPUs has a cable for every pair."""
+    mesh_cable: CableType | None = None
+    """Where it is not `intra_cable`."""
 
     @property
     def gpus(self) -> int:
         return self.count * self.gpus_each
 
     def cable_count(self, leaf_sets: int) -> int:
-        mesh = self.gpus * (self.gpus_each - 1) // 2 if self.is_mesh else 0
+        mesh = self.gpus * (self.meshed - 1) // 2
         to_leaves = self.count * max(self.gpus_each, self.nics_each) * leaf_sets
         return mesh + self.gpus * self.nvswitches_each + to_leaves
 
@@ -185,11 +188,14 @@ def _check_limit(count: int, limit: int, things: str) -> None:
 
 def _intra_cables(servers: Servers) -> Cables:
     gpus, size = np.arange(servers.gpus)[:, None], servers.gpus_each
-    if servers.is_mesh:
-        low, high = np.triu_indices(size, 1)
-        return _cables(gpus[::size] + low, gpus[::size] + high, servers.intra_cable)
+    low, high = (gpus[:: servers.meshed] + each for each in np.triu_indices(servers.meshed, 1))
     first_nvswitch = servers.gpus + gpus // size * servers.nvswitches_each
-    return _cables(gpus, first_nvswitch + np.arange(servers.nvswitches_each), servers.intra_cable)
+    nvswitches = first_nvswitch + np.arange(servers.nvswitches_each)
+    parts = (
+        _cables(low, high, servers.mesh_cable or servers.intra_cable),
+        _cables(gpus, nvswitches, servers.intra_cable),
+    )
+    return Cables.concatenate(parts)
 
 
 def _nic_cables(servers: Servers, leaf_of_nic: NDArray[np.int64]) -> Cables:

@@ -1,5 +1,6 @@
 """Files that release 3c8f4c3 wrote, or read. They are never regenerated: users hold such files."""
 
+import json
 import shutil
 import sqlite3
 import tomllib
@@ -86,3 +87,12 @@ def test_a_sweep_goes_on_in_its_folder_and_loses_nothing():
     assert list(new["status"]) == list(old["status"])
     assert np.array_equal(new["time_us"].isna(), old["time_us"].isna())
     assert simflow.sweep("matrix.yaml", "sweep").resumed == 6
+
+
+def test_a_profile_keeps_its_fit():
+    """`site_times.json` has what the release predicted under that profile."""
+    settings = simflow.Settings(profile="site.toml")
+    for collective, gpus, options, times_us in json.loads(Path("site_times.json").read_text()):
+        fabric = simflow.build_fabric(gpus, **options)
+        rows = simflow.bench(collective, fabric, ["8K", "1M", "64M", "4G"], settings).rows
+        assert [row.time_us for row in rows] == pytest.approx(times_us, rel=1e-6)

@@ -131,6 +131,9 @@ class LibraryFlags:
     nccl: Annotated[
         list[str] | None, option("NAME=VALUE", "An NCCL_* variable, as if set. May repeat.")
     ] = None
+    nccl_version: Annotated[
+        str | None, option("RELEASE", "Follow this release's rules, such as 2.27 (2.30).")
+    ] = None
     gpus_per_thread: Annotated[
         int | None, option("G", "GPUs that one thread launches on.", "-g", "--gpus-per-thread")
     ] = None
@@ -140,6 +143,27 @@ class LibraryFlags:
             if "=" not in setting:
                 raise InputError(f"--nccl is {quoted(setting)}", "Write it like NCCL_NVLS_ENABLE=0")
         return asdict(self) | {"nccl": dict(setting.split("=", 1) for setting in self.nccl or ())}
+
+
+@dataclass(frozen=True)
+class BenchmarkFlags(LibraryFlags):
+    """With those of nccl-tests' options that only a benchmark has."""
+
+    datatype: Annotated[
+        str | None, option("TYPE", "float (default), half, bfloat16, int8...", "-d", "--datatype")
+    ] = None
+    op: Annotated[str | None, option("NAME", "sum (default), prod, min, max, avg or mulsum.")] = (
+        None
+    )
+    average: Annotated[
+        str | None,
+        option(
+            "N",
+            "Whose time: 0 rank 0's, 1 the mean (default), 2 the least, 3 the most.",
+            "-a",
+            "--average",
+        ),
+    ] = None
 
 
 @dataclass(frozen=True)

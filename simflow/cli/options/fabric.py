@@ -25,8 +25,9 @@ class FabricFlags:
         str | None,
         option(
             "TYPE",
-            "A100, A100-40, A800, H100 (default), H200, H800, H20, GH200, B200, GB200, GB300, 910B "
-            "or a TOML file. Its usual server gives the defaults below.",
+            "V100, A100, A100-40, A800, L40S, H100 (default), H100-PCIe, H100-NVL, H200, H800, "
+            "H20, GH200, B200, B300, GB200, GB300, MI250X, MI300X, MI325X, MI355X, 910B or a TOML "
+            "file. Its usual server gives the defaults below.",
         ),
     ] = None
     gpus_per_server: Annotated[int | None, option("N", "GPUs in a server.")] = None
@@ -37,6 +38,8 @@ class FabricFlags:
         str | None, option("SPEED", "What a GPU's kernels can send inside the server.")
     ] = None
     intra: Annotated[str | None, option("KIND", "In a server: switch, mesh or pcie.")] = None
+    pcie: Annotated[str | None, option("SPEED", "What a GPU's PCIe link carries: 48GB/s.")] = None
+    bridge: Annotated[int | None, option("N", "PCIe cards that an NVLink bridge joins.")] = None
     nvlink_domain: Annotated[int | None, option("N", "GPUs that share NVLink.")] = None
     switch_ports: Annotated[int | None, option("N", "Ports of a switch (128).")] = None
     oversubscription: Annotated[

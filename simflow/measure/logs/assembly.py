@@ -17,7 +17,7 @@ from simflow.measure.logs.measurement import (
     is_valid_time,
 )
 from simflow.measure.logs.size_ladders import best_times, find_ladders
-from simflow.names import Collective
+from simflow.names import Average, Collective
 from simflow.units import counted, format_size
 
 _ANY_COUNT = range(1, MAX_GPUS + 1)
@@ -281,6 +281,8 @@ def _measurement(
         gpus_per_thread=_positive(run.options.get("gpus_per_thread")),
         threads_per_process=_positive(run.options.get("threads")),
         cuda_graph=bool(run.options.get("graph")),
+        iterations=_positive(run.options.get("iterations")),
+        average=dict(enumerate(Average)).get(run.options.get("average", -1)),
         nccl_version=run.nccl_version,
         nccl_settings=dict(run.nccl_settings),
         info_lines=info_lines,

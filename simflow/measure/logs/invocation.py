@@ -26,6 +26,7 @@ _OPTION_BY_FLAG = {
         "threads": "-t --nthreads",
         "gpus_per_thread": "-g --ngpus",
         "warmup_iterations": "-w --warmup_iters",
+        "iterations": "-n --iters",
         "aggregated": "-m --agg_iters",
         "graph": "-G --cudagraph",
         "blocking": "-z --blocking",
@@ -41,6 +42,7 @@ _HEADER_FIELDS = {
         "threads": "nThreads?",
         "gpus_per_thread": "nGpus",
         "warmup_iterations": "warmup iters",
+        "iterations": "(?<!warmup )(?<!agg )iters",
         "aggregated": "agg iters",
         "graph": "graph",
         "unaligned": "unalign",
@@ -219,7 +221,9 @@ def option_warnings(options: Mapping[str, int]) -> list[str]:
             "which hides part of the latency of each."
         )
     if whose := _WHOSE_TIME.get(options.get("average", 1)):
-        warnings.append(f"Each time is {whose} (-a), not the mean over ranks.")
+        warnings.append(
+            f"Each time is {whose} (-a), not the mean over ranks. So is the simulated one."
+        )
     if options.get("warmup_iterations") == 0:
         warnings.append("The run has no warm-up (-w 0), so its times may include set-up.")
     return warnings

@@ -26,6 +26,7 @@ _OPTION_BY_KEY = {
     "ngpus": "gpus_per_thread",
     "warmup_iters": "warmup_iterations",
     "aggregated_iterations": "aggregated",
+    "iterations": "iterations",
     "graph": "graph",
     "blocking_collectives": "blocking",
     "blocking": "blocking",

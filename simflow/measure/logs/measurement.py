@@ -2,10 +2,11 @@
 
 import re
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from simflow.errors import InputError
-from simflow.names import Collective, NicKind
+from simflow.names import Algorithm, Average, Collective, NicKind, Protocol
 
 # All limits are far above real use.
 MAX_FILE_MIB = 256
@@ -26,6 +27,9 @@ _PLUGINS = {
 _PLATFORM = re.compile(r"NET/OFI Running on (\w+)")
 _PLATFORM_NICS = {"p4d": (4, 100), "p4de": (4, 100), "p5": (32, 100), "p5e": (32, 100)}
 _PLATFORM_NICS["p5en"] = (16, 200)
+_TUNING = re.compile(
+    r"(?:(\w{1,20}): )?(\d{1,18}) Bytes -> Algo (\w{1,20}) proto (\w{1,20})( channel)?", re.ASCII
+)
 _PCIE_CARD = re.compile(r"\b(?:PCIE|RTX|GTX|T4|L4|L20|L40S?|A10G?|A30|A40)\b", re.I)
 
 
@@ -86,6 +90,8 @@ class Measurement:
     gpus_per_thread: int | None = None
     threads_per_process: int | None = None
     cuda_graph: bool = False
+    iterations: int | None = None
+    average: Average | None = None
     nccl_version: str | None = None
     nccl_settings: dict[str, str] = field(default_factory=dict)
     """The `NCCL_*` variables that the file shows as set."""
@@ -107,6 +113,25 @@ class Measurement:
 
 def is_pcie_card(device_name: str | None) -> bool:
     return bool(_PCIE_CARD.search(device_name or ""))
+
+
+def logged_choices(measurement: Measurement, ranks: int) -> dict[int, tuple[Algorithm, Protocol]]:
+    """By size, from the lines that `NCCL_DEBUG_SUBSYS=TUNING` adds."""
+    choices = {}
+    for found in filter(None, (_TUNING.match(line.message) for line in measurement.info_lines)):
+        name, size, algorithm, protocol, channels = found.groups()
+        with suppress(ValueError, IndexError):  # Another rank's output may cut a line.
+            collective = Collective(name) if name else measurement.collective
+            if collective and collective is measurement.collective:
+                # The form that lists channels counts one rank's share.
+                shares = ranks if channels and collective.splits_buffer else 1
+                choices[int(size) * shares] = (
+                    list(Algorithm)[int(algorithm)]
+                    if algorithm.isdigit()
+                    else Algorithm(algorithm),
+                    list(Protocol)[int(protocol)] if protocol.isdigit() else Protocol(protocol),
+                )
+    return choices
 
 
 def nics_by_host(measurement: Measurement) -> dict[str, int]:

@@ -1,5 +1,6 @@
 """The plots of one collective against size: bandwidth, time, error and load."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import cycle, groupby
@@ -61,6 +62,7 @@ def _slowest_by_size(ops: Sequence[OpResult]) -> SizeSeries:
 Values = Sequence[float | None]
 
 _MOST_MARKERS = 100
+_BAND_NAME, _BAND_COLOUR = "9 in 10 healthy runs", "rgba(86,180,233,0.3)"
 _TIER_SYMBOLS = ("circle", "square", "diamond", "triangle-up", "x")
 _CURVE_STYLES = {
     "measured": (VERMILION, "diamond", "solid"),
@@ -94,7 +96,27 @@ def _busbw(series: SizeSeries, axis: SizeAxis) -> Json:
         "bound": [series.bound_busbw_gbs(row) for row in rows],
     }
     y_axis = {"title": {"text": "busbw (GB/s)"}, "rangemode": "tozero"}
-    return _plot(series, axis, _curves(axis, curves), y_axis, "{:,.2f} GB/s")
+    plot = _plot(series, axis, _curves(axis, curves), y_axis, "{:,.2f} GB/s")
+    plot["data"][:0] = _busbw_band(series, axis, curves["simulated"], curves["bound"])
+    return plot
+
+
+def _busbw_band(series: SizeSeries, axis: SizeAxis, simulated: Values, bound: Values) -> list[Json]:
+    """An error of e in time is one of e in the measured bandwidth. No run beats the bound."""
+    outline: list[tuple[float | None, float | None]] = []
+    errors = [row.expected_error_p90 for row in series.rows]
+    points = zip(errors, axis.sizes_bytes, simulated, bound, strict=True)
+    for _, alike in groupby(points, lambda point: point[0] is None):
+        spans = [
+            (size, gbs * max(1 - error, 0), max(gbs, min(gbs * (1 + error), most_gbs or math.inf)))
+            for error, size, gbs, most_gbs in alike
+            if error and gbs
+        ]
+        outline += [(size, low) for size, low, _ in spans]
+        outline += [(size, high) for size, _, high in reversed(spans)] + [(None, None)] * bool(
+            spans
+        )
+    return _band([plotted(x) for x, _ in outline], [plotted(y) for _, y in outline])
 
 
 def _time(series: SizeSeries, axis: SizeAxis) -> Json | None:
@@ -138,12 +160,16 @@ def _error(series: SizeSeries, axis: SizeAxis) -> Json | None:
 def _expected_error_band(series: SizeSeries, axis: SizeAxis) -> list[Json]:
     x: list[float | None] = []
     y: list[float | None] = []
-    for error, left, right in axis.stretches([row.expected_error for row in series.rows]):
+    for error, left, right in axis.stretches([row.expected_error_p90 for row in series.rows]):
         if error is not None:
             x += map(plotted, (left, right, right, left, None))
             y += map(plotted, (100 * error, 100 * error, -100 * error, -100 * error, None))
-    band = {"name": "expected error (median)", "x": x, "y": y, "mode": "none", "hoverinfo": "skip"}
-    return [band | {"fill": "toself", "fillcolor": "rgba(86,180,233,0.3)"}] if x else []
+    return _band(x, y)
+
+
+def _band(x: Values, y: Values) -> list[Json]:
+    band = {"name": _BAND_NAME, "x": x, "y": y, "mode": "none", "hoverinfo": "skip"}
+    return [band | {"fill": "toself", "fillcolor": _BAND_COLOUR}] if x else []
 
 
 def _load(series: SizeSeries, axis: SizeAxis) -> Json | None:

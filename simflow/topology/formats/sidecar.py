@@ -10,11 +10,11 @@ from pydantic import Field
 from simflow.errors import InputError
 from simflow.files import STDIN, StrPath, atomic_write
 from simflow.hardware.gpus import GpuType, find_gpu_type
-from simflow.hardware.validation import Record, TomlFile
+from simflow.hardware.validation import Record, SpeedGbps, TomlFile
 from simflow.names import Intra, NicKind, folded
 from simflow.topology.fabric import MAX_GPUS, Fabric
 
-SIDECAR_FORMAT_VERSION = 1
+SIDECAR_FORMAT_VERSION = 2
 SIDECAR_SUFFIX = ".simflow.toml"
 
 
@@ -30,6 +30,7 @@ class Sidecar(Record):
     intra: Intra | None = None
     shared_nics_per_server: _Count | None = None
     nvlink_domain: _Count | None = None
+    pcie_gbps: SpeedGbps | None = None
     gpu_type: GpuType | None = None
 
 
@@ -39,6 +40,7 @@ _COMMENTS = {
     "intra": f"How the GPUs of a server are joined. One of: {', '.join(Intra)}.",
     "shared_nics_per_server": "A server's GPUs share this many NICs; each link has its share.",
     "nvlink_domain": "NVLink joins each run of this many GPUs, across servers.",
+    "pcie_gbps": "A GPU's PCIe link carries only this much of its NICs' line rate.",
 }
 
 
@@ -92,6 +94,7 @@ def apply_sidecar(sidecar: Sidecar, fabric: Fabric) -> Fabric:
         intra=sidecar.intra or fabric.intra,
         shared_nics_per_server=sidecar.shared_nics_per_server,
         nvlink_domain=sidecar.nvlink_domain,
+        pcie_gbps=sidecar.pcie_gbps,
     )
 
 
@@ -104,6 +107,7 @@ def sidecar_of(fabric: Fabric) -> Sidecar:
         intra=fabric.intra,
         shared_nics_per_server=fabric.shared_nics_per_server,
         nvlink_domain=fabric.nvlink_domain,
+        pcie_gbps=fabric.pcie_gbps,
         gpu_type=None if in_catalogue else fabric.gpu_type,
     )
 
@@ -133,7 +137,7 @@ def _toml_value(value: object) -> str:
     if isinstance(value, str):
         escaped = (c if c.isprintable() and c not in '"\\' else f"\\U{ord(c):08X}" for c in value)
         return f'"{"".join(escaped)}"'
-    return repr(value)
+    return repr(value).lower()
 
 
 def remove_sidecar(path: StrPath) -> None:

@@ -96,7 +96,8 @@ class Roofline:
         # About the greatest of that many normal deviates.
         self._speed = speed / (1 + self.common.speed_spread * sqrt(2 * log(job.layout.gpus)))
         self._multiprocessors = gpu.multiprocessors
-        own, stack = constants.architecture[gpu.architecture], constants.stack[kernels.stack]
+        usual, stack = constants.architecture[Architecture.OTHER], constants.stack[kernels.stack]
+        own = constants.architecture.get(gpu.architecture, usual)
         best_flops_per_us = 1e6 * gpu.bf16_tflops * gpu.best_gemm_share
         # The fitted factors can exceed 1, but no GEMM exceeds the data sheet's peak.
         gemm_share = min(gpu.best_gemm_share * own.gemm_efficiency * stack.gemm_factor, 1.0)
