@@ -48,14 +48,14 @@ def _changed_plans(library: Library, ops: Sequence[OpResult], profile: Profile) 
             changed[op.bytes, op.collective] = plans
     if changed:
         (size, collective), (own, other) = max(changed.items())
-        cause = "this NVLink speed"
+        cause, channels = "this NVLink speed", max(library.paths.channels, usual.paths.channels)
         if library.paths.nics != usual.paths.nics:
             cause = f"{counted(library.paths.nics, 'NIC')} in a server"
         yield (
             f"With {cause}, NCCL chooses otherwise at {counted(len(changed), 'size')}: for "
             f"{collective} at {format_size(size)}, {own} in place of {other}. NCCL's choice can "
             "make less hardware faster, or more slower. To compare like with like, force --algo, "
-            "--proto and --nccl NCCL_MIN_NCHANNELS."
+            f"--proto and --nccl NCCL_MIN_NCHANNELS={channels}."
         )
 
 

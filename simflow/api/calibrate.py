@@ -145,11 +145,6 @@ def _fault_warning(judgement: Judgement) -> Iterator[str]:
 
 
 def _fit_warnings(site: SiteFit, bands: Sequence[BandError]) -> Iterator[str]:
-    if site.profile.version == 1:
-        yield (
-            "The starting profile has format 1, so this one keeps that format's model and learns "
-            "none of NCCL's choices. Leave out --profile to get the current model."
-        )
     if site.undetermined:
         yield (
             f"These logs cannot determine {', '.join(site.undetermined)}. Sweeps from 8 B to "

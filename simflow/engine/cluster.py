@@ -141,6 +141,11 @@ class Cluster:
         fabric, notes = self.fabric, [*self._asked_tuning[1], *simai_profile_of(self.settings)[1]]
         if not self.simai and str(self.settings.profile) != DEFAULT_PROFILE:
             notes += _other_hardware_notes(self.profile, fabric)
+            if self.profile.version == 1:
+                notes.append(
+                    "The profile has format 1, so it is simulated as it was fitted, with that "
+                    "format's constants. Calibrate without it to get the current model."
+                )
         if self._asked_tuning[0].sharp and not self.tuning.sharp:
             notes.append(f"SHARP needs InfiniBand, so it is off on {fabric.nic_kind}.")
         if self.simai and self.gpu_speed is not None:

@@ -79,7 +79,7 @@ class TomlFile:
         self._text = _CODE_FENCE.sub(r"\1\2", read_text(path, MAX_TOML_MIB))
         with located(path):
             self.values = self._parsed()
-        version = self.values.pop("format_version", 1)
+        version = self.values.pop("format_version", newest_version)
         if str(version).removesuffix(".0") not in map(str, range(1, newest_version + 1)):
             raise InputError(
                 f"format_version is {quoted(version)}; this simflow reads up to {newest_version}",

@@ -17,7 +17,7 @@ from simflow.graph.tasks import Communication, Members
 from simflow.hardware.profiles import Profile
 from simflow.measure.logs.measurement import Measurement, logged_choices
 from simflow.measure.setup import Setup
-from simflow.names import Algorithm, Collective, DataType, Protocol, Reduction
+from simflow.names import Algorithm, Collective, DataType, Engine, Protocol, Reduction
 from simflow.workload.benchmark import benchmark_members, printed_time_us, split_ranks
 from simflow.workload.placement import place
 
@@ -40,6 +40,12 @@ class Curve:
 
     def at(self, chosen: NDArray[np.bool_] | slice) -> "Curve":
         return replace(self, sizes=self.sizes[chosen], measured_us=self.measured_us[chosen])
+
+    def on_streams(self) -> "Curve":
+        """With the backend that is quick at any size."""
+        cluster = self.cluster.with_profile(self.cluster.profile)
+        cluster.settings = cluster.settings.replace(engine=Engine.STREAMS)
+        return replace(self, cluster=cluster)
 
     def simulated_us(self, profile: Profile | None = None) -> NDArray[np.float64]:
         cluster = self.cluster.with_profile(profile) if profile else self.cluster

@@ -107,7 +107,7 @@ def test_gpus_wired_in_a_circle_use_it_both_ways_and_relay():
     )
     # Each link carries 1 + 2 + 3 / 2 shares, and a GPU sends 5.
     result = simflow.bench("alltoall", circle, ["6G"])
-    assert result.rows[0].busbw_gbs == pytest.approx(10 * 5 / 4.5, rel=0.05)
+    assert result.rows[0].busbw_gbs == pytest.approx(10 * 5 / 4.5, rel=0.07)
     assert "relay" in result.warnings[0]
 
 

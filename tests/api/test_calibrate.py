@@ -37,7 +37,7 @@ def test_it_recovers_a_sites_constants_and_predicts_a_larger_run(cli):
     result = cli("calibrate 8.csv 16.csv -o site.toml --json").json
     assert result["error_after"] < 0.02 < 0.1 < result["error_before"]
     written = tomllib.loads(Path("site.toml").read_text())
-    assert written.pop("format_version") == 1
+    assert written.pop("format_version") == 2
     assert sum(len(table) for group in written.values() for table in group.values()) <= 8
     fitted, true = load_profile("site.toml"), load_profile("true.toml")
     for key in ("gpu.hopper.nvlink_efficiency", "gpu.hopper.launch_us", "network.ib.latency_us"):
@@ -94,10 +94,10 @@ def test_a_profile_for_other_hardware_is_not_used_in_silence(cli):
     ("text", "message"),
     [
         ("", "sets no constant"),
-        ("format_version = 2", "line 1: format_version is '2'"),
+        ("format_version = 3", "line 1: format_version is '3'"),
         ("[network.ib]\nefficiency = 1.5", "line 2: network.ib.efficiency is '1.5'"),
         ("[gpu.hopper]\nlaunch = 3", "line 2: unknown key 'gpu.hopper.launch'"),
-        ("[gpu.volta]\nlaunch_us = 3", "volta"),
+        ("[gpu.pascal]\nlaunch_us = 3", "pascal"),
     ],
 )
 def test_bad_profiles(cli, text, message):

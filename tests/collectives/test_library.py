@@ -48,13 +48,6 @@ def test_pxn_keeps_an_all_to_all_on_its_rails():
     )
 
 
-def test_sendrecv_gets_fewer_channels_in_a_larger_job():
-    small, large = (bench("sendrecv", gpus, ["1G"]).rows[0] for gpus in (16, 128))
-    assert (small.channels, large.channels) == (4, 1)
-    assert large.busbw_gbs < small.busbw_gbs / 2
-    assert large.bottleneck.startswith("the speed of 1 channel")
-
-
 def test_more_queue_pairs_ease_ecmp_collisions():
     options = {"family": "non-rail", "switch_ports": 16}
     one, many = (
@@ -92,7 +85,8 @@ def test_nccls_lists():
 
 def test_old_releases_lack_new_algorithms():
     assert not Tuning().for_version("2.14.3").nvls
-    assert Tuning().for_version("2.23.4+cuda12") == Tuning().for_version(None) == Tuning()
+    assert Tuning().for_version("2.23.4+cuda12") == Tuning(release=(2, 23))
+    assert Tuning().for_version(None) == Tuning()
 
 
 def test_settings_that_are_not_modelled_are_named():
@@ -107,7 +101,7 @@ def test_a_prediction_says_how_it_was_validated():
     assert 0 < known.rows[0].expected_error < 0.1
     assert known.warnings == []
     assert "at most" in bench("allreduce", 1024, ["1G"]).warnings[0]
-    assert "no run of collnet-chain" in bench("allreduce", 16, ["1G"], algo="sharp").warnings[0]
+    assert "(SHARP; 1 site)" in bench("allreduce", 16, ["1G"], algo="sharp").warnings[0]
     unknown = bench("broadcast", 16, ["1G"], {"nic_kind": "efa"})
     assert unknown.rows[0].expected_error is None
     assert "no measurement of broadcast" in unknown.warnings[0]

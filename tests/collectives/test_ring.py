@@ -19,7 +19,7 @@ def communicator_of(gpus, members=None, **options):
 
 
 def rings_of(communicator):
-    return lay_out_rings(communicator, ring_counts(communicator).max(), cross_nic=True)
+    return lay_out_rings(communicator, ring_counts(communicator).max(), cross_nic=2)
 
 
 def link_loads(communicator, tier):

@@ -25,7 +25,8 @@ US_PER_MB = 20  # On a link of 400 Gbps.
 FREE = {"efficiency": 1, "network_factor": 1, "channel_factor": 1e4, "network_channel_gbs": 1e4}
 FREE |= dict.fromkeys(("launch_us", "start_us", "step_us", "hop_us", "network_hop_us"), 0)
 FREE |= dict.fromkeys(("fence_hop_us", "latency_us", "rendezvous_us", "message_us"), 0)
-FREE |= {"launch_us_per_gpu": 0, "launch_us_per_peer": 0}
+FREE |= dict.fromkeys(("launch_us_per_gpu", "launch_us_per_peer", "launch_us_per_channel"), 0)
+FREE |= {"start_us_per_channel": 0, "transfer_setup_us": 0, "late_us": 0}
 
 
 def ideal_cluster(gpus=4):

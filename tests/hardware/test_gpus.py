@@ -81,7 +81,7 @@ def test_a_file_on_its_own_needs_only_nvlink(load):
 @pytest.mark.parametrize(
     ("old", "new", "line", "words"),
     [
-        ("= 1", "= 2", 1, "upgrade simflow"),
+        ("= 1", "= 3", 1, "upgrade simflow"),
         ("H100", "H10O", 2, "Did you mean H100"),
         ('like = "H100"', "", None, "nvlink is missing"),
         ('like = "H100"', 'like = "H100"\nname = "my GPU"', 3, "one word"),

@@ -76,7 +76,7 @@ def test_one_profile_fits_several_collectives_and_scales(cli):
         "format_version = 2\n[gpu.hopper]\nlaunch_us = 9\n[network.ib]\nlatency_us = 7\n"
         "efficiency = 0.85\n[host]\ntransfer_setup_us = 2\nlate_us = 14"
     )
-    runs = {"a": "allreduce --gpus 8", "b": "allgather --gpus 64", "c": "alltoall --gpus 32"}
+    runs = {"a": "allreduce --gpus 16", "b": "allgather --gpus 64", "c": "alltoall --gpus 32"}
     for name, run in runs.items():
         Path(f"{name}.log").write_text(cli(f"bench {run} -b 1K -e 4G --profile true.toml").out)
     result = cli("calibrate a.log b.log c.log -o site.toml --json").json

@@ -153,7 +153,7 @@ def test_analytical_overlaps_hide_their_share(cli):
         ("-g_p_s 0", "--gpus-per-server is '0'"),
         ("-nv nan", "--nvlink is 'nan'"),
         ("-g 33", "does not divide 33 GPUs"),
-        ("-g_type L40S", "Give its NVLink rate with -nv"),
+        ("-g_type A10G", "Give its NVLink rate with -nv"),
         ("-nic_t cx9", "unknown NIC type 'cx9'"),
         ("-l fr", "Use en or ja"),
     ],
@@ -166,9 +166,9 @@ def test_a_bad_analytical_flag_is_named_as_it_is_spelt(cli, flags, expected):
 
 def test_analytical_takes_an_unknown_gpu_with_its_rate(cli):
     write_workload(row(fwd=f"ALLREDUCE {GIB}"), gpus=8, tp=8)
-    result = cli(f"{ANALYTICAL} -g_type L40S -nv 20 --json").json
+    result = cli(f"{ANALYTICAL} -g_type A10G -nv 20 --json").json
     assert 1 < result["total_us"] / (1.75 / 20 * 1e6) < 1.5
-    assert "1 server of 8 x L40S" in notes(result)
+    assert "1 server of 8 x A10G" in notes(result)
 
 
 def test_analytical_needs_no_spines_however_many_servers(cli):

@@ -92,7 +92,7 @@ def random_options(seed):
 @pytest.mark.parametrize("seed", range(60))
 def test_any_design_keeps_to_its_ports_and_blocks_only_between_sites(seed):
     options = random_options(seed)
-    fabric = simflow.build_fabric(**options)
+    fabric = simflow.build_fabric(**options, pcie="1000GB/s")
     links, found = links_of(fabric), simflow.summarize(fabric)
     ports = np.bincount(links.head[np.isin(links.tier, (Tier.NIC, Tier.UPLINK))])
     assert ports[fabric.gpus :].max() <= options["switch_ports"]

@@ -56,8 +56,10 @@ def _limits_any(curves: Sequence[Curve], profile: Profile, efficiency: str) -> b
 
 
 def _fit_best(
-    curves: Sequence[Curve], start: Profile, hardware: dict[str, bool], others: dict[str, bool]
+    asked: Sequence[Curve], start: Profile, hardware: dict[str, bool], others: dict[str, bool]
 ) -> SiteFit:
+    """The search runs on streams, and only the last fit on the backend that was asked for."""
+    curves = [curve.on_streams() for curve in asked]
     keys = [key for key, used in (hardware | others).items() if used]
     # Half of a usual sweep is sizes that all take the same time, so each band counts alike.
     band = np.array([band_of(size) for curve in curves for size in curve.sizes.tolist()])
@@ -76,8 +78,7 @@ def _fit_best(
                 trial, best = rival, other
     kinds = {(curve.collective, curve.library.paths.servers) for curve in curves}
     count = min(_CONSTANTS + _MORE_CONSTANTS * (len(kinds) - 1), MAX_SITE_CONSTANTS)
-    result = fit(
-        curves, best, _most_telling(trial, weights, count), weights, _METHOD, guess=trial.values
+    result = fit(asked, best, _most_telling(trial, weights, count), weights, _METHOD, guess=trial.values
     )
     unexercised = [key for key, used in hardware.items() if not used]
     return SiteFit(result.profile, result.values, [*result.undetermined, *unexercised])
