@@ -41,7 +41,6 @@ _SHIPPED_COLUMNS = [
     "launch",
     "hardware_certainty",
     "source",
-    "licence",
 ]
 
 
@@ -93,7 +92,7 @@ def write_accuracy(runs: list[Run], points: pd.DataFrame, undetermined: list[str
 
 
 def write_shipped(runs: list[Run], without: Mapping[str, Profile]) -> None:
-    """The runs whose licences let us carry their figures, and the profiles that never saw them."""
+    """The runs whose figures the project may carry, and the profiles that never saw them."""
     runs = [run for run in runs if run.row["may_ship"] == "yes"]
     (SHIPPED / "left_out").mkdir(parents=True, exist_ok=True)
     rows = (

@@ -166,14 +166,15 @@ class Explainer:
         self, communicator: Communicator, transfer: Transfer, part: int, time_us: float
     ) -> str:
         link, lead_us = self._busiest_link(communicator, transfer, part), transfer.lead_us[part]
-        alone_us = lead_us + transfer.alone_us[part]
+        alone_us, costs = lead_us + transfer.alone_us[part], transfer.schedule.costs
+        is_late = costs.network.least_send_us > costs.nvlink.least_send_us
         link_us, channel_us = (
             transfer.timing.link_bound_us[part],
             transfer.timing.channel_bound_us[part],
         )
         if time_us > _NOTABLE * alone_us and self._cluster.settings.engine is Engine.STREAMS:
             limit = "links shared with an overlapping collective"
-        elif lead_us > transfer.schedule.costs.fixed_us:
+        elif lead_us > costs.fixed_us:
             limit = "the host's launches"
         elif max(link_us, channel_us) < alone_us / 2:
             limit = "latency"
@@ -181,6 +182,8 @@ class Explainer:
             slow := slow_gpus_text(self._cluster.gpu_speed, _members(communicator, part))
         ):
             limit = f"the copies of {slow}"
+        elif channel_us > _ROUNDING * link_us and is_late:
+            limit = "each ring step's wait for the latest server"
         elif channel_us > _NOTABLE * link_us:
             limit = f"the speed of {counted(transfer.schedule.channels, 'channel')}"
         else:

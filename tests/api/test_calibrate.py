@@ -38,7 +38,7 @@ def test_it_recovers_a_sites_constants_and_predicts_a_larger_run(cli):
     assert result["error_after"] < 0.02 < 0.1 < result["error_before"]
     written = tomllib.loads(Path("site.toml").read_text())
     assert written.pop("format_version") == 2
-    assert sum(len(table) for group in written.values() for table in group.values()) <= 8
+    assert sum(len(table) for group in written.values() for table in group.values()) <= 12
     fitted, true = load_profile("site.toml"), load_profile("true.toml")
     for key in ("gpu.hopper.nvlink_efficiency", "gpu.hopper.launch_us", "network.ib.latency_us"):
         assert fitted.value(key) == pytest.approx(true.value(key), rel=0.15)

@@ -49,7 +49,7 @@ def test_a_short_job_repeats_and_keeps_loading_the_fabric(shared):
 
 
 def test_streams_agree_with_steps(shared):
-    jobs = f"{RING}, size: 512M", "collective: alltoall, size: 32M, gpus: 16"
+    jobs = f"{RING}, size: 2G", "collective: alltoall, size: 256M, gpus: 16"
     streams, steps = (
         [job.slowdown for job in shared(*jobs, engine=e).jobs] for e in ("streams", "steps")
     )

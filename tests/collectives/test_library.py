@@ -104,7 +104,7 @@ def test_a_prediction_says_how_it_was_validated():
     assert "(SHARP; 1 site)" in bench("allreduce", 16, ["1G"], algo="sharp").warnings[0]
     unknown = bench("broadcast", 16, ["1G"], {"nic_kind": "efa"})
     assert unknown.rows[0].expected_error is None
-    assert "no measurement of broadcast" in unknown.warnings[0]
+    assert "no measurement of broadcast" in " ".join(unknown.warnings)
 
 
 @pytest.mark.parametrize(

@@ -214,3 +214,8 @@ def test_less_hardware_is_faster_only_by_a_choice_that_a_note_names(seed):
         for better, worse, changed in ((more, usual, more), (usual, less, less)):
             is_faster = worse.rows[0].time_us < 0.995 * better.rows[0].time_us
             assert not is_faster or "NCCL chooses otherwise" in " ".join(changed.warnings)
+
+
+def test_a_long_ring_names_its_wait_for_late_servers():
+    assert "latest server" in row("allgather", 1024, "1G").bottleneck
+    assert "latest server" not in row("allgather", 1024, "16G").bottleneck

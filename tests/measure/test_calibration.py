@@ -90,4 +90,6 @@ def test_one_profile_fits_several_collectives_and_scales(cli):
         ]
         for name in ("true.toml", "site.toml")
     )
-    assert fitted == pytest.approx(true, rel=0.08)
+    # These runs cannot tell a tree's network latency from its other delays, and 256 GPUs can.
+    assert fitted[:4] == pytest.approx(true[:4], rel=0.15)
+    assert fitted[4:] == pytest.approx(true[4:], rel=0.05)

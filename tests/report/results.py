@@ -33,6 +33,7 @@ def bench_row(size, **changes):
         "network_bytes": 6 * size,
         "bound_us": bound_us,
         "expected_error": None if size < 1024 else 0.15 if size < 1 << 26 else 0.05,
+        "expected_error_p90": None if size < 1024 else 0.4 if size < 1 << 26 else 0.1,
         "tiers": [
             TierLoad(tier=tier, bytes=size, peak_utilization=busy * share)
             for tier, share in shares.items()

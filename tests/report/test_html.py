@@ -159,7 +159,7 @@ def test_compare_gives_the_answer_and_then_the_curves(show):
     for name in ("measured", "simulated", "bound"):
         assert time[name]["y"] == close_to(getattr(row, f"{name}_us") for row in slow.rows)
     assert error["error"]["y"] == close_to(100 * row.error for row in slow.rows)
-    assert set(error["expected error (median)"]["y"]) == {-15, -5, 5, 15, None}
+    assert set(error["9 in 10 healthy runs"]["y"]) == {-40, -10, 10, 40, None}
     assert load["NIC"]["y"] == close_to(100 * row.tiers[1].peak_utilization for row in slow.rows)
     assert {"1 KiB", "1 MiB", "1 GiB"} <= set(texts(plots[0], ".xtick"))
     assert texts(plots[0], ".annotation") == ["tree ll", "tree ll128", "ring ll128", "ring simple"]
