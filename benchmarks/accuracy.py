@@ -1,12 +1,13 @@
 """How close simflow comes to published nccl-tests runs, on sites that the fit has not seen.
 
     python benchmarks/accuracy.py
-    python benchmarks/accuracy.py FOLDER [--refit] [--jobs N]
+    python benchmarks/accuracy.py FOLDER [--refit] [--jobs N] [--keep PROFILES]
 
 Alone, it scores the runs in `measurements/published`, each under a stored profile that was fitted
 without its site. FOLDER holds more runs, as `runs.csv` and `points.csv`; the profile is then fitted
 afresh without each site. `--refit` also rewrites the built-in profile, fitted to all sites, the
-table of errors that predictions quote, and `measurements/published`.
+table of errors that predictions quote, and `measurements/published`. `--keep` writes the profile
+without each site to a folder, for `diagnosis.py`.
 """
 
 import argparse
@@ -16,9 +17,8 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
 from pathlib import Path
 
-import diagnosis
 import pandas as pd
-from built_in import BORROWED, write_accuracy, write_profile, write_shipped
+from built_in import BORROWED, write_accuracy, write_left_out, write_profile, write_shipped
 from profile_fit import KEYS, fit_profile
 from published import SHIPPED, Run, read_runs
 from scoring import Errors, points_of, print_markdown, table, with_bands
@@ -90,6 +90,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path, nargs="?")
     parser.add_argument("--refit", action="store_true")
     parser.add_argument("--jobs", type=int, default=2)
+    parser.add_argument("--keep", type=Path)
     arguments = parser.parse_args()
     if arguments.folder is None:
         return report(shipped_points(), {})
@@ -100,6 +101,8 @@ def main() -> None:
     general, undetermined = fits[0]
     without = {site: profile for site, (profile, _) in zip(sites, fits, strict=True) if site}
     unseen = points_of({run: run.curve.errors(without[run.site]) for run in runs})
+    if arguments.keep:
+        write_left_out(arguments.keep, without)
     if arguments.refit:
         write_profile(general, runs)
         write_accuracy(runs, unseen, undetermined + BORROWED)
@@ -118,8 +121,7 @@ def main() -> None:
     for site, (_, doubtful) in zip(sites[1:], fits[1:], strict=True):
         if doubtful:
             print(f"Only {site} determines {', '.join(doubtful)}.")
-    print()
-    return diagnosis.report(runs_in(arguments.folder), lambda run: without.get(run.site, general))
+    return None
 
 
 if __name__ == "__main__":

@@ -94,7 +94,7 @@ def write_accuracy(runs: list[Run], points: pd.DataFrame, undetermined: list[str
 def write_shipped(runs: list[Run], without: Mapping[str, Profile]) -> None:
     """The runs whose figures the project may carry, and the profiles that never saw them."""
     runs = [run for run in runs if run.row["may_ship"] == "yes"]
-    (SHIPPED / "left_out").mkdir(parents=True, exist_ok=True)
+    SHIPPED.mkdir(parents=True, exist_ok=True)
     rows = (
         {name: run.row[name] for name in _SHIPPED_COLUMNS}
         | {"health": run.row["health"].partition(":")[0]}
@@ -110,6 +110,12 @@ def write_shipped(runs: list[Run], without: Mapping[str, Profile]) -> None:
     pd.DataFrame(points, columns=["run_id", "bytes", "time_us"]).to_csv(
         SHIPPED / "points.csv", index=False
     )
-    for site in {run.site for run in runs if run.is_healthy}:
+    sites = {run.site for run in runs if run.is_healthy}
+    write_left_out(SHIPPED / "left_out", {site: without[site] for site in sites})
+
+
+def write_left_out(folder: Path, without: Mapping[str, Profile]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for site, profile in without.items():
         heading = f"The built-in profile, fitted afresh without the site {site}. {_WRITER}"
-        (SHIPPED / "left_out" / f"{site}.toml").write_text(_text(heading, without[site]))
+        (folder / f"{site}.toml").write_text(_text(heading, profile))

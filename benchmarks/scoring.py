@@ -6,12 +6,11 @@ import numpy as np
 import pandas as pd
 from published import Run
 
-from simflow.hardware.accuracy import BAND_NAMES, band_of, spread_band_of
+from simflow.hardware.accuracy import BAND_NAMES, USUAL_KINDS, band_of, spread_band_of
 
 Errors = Mapping[Run, np.ndarray]
 """|predicted - measured| / measured at each of a run's sizes; NaN where it was not judged."""
 
-_USUAL_KINDS = ("one NVSwitch server", "InfiniBand or RoCE")
 _LEAST_SITES = 4  # A kind of cluster with fewer borrows the spread of all the unusual kinds.
 
 
@@ -48,8 +47,8 @@ def tail(points: pd.DataFrame) -> float:
 
 def pool_of(points: pd.DataFrame, kind: str) -> pd.DataFrame:
     """The points whose spread stands for a kind of cluster."""
-    is_usual, own = points.kind.isin(_USUAL_KINDS), points[points.kind == kind]
-    if kind in _USUAL_KINDS:
+    is_usual, own = points.kind.isin(USUAL_KINDS), points[points.kind == kind]
+    if kind in USUAL_KINDS:
         return points[is_usual]
     return own if own.site.nunique() >= _LEAST_SITES else points[~is_usual]
 

@@ -38,6 +38,14 @@ class CutFabricError(InputError):
     """Faults leave GPUs that must talk with no route."""
 
 
+class NoRunError(InputError):
+    """No log holds a measurement, because the runs failed."""
+
+    def __init__(self, first: InputError, failures: list[str]) -> None:
+        super().__init__(first.cause, first.fix, first.path, first.line)
+        self.failures = failures
+
+
 @contextmanager
 def located(path: str | PathLike[str] | None, line: int | None = None) -> Iterator[None]:
     """Give a place to any InputError raised inside that has none yet."""

@@ -58,6 +58,16 @@ class Collective(Name):
         return super()._missing_(folded(str(value)).removesuffix("mpi").removesuffix("perf"))
 
     @property
+    def program(self) -> str:
+        """The one in nccl-tests that measures it."""
+        words = {
+            "allreduce": "all_reduce",
+            "allgather": "all_gather",
+            "reducescatter": "reduce_scatter",
+        }
+        return f"{words.get(self, self)}_perf"
+
+    @property
     def splits_buffer(self) -> bool:
         """Whether the buffer is one share a rank, which nccl-tests counts and rounds."""
         return self in (Collective.ALLGATHER, Collective.REDUCESCATTER, Collective.ALLTOALL)

@@ -57,5 +57,8 @@ def finite_json(outcome):
     """Pydantic writes NaN and infinity as null."""
     result = outcome.json
     for op in result["ops"]:
-        assert [key for key, value in op.items() if value is None] in ([], ["expected_error", "expected_error_p90"])
+        assert [key for key, value in op.items() if value is None] in (
+            [],
+            ["expected_error", "expected_error_p90"],
+        )
     return result

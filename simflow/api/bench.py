@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from simflow.analysis.benchmark import bench_result
+from simflow.analysis.collisions import with_collision_note
 from simflow.analysis.seeds import over_seeds
 from simflow.analysis.traffic import check_exportable
 from simflow.engine.cluster import Cluster
@@ -65,6 +66,8 @@ def bench(
         benchmark = compile_benchmark(kind, sizes, cluster)
         if record_traffic:
             check_exportable(benchmark.graph, cluster)
-        return bench_result(benchmark, simulate(benchmark.graph, cluster), record_traffic)
+        simulation = simulate(benchmark.graph, cluster)
+        result = bench_result(benchmark, simulation, record_traffic)
+        return result if seeds else with_collision_note(result, result.rows, simulation)
 
     return over_seeds(Cluster(fabric, settings or Settings(), on_progress), seeds, on)

@@ -18,9 +18,9 @@ from simflow.hardware.profiles import (
 )
 from simflow.measure.calibration.collectives import SiteFit, fit_site, left_out_errors
 from simflow.measure.curve import Curve
-from simflow.measure.diagnosis.verdict import Judgement, reaches_plateau
+from simflow.measure.diagnosis.yardstick import Judgement
 from simflow.measure.logs.measurement import Measurement
-from simflow.measure.runs import judged_runs
+from simflow.measure.runs import Judge, logs_at
 from simflow.results.measured import BandError, Calibration, SiteConstant
 from simflow.topology.fabric import Fabric
 from simflow.topology.options import FabricOptions
@@ -69,12 +69,17 @@ def calibrate(
     'site.toml'
     """
     check_can_calibrate((settings or Settings()).profile, output)
-    runs = judged_runs(logs, fabric, settings, collective, gpus, options, on_progress)
-    measurements = [run.measurement for run in runs]
+    read = logs_at(logs, collective)
+    measurements = read.measurements
+    runs = Judge(fabric, settings or Settings(), gpus, options).runs(measurements, on_progress)
     check_outputs([output], {each.path for each in measurements})
-    warnings: list[str] = []
-    for measurement, setup, curve, judgement in runs:
-        if judgement.fraction_of_expected > _MOST_FRACTION and reaches_plateau(curve):
+    warnings = list(read.failures)
+    for run in runs:
+        measurement, setup, curve, judgement = run.measurement, run.setup, run.curve, run.judgement
+        if measurement.nic_under_test:
+            cause = "perftest does not run NCCL, whose constants a profile holds"
+            raise InputError(cause, "Give logs of nccl-tests", measurement.path)
+        if judgement.fraction_of_expected > _MOST_FRACTION and run.yardstick.reaches_plateau:
             raise InputError(
                 f"this run is {judgement.fraction_of_expected:.3g} times as fast as expected",
                 "Check the fabric options, the rank count, and that times are in microseconds",
@@ -131,7 +136,7 @@ def _check_one_site(curves: Sequence[Curve]) -> None:
 
 def _fault_warning(judgement: Judgement) -> Iterator[str]:
     verdict, fraction = judgement
-    if verdict == "slow":
+    if verdict in ("slow", "unknown") and fraction < 1:
         yield (
             f"This run reaches only {fraction:.0%} of the expected bandwidth, and the profile "
             "will treat that as normal. It may be a fault, or the fabric options may be "

@@ -1,36 +1,32 @@
 """`simflow.compare`."""
 
-from collections.abc import Hashable, Sequence
-from statistics import median
+from collections.abc import Sequence
 from typing import Unpack
 
-from simflow.analysis.benchmark import size_rows
-from simflow.analysis.notes import simulation_notes
 from simflow.engine.settings import OnProgress, Settings, ignore_progress
-from simflow.engine.simulate import simulate
+from simflow.errors import InputError
 from simflow.files import StrPath
-from simflow.measure.curve import Curve
-from simflow.measure.diagnosis.causes import FaultSearch, rank_causes
-from simflow.measure.diagnosis.clues import clues_in
-from simflow.measure.diagnosis.findings import findings_of
-from simflow.measure.diagnosis.verdict import Trial, reaches_plateau, suspect_hosts
-from simflow.measure.logs.measurement import Measurement
-from simflow.measure.runs import JudgedRun, judged_runs
-from simflow.measure.setup import Setup
-from simflow.results.measured import ComparedRun, ComparedSize, Comparison, SuspectHost
+from simflow.measure.diagnosis.comparison import comparison_of
+from simflow.measure.logs.measurement import MeasuredSize, Measurement
+from simflow.measure.logs.reading import Logs
+from simflow.measure.logs.table import time_at
+from simflow.measure.runs import Judge, logs_at
+from simflow.names import Collective
+from simflow.results.measured import Comparison
 from simflow.topology.fabric import Fabric
 from simflow.topology.options import FabricOptions
-from simflow.units import bandwidth_gbs, counted
-from simflow.workload.benchmark import sizes_in_turn
+from simflow.units import parse_size
 
 
 def compare(
-    logs: StrPath | Sequence[StrPath],
+    logs: StrPath | Sequence[StrPath] = (),
     fabric: Fabric | None = None,
     settings: Settings | None = None,
     *,
     collective: str | None = None,
     gpus: int | None = None,
+    busbw: float | str | None = None,
+    size: int | str | None = None,
     on_progress: OnProgress = ignore_progress,
     **options: Unpack[FabricOptions],
 ) -> Comparison:
@@ -38,11 +34,14 @@ def compare(
 
     Parameters
     ----------
-    logs : Files or folders of nccl-tests text or JSON, or of `bytes,time_us` tables.
+    logs : Files or folders of nccl-tests text or JSON, of `ib_write_bw` output, or of tables of
+        size against time or busbw.
     fabric : By default, each run gets one that is built from what its log states.
     settings, on_progress : As for `bench`.
     collective, gpus, **options : These fill in or override what a log states. The options are
         those of `build_fabric`.
+    busbw, size : One measured figure in GB/s and its size, in place of logs. `size` also serves a
+        table that gives none.
 
     Returns
     -------
@@ -55,104 +54,32 @@ def compare(
 
     Examples
     --------
-    >>> import pathlib, simflow
-    >>> _ = pathlib.Path("run.csv").write_text("bytes,time_us\\n1G,40000\\n4G,160000")
-    >>> simflow.compare("run.csv", collective="allreduce", gpus=8).runs[0].verdict
+    >>> import simflow
+    >>> figure = {"busbw": 190, "size": "8G", "collective": "allgather", "gpus": 32}
+    >>> simflow.compare(**figure, gpu_type="H100").runs[0].healthy_if[0]
+    '--nics-per-server 4 --nic 400Gbps'
+    >>> simflow.compare(**figure, gpu_type="H100", nics_per_server=8, nic=400).runs[0].verdict
     'slow'
     """
-    judged = judged_runs(logs, fabric, settings, collective, gpus, options, on_progress)
-    suspects = suspect_hosts([_trial(each) for each in judged])
-    runs: list[ComparedRun] = []
-    warnings: list[str] = []
-    searches: dict[Hashable, FaultSearch] = {}
-    for each in judged:
-        rows, notes = _rows(each.measurement, each.setup, each.curve)
-        runs.append(_diagnosed(each, rows, suspects, searches))
-        warnings += [*each.setup.fabric.warnings, *notes]
-        warnings += [f"{each.measurement.path}: {note}" for note in each.measurement.warnings]
-        on_progress("Diagnosing", len(runs) / len(judged))
-    measurements = [each.measurement for each in judged]
-    crashes = [crash for each in measurements for crash in each.crashes]
-    wrong = [f"{each.path}: wrong results." for each in measurements if each.wrong_results]
-    return Comparison(
-        runs=runs,
-        suspect_hosts=suspects,
-        failures=crashes + wrong,
-        warnings=list(dict.fromkeys(crashes + warnings)),
-    )
-
-
-def _trial(run: JudgedRun) -> Trial:
-    curve, is_slow = run.curve, run.judgement.verdict == "slow"
-    communicator = curve.library.communicator
-    # Small sizes pass on a slow host too, so they clear none.
-    tells = is_slow or reaches_plateau(curve)
-    hosts = frozenset(run.measurement.host_of_rank if tells else ())
-    return Trial(hosts, is_slow, (curve.collective, communicator.servers_spanned > 1))
-
-
-def _rows(
-    measurement: Measurement, setup: Setup, curve: Curve
-) -> tuple[list[ComparedSize], list[str]]:
-    communicator = curve.library.communicator
-    graph = sizes_in_turn(curve.collective, curve.members, curve.sizes.tolist())
-    ops = size_rows(simulation := simulate(graph, curve.cluster))
-    factor = setup.collective.bus_factor(communicator.ranks)
-    rows = [
-        ComparedSize(
-            bytes=measured.size_bytes,
-            measured_us=measured.time_us,
-            simulated_us=simulated.time_us,
-            measured_busbw_gbs=factor * bandwidth_gbs(measured.size_bytes, measured.time_us),
-            simulated_busbw_gbs=simulated.busbw_gbs,
-            error=simulated.time_us / measured.time_us - 1,
-            algorithm=simulated.algorithm,
-            protocol=simulated.protocol,
-            bottleneck=simulated.bottleneck,
-            bound_us=simulated.bound_us,
-            expected_error=simulated.expected_error,
-            expected_error_p90=simulated.expected_error_p90,
-            tiers=simulated.tiers,
+    if bool(logs) == (busbw is not None):
+        cause = "both logs and --busbw were given" if logs else "there is nothing to compare"
+        raise InputError(
+            cause, "Give either a log, or --busbw with --size, --collective and --gpus"
         )
-        for measured, simulated in zip(measurement.sizes, ops, strict=True)
-    ]
-    return rows, [*curve.cluster.notes, *curve.notes, *simulation_notes(simulation, ops)]
+    if busbw is None:
+        read = logs_at(logs, collective, size)
+    else:
+        read = Logs(measurements=[_figure(str(busbw), size, collective, bool(gpus or fabric))])
+    return comparison_of(read, Judge(fabric, settings or Settings(), gpus, options), on_progress)
 
 
-def _diagnosed(
-    run: JudgedRun,
-    rows: list[ComparedSize],
-    suspects: list[SuspectHost],
-    searches: dict[Hashable, FaultSearch],
-) -> ComparedRun:
-    measurement, setup, curve, judgement = run
-    clues, causes = clues_in(measurement, curve), []
-    if judgement.verdict == "slow" and not curve.cluster.simai:  # Causes are faults of NCCL's.
-        for suspect in suspects if curve.library.communicator.spans_domains else ():
-            if suspect.host in measurement.host_of_rank:
-                clues.shown["slow_server"].append(
-                    f"{suspect.host} is slow in {suspect.slow_runs} of its "
-                    f"{counted(suspect.runs, 'run')}, while other hosts are healthy."
-                )
-        key = (curve.library, curve.collective, curve.sizes.tobytes())
-        if key not in searches:
-            searches[key] = FaultSearch(curve, network_is_known=setup.options is None)
-        causes = rank_causes(curve, searches[key], clues)
-    return ComparedRun(
-        path=measurement.path,
-        line=measurement.line,
-        collective=setup.collective,
-        gpus=setup.members.size,
-        group_size=curve.library.communicator.ranks,
-        servers=setup.servers,
-        gpu_type=setup.fabric.gpu_type.name,
-        hosts=list(dict.fromkeys(measurement.host_of_rank)),
-        verdict=judgement.verdict,
-        fraction_of_expected=judgement.fraction_of_expected,
-        causes=causes,
-        findings=list(findings_of(measurement, setup, curve, rows, judgement, clues)),
-        median_abs_error=median(abs(row.error) for row in rows),
-        assumptions=list(setup.assumptions),
-        rows=rows,
-        reaches_plateau=reaches_plateau(curve),
-    )
+def _figure(
+    busbw: str, size: int | str | None, collective: str | None, has_gpus: bool
+) -> Measurement:
+    size_bytes = parse_size(size or 0)
+    if not (size_bytes and collective and has_gpus):
+        given = {"--size": size_bytes, "--collective": collective, "--gpus": has_gpus}
+        missing = " and ".join(name for name, value in given.items() if not value)
+        raise InputError("a busbw alone does not say what was measured", f"Add {missing}")
+    sizes = (MeasuredSize(size_bytes, time_at(size_bytes, busbw)),)
+    return Measurement("--busbw", None, sizes, Collective.parse(collective), from_busbw=True)

@@ -1,5 +1,6 @@
 """`simflow.run`."""
 
+from simflow.analysis.collisions import with_collision_note
 from simflow.analysis.seeds import over_seeds
 from simflow.analysis.traffic import check_exportable
 from simflow.analysis.workload import run_result
@@ -51,7 +52,9 @@ def run(
         compiled = compile_workload(workload, cluster)
         if record_traffic:
             check_exportable(compiled.graph, cluster)
-        return run_result(compiled, simulate(compiled.graph, cluster), record_traffic)
+        simulation = simulate(compiled.graph, cluster)
+        result = run_result(compiled, simulation, record_traffic)
+        return result if seeds else with_collision_note(result, result.ops, simulation)
 
     fabric = fabric or fabric_for_workload(workload, {})
     return over_seeds(Cluster(fabric, settings or Settings(), on_progress), seeds, on)

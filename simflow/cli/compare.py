@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Exit, Option
+from typer import Argument, Exit, Option
 
 import simflow
 from simflow.cli.options.common import (
@@ -11,12 +11,11 @@ from simflow.cli.options.common import (
     CollectiveName,
     HtmlFile,
     Json,
-    Logs,
     SimulationFlags,
 )
 from simflow.cli.options.fabric import FabricFlags
 from simflow.cli.output import html_of, progress, say, show, write_files
-from simflow.errors import InputError
+from simflow.errors import InputError, NoRunError
 from simflow.files import check_outputs
 from simflow.units import counted
 
@@ -24,16 +23,30 @@ EXAMPLE = "simflow compare all_reduce.log --nic 200Gbps --fail-below 0.9"
 
 
 def main(
-    logs: Logs,
     fabric_flags: FabricFlags,
     simulation_flags: SimulationFlags,
     library_flags: BenchmarkFlags,
+    logs: Annotated[
+        list[Path] | None,
+        Argument(
+            metavar="LOG...",
+            help="Output of nccl-tests or ib_write_bw, a table, a folder, or - for stdin.",
+        ),
+    ] = None,
     collective: CollectiveName = None,
+    busbw: Annotated[
+        str | None, Option(metavar="GB/S", help="One measured figure, in place of a log.")
+    ] = None,
+    size: Annotated[
+        str | None,
+        Option("--size", metavar="SIZE", help="Of that figure, or of a table that gives none."),
+    ] = None,
     fail_below: Annotated[
         float | None,
         Option(
             metavar="FRACTION",
-            help="Exit with 1 if a run breaks, or reaches less than this much of the expected.",
+            help="Exit with 1 if a log is empty, hung or broken, "
+            "or a run reaches less than this much of the expected.",
         ),
     ] = None,
     details: Annotated[
@@ -48,6 +61,7 @@ def main(
     """
     from simflow.report.comparison_text import comparison_text, place_of
 
+    logs = logs or []
     if fail_below is not None and not 0 < fail_below <= 1:
         raise InputError(
             f"--fail-below is {fail_below:g}", "Give a fraction above 0 and up to 1: 0.8 for 80%"
@@ -61,20 +75,30 @@ def main(
     check_outputs([html_file], [*logs, *in_folders, *fabric_flags.inputs, *simulation_flags.inputs])
     fabric, settings = fabric_flags.from_file(), simulation_flags.settings(library_flags)
     with progress() as report:
-        result = simflow.compare(
-            logs,
-            fabric,
-            settings,
-            collective=collective,
-            gpus=fabric_flags.gpus,
-            on_progress=report,
-            **fabric_flags.options,
-        )
+        try:
+            result = simflow.compare(
+                logs,
+                fabric,
+                settings,
+                collective=collective,
+                gpus=fabric_flags.gpus,
+                busbw=busbw,
+                size=size,
+                on_progress=report,
+                **fabric_flags.options,
+            )
+        except NoRunError as error:
+            if not fail_below:
+                raise
+            # To a gate, a run that left nothing is a failed check and not bad input.
+            failures = error.failures
+            result = simflow.Comparison(runs=[], suspect_hosts=[], failures=failures, warnings=[])
     check_outputs([html_file], {Path(run.path) for run in result.runs})
     write_files({html_file: html_of(result)})
-    show(result, result.warnings, None if as_json else comparison_text(result, details))
+    notes = [note for note in result.warnings if as_json or note not in result.failures]
+    show(result, notes, None if as_json else comparison_text(result, details))
     if fail_below and result.failures:
-        say(f"failed: {counted(len(result.failures), 'run')} broke; first, {result.failures[0]}")
+        say(f"failed: {counted(len(result.failures), 'log')}; the first is {result.failures[0]}")
         raise Exit(1)
     if failed := [run for run in result.runs if run.fraction_of_expected < (fail_below or 0)]:
         worst = min(failed, key=lambda run: run.fraction_of_expected)

@@ -29,7 +29,7 @@ from simflow.hardware.profiles import (
     changes_from_built_in,
     load_profile,
 )
-from simflow.names import NicKind
+from simflow.names import NicKind, Routing
 from simflow.routing.router import Router
 from simflow.topology.blame import Blame
 from simflow.topology.fabric import Fabric
@@ -155,6 +155,10 @@ class Cluster:
     def with_seed(self, seed: int) -> "Cluster":
         settings = self.settings.replace(seed=seed)
         return Cluster(healthy(self._given_fabric), settings, profile=self.profile)
+
+    def with_routing(self, routing: Routing) -> "Cluster":
+        settings = self.settings.replace(routing=routing)
+        return Cluster(self._given_fabric, settings, profile=self.profile)
 
     def with_profile(self, profile: Profile) -> "Cluster":
         """Under other constants. Routes do not depend on them, so the two share those."""

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 from simflow.names import Collective, Intra, NicKind
 
 BAND_NAMES = ("< 1 MiB", "1-64 MiB", "> 64 MiB")
+USUAL_KINDS = ("one NVSwitch server", "InfiniBand or RoCE")
+"""The kinds of cluster that are predicted best."""
 # Beyond the largest measured run. No measurement can check this, so it is a convention.
 _WIDER_A_DOUBLING = 0.2
 

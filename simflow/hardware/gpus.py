@@ -118,7 +118,11 @@ def _read_gpu_file(path: Path) -> GpuType:
 
 def gpu_type_of_device(device_name: str) -> GpuType | None:
     """The type behind a driver's name for a GPU, such as `NVIDIA A100-SXM4-40GB`."""
-    words = set(re.split(r"[^A-Z0-9]+", device_name.upper().replace("40GB", "40")))
-    # `H100 NVL` names both H100 and H100-NVL, and the one with more words is the closer.
+    return next(iter(gpu_types_named(device_name)), None)
+
+
+def gpu_types_named(text: str) -> list[GpuType]:
+    words = set(re.split(r"[^A-Z0-9]+", re.sub(r"(?<=00)S\b|(?<=40)GB", "", text.upper())))
     named = [gpu for name, gpu in catalogue().items() if set(name.upper().split("-")) <= words]
-    return max(named, key=lambda gpu: gpu.name.count("-"), default=None)
+    # `H100 NVL` names both H100 and H100-NVL, and the one with more words is the closer.
+    return [gpu for gpu in named if not any(each.name.startswith(f"{gpu.name}-") for each in named)]

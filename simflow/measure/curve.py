@@ -18,6 +18,7 @@ from simflow.hardware.profiles import Profile
 from simflow.measure.logs.measurement import Measurement, logged_choices
 from simflow.measure.setup import Setup
 from simflow.names import Algorithm, Collective, DataType, Engine, Protocol, Reduction
+from simflow.units import BYTES_PER_US_PER_GBPS
 from simflow.workload.benchmark import benchmark_members, printed_time_us, split_ranks
 from simflow.workload.placement import place
 
@@ -38,6 +39,11 @@ class Curve:
     def library(self) -> Library:
         return self.cluster.library(self.members)
 
+    @property
+    def key(self) -> tuple[Library, tuple[type, Collective], bytes]:
+        """Equal for runs that have the same simulation: its set-up, its test and its sizes."""
+        return self.library, (type(self), self.collective), self.sizes.tobytes()
+
     def at(self, chosen: NDArray[np.bool_] | slice) -> "Curve":
         return replace(self, sizes=self.sizes[chosen], measured_us=self.measured_us[chosen])
 
@@ -54,6 +60,12 @@ class Curve:
             [printed_time_us(collective_time_us(each, cluster)[0], each, cluster) for each in sent]
         )
 
+    def share_of_bandwidth(self, size_bytes: int, of_bytes: int) -> float:
+        """The simulated bandwidth at one size over that at another, which may be huge."""
+        both = replace(self.on_streams(), sizes=np.array([size_bytes, of_bytes]))
+        rates = both.sizes / both.simulated_us()
+        return float(rates[0] / rates[1])
+
     def errors(self, profile: Profile | None = None) -> NDArray[np.float64]:
         """|simulated - measured| / measured, at each size."""
         return np.abs(self.simulated_us(profile) / self.measured_us - 1)
@@ -67,6 +79,15 @@ class Curve:
             self.library.schedule(self.collective, size, profile) for size in self.sizes.tolist()
         )
         return [schedule for schedule in found if schedule]
+
+
+class NicCurve(Curve):
+    """Of perftest, whose writes follow each other with no gap and no library."""
+
+    def simulated_us(self, profile: Profile | None = None) -> NDArray[np.float64]:
+        network = (profile or self.cluster.profile).network[self.cluster.fabric.nic_kind]
+        gbps = 8 * self.library.paths.nic_gbs * network.efficiency
+        return np.asarray(self.sizes / (gbps * BYTES_PER_US_PER_GBPS))
 
 
 def curve_of(
@@ -91,12 +112,13 @@ def curve_of(
             ranks = ranks[0][split_ranks(ranks.size, settings.nccl, cluster.tuning.gpus_per_thread)]
         placed = place(cluster, int(ranks.max()) + 1)
         members, notes = benchmark_members(placed.gpus[ranks]), (*warnings, *placed.notes)
-    earlier[key] = Curve(
+    factor = setup.collective.bus_factor(members.gpus.shape[1]) if measurement.from_busbw else 1
+    earlier[key] = (NicCurve if measurement.nic_under_test else Curve)(
         cluster,
         members,
         setup.collective,
         np.array([row.size_bytes for row in measurement.sizes]),
-        np.array([row.time_us for row in measurement.sizes]),
+        np.array([row.time_us for row in measurement.sizes]) * (factor or 1),
         notes,
         logged_choices(measurement, members.gpus.shape[1]),
     )

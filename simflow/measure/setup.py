@@ -8,19 +8,33 @@ import numpy as np
 from numpy.typing import NDArray
 
 from simflow.errors import InputError, quoted
-from simflow.hardware.gpus import DEFAULT_GPU_TYPE, gpu_type_of_device, load_gpu_type
-from simflow.measure.logs.measurement import (
-    Measurement,
+from simflow.hardware.builds import networks_for
+from simflow.hardware.gpus import (
+    DEFAULT_GPU_TYPE,
+    MAX_GPUS_PER_SERVER,
+    gpu_type_of_device,
+    gpu_types_named,
+    load_gpu_type,
+)
+from simflow.measure.logs.hardware import (
+    aws_instance,
     is_pcie_card,
+    layout_in,
     nic_kind_in,
     nics_by_host,
-    platform_nics,
+    plugin_nics,
+    port_gbps_by_host,
+    usual_port_gbps,
 )
-from simflow.names import Collective, Intra, flag
+from simflow.measure.logs.measurement import Measurement
+from simflow.names import Collective, Intra, NicKind, flag
 from simflow.topology.fabric import Fabric
 from simflow.topology.generate import fabric_of
 from simflow.topology.options import Design, FabricOptions, design_of
 from simflow.units import counted, format_speed
+
+_INSIDE = {"intra", "nvlink", "pcie", "bridge", "nvlink_domain"}
+_NETWORK = {"nics_per_server", "nic", "nic_kind"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +46,8 @@ class Setup:
     assumptions: tuple[str, ...]
     options: FabricOptions | None = None
     """What the fabric was built from; None if it was given whole."""
+    assumed: frozenset[str] = frozenset()
+    """The options that neither the log nor the user gave, among those that set the speed."""
 
     @property
     def servers(self) -> int:
@@ -45,19 +61,16 @@ def setup_of(
     if measurement.collective is None:
         raise InputError("the file does not tell which collective it is", "Give --collective")
     assumptions = list(measurement.assumptions)
-    ranks = gpus or measurement.gpus or (fabric.gpus if fabric else None)
-    if ranks is None:
-        raise InputError("the file does not tell how many GPUs ran", "Give --gpus")
-    if measurement.gpus not in (None, ranks):
-        assumptions.append(f"{ranks} GPUs are simulated, as asked; the log has {measurement.gpus}.")
-    elif fabric and not (gpus or measurement.gpus):
-        assumptions.append(f"The log gives no rank count; assumed all {ranks} GPUs of the fabric.")
-    hosts = measurement.host_of_rank if len(measurement.host_of_rank) == ranks else ()
-    built_from = None
+    given = {name: value for name, value in options.items() if value is not None}
+    stated = cast(FabricOptions, measurement.fabric_options | given)
+    if measurement.nic_under_test:
+        stated |= {"gpus_per_server": 1, "nics_per_server": 1}
+        stated.setdefault("gpu_type", DEFAULT_GPU_TYPE)
+    ranks = _ranks(measurement, fabric, gpus, stated, assumptions)
+    hosts = _hosts(measurement, ranks, stated)
+    built_from, assumed = None, set[str]()
     if fabric is None:
-        given = {name: value for name, value in options.items() if value is not None}
-        stated = cast(FabricOptions, measurement.fabric_options | given)
-        design, built_from = _design(measurement, ranks, hosts, stated, assumptions)
+        design, built_from, assumed = _design(measurement, ranks, hosts, stated, assumptions)
         fabric = fabric_of(design)
     elif (gpu := gpu_type_of_device(measurement.device_name or "")) not in (None, fabric.gpu_type):
         assumptions.append(
@@ -68,7 +81,56 @@ def setup_of(
     if len(set(Counter(groups).values())) > 1:
         raise InputError("its groups differ in size", "Split the ranks evenly")
     members = gpu_of_rank[np.argsort(groups, kind="stable")].reshape(len(set(groups)), -1)
-    return Setup(measurement.collective, fabric, members, tuple(assumptions), built_from)
+    return Setup(
+        measurement.collective, fabric, members, tuple(assumptions), built_from, frozenset(assumed)
+    )
+
+
+def _ranks(
+    measurement: Measurement,
+    fabric: Fabric | None,
+    gpus: int | None,
+    stated: FabricOptions,
+    assumptions: list[str],
+) -> int:
+    logged = measurement.gpus
+    if measurement.nic_under_test:
+        return 2
+    if gpus and logged not in (None, gpus):
+        assumptions.append(f"{gpus} GPUs are simulated, as asked; the log has {logged}.")
+    if ranks := gpus or logged:
+        return ranks
+    if measurement.servers and (fabric or "gpus_per_server" in stated):
+        return measurement.servers * (fabric.gpus_per_server if fabric else _server_size(stated))
+    if fabric is None:
+        fix = "Give --gpus-per-server" if measurement.servers else "Give --gpus"
+        raise InputError("the file does not tell how many GPUs ran", fix)
+    assumptions.append(
+        f"The log gives no rank count; assumed all {fabric.gpus} GPUs of the fabric."
+    )
+    return fabric.gpus
+
+
+def _server_size(stated: FabricOptions) -> int:
+    """The option, checked: a table gives it as text."""
+    options: FabricOptions = {"gpus_per_server": stated["gpus_per_server"]}
+    return design_of(MAX_GPUS_PER_SERVER, options, fill_servers=True).gpus_per_server
+
+
+def _hosts(measurement: Measurement, ranks: int, stated: FabricOptions) -> tuple[str, ...]:
+    """Each rank's host. Where only their number is known, they get numbers for names."""
+    if len(measurement.host_of_rank) == ranks:
+        return measurement.host_of_rank
+    servers, layout = measurement.servers, layout_in(measurement)
+    if measurement.nic_under_test:
+        servers = 2
+    elif "gpus_per_server" in stated:
+        return ()
+    elif layout and not layout.multi_node_nvlink:
+        servers = layout.domains
+    if not servers or ranks % servers or ranks // servers > MAX_GPUS_PER_SERVER:
+        return ()
+    return tuple(str(rank * servers // ranks) for rank in range(ranks))
 
 
 def _design(
@@ -77,13 +139,16 @@ def _design(
     hosts: tuple[str, ...],
     stated: FabricOptions,
     assumptions: list[str],
-) -> tuple[Design, FabricOptions]:
-    options = stated.copy()
+) -> tuple[Design, FabricOptions, set[str]]:
+    options, assumed = stated.copy(), set() if stated.keys() & _INSIDE else {"intra"}
     if "gpu_type" not in stated:
-        options["gpu_type"] = _gpu_type(measurement.device_name, assumptions)
-    gpus = ranks
-    if hosts and "gpus_per_server" not in stated:
-        per_host = Counter(hosts)
+        options["gpu_type"] = _gpu_type(measurement, assumptions, assumed)
+    gpus, per_host = ranks, Counter(hosts)
+    if len(per_host) > 1 and "gpus_per_server" in stated:
+        # A run may use only some of each server's GPUs.
+        size = _server_size(stated)
+        gpus = size * len(per_host) if size > max(per_host.values()) else ranks
+    elif hosts and "gpus_per_server" not in stated:
         gpus = max(per_host.values()) * len(per_host)
         usual = load_gpu_type(str(options["gpu_type"])).gpus_per_server
         if len(per_host) > 1 or gpus > usual:
@@ -91,7 +156,10 @@ def _design(
     logged = _logged(measurement, design_of(gpus, options, fill_servers=True), stated, assumptions)
     options, stated = logged | options, logged | stated
     design = design_of(gpus, options, fill_servers=True)
+    assumed |= _NETWORK - stated.keys()
+    assumed -= {"intra"} if "nvlink_domain" in stated else set()
     if not hosts and "gpus_per_server" not in stated:
+        assumed.add("gpus_per_server")
         listed = "hosts for another rank count" if measurement.host_of_rank else "no hosts"
         assumptions.append(
             f"The log lists {listed}; assumed {counted(design.servers, 'server')} of "
@@ -110,7 +178,7 @@ def _design(
         )
     if design.gpus > design.nvlink_domain:
         assumptions += _network_assumptions(design, stated)
-    return design, options
+    return design, options, assumed
 
 
 def _logged(
@@ -118,42 +186,82 @@ def _logged(
 ) -> FabricOptions:
     """What the log shows of the hardware. What may as well be a fault is left to the diagnosis."""
     logged: FabricOptions = {}
-    if is_pcie_card(measurement.device_name) and "nvlink_domain" not in stated:
+    layout, in_racks = layout_in(measurement), usual.gpu_type.nvlink_domain is not None
+    if is_pcie_card(measurement.device_name) and not in_racks and "nvlink_domain" not in stated:
         logged["intra"] = Intra.PCIE
     if measurement.nccl_settings.get("NCCL_MNNVL_ENABLE") == "0":
         logged["nvlink_domain"] = usual.gpus_per_server
+    elif layout and layout.multi_node_nvlink and usual.intra is Intra.SWITCH:
+        servers = -(-layout.ranks_per_domain // usual.gpus_per_server)
+        logged["nvlink_domain"] = servers * usual.gpus_per_server
     if kind := nic_kind_in(measurement):
         logged["nic_kind"] = kind
-    if usual.servers == 1 or "nics_per_server" in stated:
+    if usual.servers == 1:
         return logged
-    listed = max(nics_by_host(measurement).values(), default=0)
-    if platform := platform_nics(measurement):
-        share = platform[0] * usual.gpus_per_server // usual.gpu_type.gpus_per_server
-        logged |= {"nics_per_server": min(max(1, share), platform[0]), "nic": platform[1]}
-    elif listed == usual.nics_per_server:
-        logged["nics_per_server"] = listed
+    if kind is NicKind.EFA and "nics_per_server" not in stated:
+        return logged | _instance_nics(measurement, usual)
+    return logged | _listed_nics(measurement, usual, stated, assumptions)
+
+
+def _instance_nics(measurement: Measurement, usual: Design) -> FabricOptions:
+    """By the instance type that AWS's plugin names, or else by the GPU and the NICs it found."""
+    gpu, instance = usual.gpu_type, aws_instance(measurement)
+    found, sizes = plugin_nics(measurement), (gpu.gpus_per_server, usual.gpus_per_server)
+    efa = ([n for n in networks_for(gpu, False, size) if n.kind is NicKind.EFA] for size in sizes)
+    for whole, used in zip(*efa, strict=True):
+        if instance in whole.instances or (instance is None and found == whole.nics):
+            return {"nics_per_server": used.nics, "nic": used.gbps}
+    return {}
+
+
+def _listed_nics(
+    measurement: Measurement, usual: Design, stated: FabricOptions, assumptions: list[str]
+) -> FabricOptions:
+    logged: FabricOptions = {}
+    lists, gbps = nics_by_host(measurement), usual_port_gbps(measurement)
+    host = max(lists, key=lambda host: len(lists[host].nics), default="")
+    nics = lists[host].nics if lists else []
+    if gbps:
+        speeds = port_gbps_by_host(measurement).get(host, {})
+        alike = [nic for nic in nics if speeds.get(nic.ports[0].partition(":")[0], gbps) == gbps]
+        # Slower ones are for storage, unless the server is short without them.
+        nics = alike if len(alike) >= usual.nics_per_server else nics
+        logged["nic"] = gbps * max((len(nic.ports) for nic in alike), default=1)
+    listed, expected = len(nics), usual.nics_per_server
+    if "nics_per_server" in stated:
+        return logged
+    if listed == expected or (gbps and listed >= expected):
+        logged["nics_per_server"] = expected * min(listed // expected, 2)
     # A longer list includes storage NICs, and one that GPUs cannot share evenly has lost some.
     elif (
-        0 < listed < usual.nics_per_server
+        0 < listed < expected
         and usual.gpus_per_server % listed == 0
         and "NCCL_IB_HCA" not in measurement.nccl_settings
     ):
         logged["nics_per_server"] = listed
         assumptions.append(
-            f"NCCL found {counted(listed, 'NIC')} a server where {usual.nics_per_server} are "
+            f"NCCL found {counted(listed, 'NIC')} a server where {expected} are "
             "usual; assumed that none is missing (--nics-per-server)."
         )
     return logged
 
 
-def _gpu_type(device_name: str | None, assumptions: list[str]) -> str:
-    if gpu := gpu_type_of_device(device_name or ""):
+def _gpu_type(measurement: Measurement, assumptions: list[str], assumed: set[str]) -> str:
+    device, in_title = measurement.device_name, gpu_types_named(measurement.title)
+    if gpu := gpu_type_of_device(device or ""):
         return gpu.name
-    cause = (
-        f"{quoted(device_name)} is not in the catalogue" if device_name else "The log names no GPU"
-    )
-    assumptions.append(f"{cause}; assumed {DEFAULT_GPU_TYPE} (--gpu-type).")
-    return DEFAULT_GPU_TYPE
+    if len(in_title) == 1:
+        assumptions.append(f"The table names the {in_title[0].name} (--gpu-type).")
+        return in_title[0].name
+    assumed.add("gpu_type")
+    stand_in = DEFAULT_GPU_TYPE
+    if is_pcie_card(device):
+        stand_in = "L40S"
+    elif measurement.is_rccl or "AMD" in (device or ""):
+        stand_in = "MI300X"
+    cause = f"{quoted(device)} is not in the catalogue" if device else "The log names no GPU"
+    assumptions.append(f"{cause}; the simulated figures are for {stand_in} servers (--gpu-type).")
+    return stand_in
 
 
 def _network_assumptions(design: Design, stated: FabricOptions) -> list[str]:

@@ -1,33 +1,39 @@
 """The results of `compare` and `calibrate` as text: the answer first."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 from simflow.report.table import printable, table, wrapped
 from simflow.report.text import limits_by_size, validated_errors
-from simflow.results.measured import Calibration, ComparedRun, Comparison, StepCalibration
+from simflow.results.measured import Calibration, Check, ComparedRun, Comparison, StepCalibration
 from simflow.units import MAX_SIZE_BYTES, counted, format_seconds, format_size
 
 _MOST_RUNS_IN_FULL = 3
 _MOST_RUNS_OF_ONE_LOG = 10
 _MOST_OVERVIEW_ROWS = 30
 _MOST_CAUSES_IN_FULL = 3
+_MOST_FAILURES = 10
+_ORDER = ("slow", "unknown", "healthy", "faster")
 
 
 def comparison_text(result: Comparison, every_run: bool = False) -> Iterator[str]:
     """Of many runs, an overview and the slowest one's diagnosis, unless `every_run` is asked."""
     runs = result.runs
+    if len(runs) > 1 or result.failures:
+        yield from _counts(result)
     if len(runs) > 1:
         yield from _overview(result)
     in_one_log = len({run.path for run in runs}) == 1
     if every_run or len(runs) <= (_MOST_RUNS_OF_ONE_LOG if in_one_log else _MOST_RUNS_IN_FULL):
+        diagnosed: dict[Hashable, ComparedRun] = {}
         for run in runs:
-            yield from [""] * (len(runs) > 1)
-            yield from (*_diagnosis(run), "", *_sizes(run))
+            system = (*(run.hosts or [run.path]), *(cause.cause for cause in run.causes))
+            yield from [""] * (len(runs) > 1 or bool(result.failures))
+            yield from (*_diagnosis(run, diagnosed.setdefault(system, run)), "", *_sizes(run))
         return
-    if slow := [run for run in runs if run.verdict == "slow"]:
-        slowest = min(slow, key=lambda run: run.fraction_of_expected)
-        yield from ("", "The slowest run:", *_diagnosis(slowest))
+    if doubtful := [run for run in runs if run.verdict in ("slow", "unknown")]:
+        worst = min(doubtful, key=_rank)
+        yield from ("", "The slowest run:", *_diagnosis(worst, worst))
     else:
         yield from _items("Assumed", [text for run in runs for text in run.assumptions])
     noted = counted(sum(bool(run.findings) for run in runs), "run")
@@ -38,27 +44,64 @@ def place_of(run: ComparedRun) -> str:
     return printable(run.path) + (f", line {run.line}" if (run.line or 1) > 1 else "")
 
 
+def what_ran(run: ComparedRun) -> str:
+    if run.nic_under_test:
+        return f"RDMA from {printable(run.nic_under_test)} to one other NIC"
+    gpus = "GPUs" if run.gpu_type == "unknown" else f"x {run.gpu_type}"
+    return f"{run.collective} on {run.gpus:,} {gpus}"
+
+
+def verdict_word(run: ComparedRun) -> str:
+    return "borderline" if run.headline.startswith("BORDERLINE") else run.verdict
+
+
+def worst_first(runs: list[ComparedRun]) -> list[tuple[int, ComparedRun]]:
+    """Each with its number in the input."""
+    return sorted(enumerate(runs, 1), key=lambda each: _rank(each[1]))
+
+
+def _rank(run: ComparedRun) -> tuple[int, float]:
+    return _ORDER.index(run.verdict), run.fraction_of_expected
+
+
+def _counts(result: Comparison) -> Iterator[str]:
+    verdicts = Counter(map(verdict_word, result.runs))
+    counts = ", ".join(f"{count:,} {verdict}" for verdict, count in verdicts.most_common())
+    runs = f"{counted(len(result.runs), 'run')}: {counts}." if counts else "No run has a result."
+    if not result.failures:
+        yield runs
+        return
+    logs = counted(len(result.failures), "log")
+    yield f"FAILED: a broken run or a missing part in {logs}. {runs}"
+    for failure in result.failures[:_MOST_FAILURES]:
+        yield from wrapped(failure, "  - ")
+    if rest := result.failures[_MOST_FAILURES:]:
+        yield f"  ... and {len(rest):,} more, which --json lists."
+
+
 def _overview(result: Comparison) -> Iterator[str]:
-    runs, verdicts = result.runs, Counter(run.verdict for run in result.runs)
-    yield f"{len(runs):,} runs: {', '.join(f'{n:,} {v}' for v, n in verdicts.most_common())}."
+    runs, slow = result.runs, sum(run.verdict == "slow" for run in result.runs)
     for suspect in result.suspect_hosts:
         yield (
             f"Suspect host {printable(suspect.host)}: slow in {suspect.slow_runs} of its "
             f"{counted(suspect.runs, 'run')}."
         )
-    if verdicts["slow"] == len(runs):
-        yield "All runs are slow, so no host stands out: look at what they all share."
-    elif verdicts["slow"] and not result.suspect_hosts:
-        yield "No host stands out among the slow runs."
-    shown = sorted(runs, key=lambda run: (run.verdict != "slow", run.fraction_of_expected))
+    if slow and not result.suspect_hosts and len({tuple(run.hosts) for run in runs}) > 1:
+        if slow == len(runs):
+            yield "All runs are slow, so no host stands out: look at what they all share."
+        else:
+            yield "No host stands out among the slow runs."
+    shown = sorted(runs, key=_rank)
     header = ("verdict", ">of expected", "collective", ">GPUs", "likeliest cause", "log")
     rows = (
         (
-            run.verdict,
-            f"{run.fraction_of_expected:.0%}",
+            verdict_word(run),
+            f"{run.fraction_of_expected:.0%}" if run.gpu_type != "unknown" else "",
             run.collective,
             f"{run.gpus:,}",
-            run.causes[0].cause + " or alike" * bool(run.causes[0].alike) if run.causes else "",
+            run.causes[0].cause + " or alike" * bool(run.causes[0].alike)
+            if run.causes and run.verdict == "slow"
+            else "",
             place_of(run) + (" (small sizes only)" if not run.reaches_plateau else ""),
         )
         for run in shown[:_MOST_OVERVIEW_ROWS]
@@ -69,38 +112,45 @@ def _overview(result: Comparison) -> Iterator[str]:
         yield f"... and {len(rest):,} more, at {least:.0%} or above."
 
 
-def _diagnosis(run: ComparedRun) -> Iterator[str]:
+def _diagnosis(run: ComparedRun, first_alike: ComparedRun) -> Iterator[str]:
+    """`first_alike` is the first run of these hosts that has these causes."""
     groups = f", in groups of {run.group_size}" if run.group_size < run.gpus else ""
-    yield (
-        f"{place_of(run)}: {run.collective} on {run.gpus:,} x {run.gpu_type} in "
-        f"{counted(run.servers, 'server')}{groups}"
+    servers = (
+        f" in {counted(run.servers, 'server')}" if run.hosts or run.verdict != "unknown" else ""
     )
-    if run.group_size > 1:
-        yield (
-            f"{run.verdict.upper()}: {run.fraction_of_expected:.0%} of the expected bandwidth at "
-            f"the largest sizes{'' if run.reaches_plateau else ', which are too small to be sure'}."
+    yield f"{place_of(run)}: {what_ran(run)}{'' if run.nic_under_test else servers}{groups}"
+    yield from wrapped(run.headline)
+    if run.healthy_if:
+        yield from ("", "It is healthy with any of:", *(f"  {flags}" for flags in run.healthy_if))
+    yield from _checks("To settle it:", [check for check in run.checks if not check.causes])
+    if run.causes and first_alike is not run:
+        yield f"The causes and checks are those of {place_of(first_alike)}."
+    elif run.causes:
+        yield from (
+            "",
+            "Likely causes:" if run.verdict == "slow" else "If it is a fault, likely causes:",
         )
-    if run.causes:
-        yield from ("", "Likely causes:")
         yield from _causes(run)
+        yield from _checks("Checks, in order:", [c for c in run.checks if c.causes])
     yield from _items("Findings", run.findings)
     yield from _items("Assumed", run.assumptions)
 
 
 def _causes(run: ComparedRun) -> Iterator[str]:
-    for number, cause in enumerate(run.causes[:_MOST_CAUSES_IN_FULL], 1):
+    for number, cause in enumerate(run.causes, 1):
         yield from wrapped(f"{cause.summary} ({cause.cause})", f"  {number}. ")
-        yield from wrapped(" ".join(cause.evidence), "     ")
-        yield from wrapped(f"Check: {cause.check}", "     ")
-    if rest := run.causes[_MOST_CAUSES_IN_FULL:]:
-        names = ", ".join(cause.cause for cause in rest)
-        yield from wrapped(f"Also possible: {names} (--json has their checks).", "  ")
-    if (first := run.causes[0]).alike:
-        yield from wrapped(
-            f"The curve alone cannot tell {first.cause} from {', '.join(first.alike)}; "
-            "the checks can.",
-            "  ",
-        )
+        if number <= _MOST_CAUSES_IN_FULL:
+            yield from wrapped(" ".join(cause.evidence), "     ")
+    if any(cause.alike for cause in run.causes[:2]):
+        yield "  The curve cannot tell these apart, so the commoner come first. The checks can."
+
+
+def _checks(title: str, checks: list[Check]) -> Iterator[str]:
+    if checks:
+        yield from ("", title)
+    for number, check in enumerate(checks, 1):
+        causes = f"For {', '.join(check.causes)}: " if check.causes else ""
+        yield from (f"  {number}. {check.command}", *wrapped(causes + check.look_for, "     "))
 
 
 def _items(title: str, texts: list[str]) -> Iterator[str]:

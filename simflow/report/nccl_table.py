@@ -9,15 +9,15 @@ from simflow.report.text import limits_by_size, validated_errors
 from simflow.results.collectives import BenchResult, BenchRow
 from simflow.units import counted
 
-# Each collective's program, reduction and root.
+# Each collective's reduction and root.
 _COLUMNS = {
-    Collective.ALLREDUCE: ("all_reduce_perf", "sum", -1),
-    Collective.ALLGATHER: ("all_gather_perf", "none", -1),
-    Collective.REDUCESCATTER: ("reduce_scatter_perf", "sum", -1),
-    Collective.ALLTOALL: ("alltoall_perf", "none", -1),
-    Collective.BROADCAST: ("broadcast_perf", "none", 0),
-    Collective.REDUCE: ("reduce_perf", "sum", 0),
-    Collective.SENDRECV: ("sendrecv_perf", "sum", -1),
+    Collective.ALLREDUCE: ("sum", -1),
+    Collective.ALLGATHER: ("none", -1),
+    Collective.REDUCESCATTER: ("sum", -1),
+    Collective.ALLTOALL: ("none", -1),
+    Collective.BROADCAST: ("none", 0),
+    Collective.REDUCE: ("sum", 0),
+    Collective.SENDRECV: ("sum", -1),
 }
 _NAMES = ("size", "count", "type", "redop", "root", *("time", "algbw", "busbw", "#wrong") * 2)
 _UNITS = ("(B)", "(elements)", "", "", "", *("(us)", "(GB/s)", "(GB/s)", "") * 2)
@@ -27,7 +27,7 @@ _MOST_RANKS_LISTED = 128
 def nccl_table(result: BenchResult, factor: float, list_ranks: bool | None) -> Iterator[str]:
     """`factor` is shown in the header as the ratio between sizes. With `list_ranks` None, a large
     run's ranks are listed only if one line cannot say where they are."""
-    program = _COLUMNS[result.collective][0]
+    program = result.collective.program
     sizes = [row.bytes for row in result.rows]
     yield (
         f"# Simulated by simflow: {counted(result.gpus // result.group_size, 'group')} of "
@@ -87,7 +87,7 @@ def _rank_lines(result: BenchResult) -> Iterator[str]:
 
 def _cells(result: BenchResult, row: BenchRow) -> tuple[str, ...]:
     collective = result.collective
-    _, reduction, root = _COLUMNS[collective]
+    reduction, root = _COLUMNS[collective]
     count = (
         row.bytes
         // result.datatype.element_bytes

@@ -51,6 +51,8 @@ def fabric_rows(summary: "FabricSummary") -> dict[str, str]:
         f"{summary.optical_cables:,} optical, with {summary.optics:,} optics",
         "Oversubscription": f"{summary.oversubscription:.3g}:1",
     }
+    if summary.tiers == 1 and summary.oversubscription_per_tier:
+        rows["Oversubscription"] += " (a leaf's NICs over its links to other leaves)"
     if summary.tiers == 3:
         rows["Oversubscription"] += " (leaves {:.3g}:1, spines {:.3g}:1)".format(
             *summary.oversubscription_per_tier

@@ -45,6 +45,15 @@ class Cause(Result):
     """The other causes that this curve cannot tell it from."""
 
 
+class Check(Result):
+    """One thing to run on the cluster."""
+
+    command: str
+    look_for: str
+    causes: list[str]
+    """Those that it confirms or clears; empty if it tells what hardware there is."""
+
+
 class ComparedRun(Result):
     path: str
     line: int | None
@@ -53,12 +62,21 @@ class ComparedRun(Result):
     group_size: int
     servers: int
     gpu_type: str
+    """`unknown` if neither the log nor an option names one of the catalogue."""
+    nic_under_test: str | None = None
+    """The device, for a run of perftest."""
     hosts: list[str]
-    verdict: Literal["healthy", "slow", "faster"]
+    verdict: Literal["healthy", "slow", "faster", "unknown"]
+    headline: str = ""
+    """The verdict in a sentence or two."""
+    healthy_if: list[str] = Field(default_factory=list)
+    """For an `unknown` run: options, any one string of which makes it healthy."""
     fraction_of_expected: float
-    """Measured over simulated bandwidth, at the run's largest sizes."""
+    """Measured over simulated bandwidth, at the run's largest sizes, on the assumed hardware."""
     causes: list[Cause]
-    """Likeliest first; empty unless the run is slow."""
+    """Likeliest first. For an `unknown` run, they hold only if it has the assumed hardware."""
+    checks: list[Check] = Field(default_factory=list)
+    """What to run next, cheapest first."""
     findings: list[str]
     """What else a reader should know, such as why busbw is above the line rate."""
     median_abs_error: float
@@ -84,7 +102,7 @@ class Comparison(Result):
     suspect_hosts: list[SuspectHost]
     """The hosts that the slow runs share, likeliest first."""
     failures: list[str] = Field(default_factory=list)
-    """Runs that crashed or gave wrong results, whatever their speed."""
+    """Logs that are empty, hung or cut short, lack a NIC or show wrong results, at any speed."""
     warnings: list[str]
 
 

@@ -12,6 +12,7 @@ from simflow.hardware.gpus import (
     DEFAULT_GPU_TYPE,
     MAX_GPUS_PER_SERVER,
     MAX_NICS_PER_SERVER,
+    Architecture,
     GpuType,
     load_gpu_type,
 )
@@ -243,6 +244,8 @@ def design_of(gpus: int, options: FabricOptions, fill_servers: bool = False) -> 
     if intra is Intra.PCIE:
         gbps = given.pcie or (given.nvlink if bridge == 1 else None) or gpu.pcie
     elif intra is Intra.MESH and not gpu.sparse_mesh:
+        if gpu.architecture is Architecture.VOLTA and given.gpus <= 4:
+            server_size = min(server_size, 4)  # Its server of 8 is two fully wired boards.
         gbps /= max(1, server_size - 1)  # It is wired for the whole server, whoever takes part.
     usual_nics = max(1, gpu.nics_per_server * gpus_per_server // gpu.gpus_per_server)
     shape = _shape(given)

@@ -149,7 +149,8 @@ class FabricSummary(BaseModel, frozen=True, defer_build=True):
     links: int
     tiers: int
     oversubscription: float
-    """The worst ratio, over all switches that have uplinks, of bandwidth down to bandwidth up."""
+    """The worst ratio, over all switches that have uplinks, of bandwidth down to bandwidth up.
+    Where there are only leaves, the links between them count as uplinks."""
     oversubscription_per_tier: list[float]
     pods: int
     """0 below three tiers."""
@@ -205,7 +206,7 @@ def summarize(fabric: Fabric) -> FabricSummary:
     tiers, site_latency_us = regions.tier, fabric.cables.latency_us[regions.is_site_link]
     nics = np.flatnonzero(np.bincount(links.nic))
     cables = len(nics) + int(np.count_nonzero(links.tier[::2] == Tier.UPLINK))
-    copper, ratios = _copper_cables(fabric, links, nics), _oversubscription(links, tiers)
+    copper, ratios = _copper_cables(fabric, links, nics), _oversubscription(links, regions)
     gpu_nic_gbps = np.bincount(links.tail[nics], links.gbps[nics], fabric.gpus).astype(float)
     halves = _bisection(fabric, gpu_nic_gbps)
     domain = nvlink_domains(fabric, links)
@@ -247,13 +248,18 @@ def summarize(fabric: Fabric) -> FabricSummary:
     )
 
 
-def _oversubscription(links: Links, tiers: NDArray[np.int64]) -> list[float]:
-    """The worst in each tier but the top one."""
-    tail, gbps = links.tail, np.where(links.tier == Tier.FOLDED, 0, links.gbps)
-    rise = tiers[links.head] - tiers[tail]
-    up = np.bincount(tail, gbps * (rise > 0), len(tiers))
+def _oversubscription(links: Links, regions: Regions) -> list[float]:
+    """The worst in each tier but the top one, or among leaves that are joined directly."""
+    tiers, tail = regions.tier, links.tail
+    gbps, rise = np.where(links.tier == Tier.FOLDED, 0, links.gbps), tiers[links.head] - tiers[tail]
+    is_up, count = rise > 0, max(tiers.max() - 1, 0)
+    if tiers.max() == 1:
+        is_up = links.tier == Tier.UPLINK
+        is_up[: 2 * len(regions.is_site_link)] &= ~regions.is_site_link.repeat(2)
+        count = int(is_up.any())
+    up = np.bincount(tail, gbps * is_up, len(tiers))
     down = np.bincount(tail, gbps * (rise < 0), len(tiers))
-    has_uplinks, worst = (tiers > 0) & (up > 0), np.zeros(max(tiers.max() - 1, 0))
+    has_uplinks, worst = (tiers > 0) & (up > 0), np.zeros(count)
     np.maximum.at(worst, tiers[has_uplinks] - 1, down[has_uplinks] / up[has_uplinks])
     return [round(ratio, 9) for ratio in worst.tolist()]
 

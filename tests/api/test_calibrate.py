@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import simflow
-from simflow.hardware.profiles import load_profile
+from simflow.hardware.profiles import flattened, load_profile
 from simflow.units import size_ladder
 from tests.measure.simulated_logs import log_text
 
@@ -32,13 +32,13 @@ def site_log(name, gpus, noise=0.01, **options):
 
 
 def test_it_recovers_a_sites_constants_and_predicts_a_larger_run(cli):
-    for gpus in (8, 16, 64):
+    for gpus in (2, 8, 16, 64):  # Two sizes of ring in a server tell its launch from its hops.
         site_log(f"{gpus}.csv", gpus)
-    result = cli("calibrate 8.csv 16.csv -o site.toml --json").json
+    result = cli("calibrate 2.csv 8.csv 16.csv -o site.toml --json").json
     assert result["error_after"] < 0.02 < 0.1 < result["error_before"]
     written = tomllib.loads(Path("site.toml").read_text())
     assert written.pop("format_version") == 2
-    assert sum(len(table) for group in written.values() for table in group.values()) <= 12
+    assert len([*flattened(written)]) <= 16
     fitted, true = load_profile("site.toml"), load_profile("true.toml")
     for key in ("gpu.hopper.nvlink_efficiency", "gpu.hopper.launch_us", "network.ib.latency_us"):
         assert fitted.value(key) == pytest.approx(true.value(key), rel=0.15)

@@ -17,10 +17,10 @@ def write_pairs(bad):
 
 def test_the_text_leads_with_the_answer(cli):
     Path("run.log").write_text(log_text(16, "allgather", nic=240))
-    outcome = cli("compare run.log")
+    outcome = cli("compare run.log --nic 400Gbps --nics-per-server 8")
     assert outcome.code == 0
     assert outcome.out.splitlines()[1].startswith("SLOW: 6")
-    for part in ("(slow_links)", "Check:", "cannot tell", "assumed hardware", "were off by"):
+    for part in ("(pcie_acs)", "Checks, in order:", "cannot tell", "were off by"):
         assert part in outcome.out
 
 
@@ -46,7 +46,10 @@ def test_many_runs_get_an_overview(cli):
 
 def test_no_host_stands_out_if_all_runs_are_slow(cli):
     write_pairs(["ash", "elm", "fir"])
-    assert "All runs are slow, so no host stands out" in cli("compare pairs").out
+    assert (
+        "All runs are slow, so no host stands out"
+        in cli("compare pairs --nic 400 --nics-per-server 8").out
+    )
 
 
 @pytest.mark.parametrize(("fraction", "code"), [(0.85, 0), (0.95, 1)])
@@ -66,7 +69,7 @@ def test_a_crashed_run_fails_the_gate(cli, rows):
     assert cli("compare logs").code == 0
     outcome = cli("compare logs --fail-below 0.5")
     assert outcome.code == 1
-    assert "1 run broke; first, logs/lost.log" in outcome.err
+    assert "1 log; the first is logs/lost.log" in outcome.err
 
 
 @pytest.mark.parametrize(

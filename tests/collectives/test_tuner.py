@@ -49,7 +49,9 @@ def test_choices_and_estimates(gpu_type, servers, first_powers, at_8_bytes_us, a
     assert {p: name for p, name in names.items() if name != names.get(p - 1)} == first_powers
 
     def estimate(size):
-        return estimate_us(library.paths, library.tuning, ALLREDUCE, size, library.choose(ALLREDUCE, size))
+        return estimate_us(
+            library.paths, library.tuning, ALLREDUCE, size, library.choose(ALLREDUCE, size)
+        )
 
     assert estimate(8) == pytest.approx(at_8_bytes_us, abs=0.05)
     busbw = (8 << 30) / estimate(8 << 30) / 1e3 * ALLREDUCE.bus_factor(8 * servers)

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from simflow.measure.logs.reading import read_measurements
+from simflow.measure.logs.reading import read_logs
 
 MIB = 1 << 20
 PROGRAMS = {
@@ -181,7 +181,7 @@ def read_all(folder: Path, content, collective=None, name="out.txt"):
     """Read text, or a list of lines, through a file."""
     path = folder / name
     path.write_text(content if isinstance(content, str) else "\n".join(content) + "\n", "utf-8")
-    return read_measurements(path, collective)
+    return read_logs([path], collective).measurements
 
 
 def read_one(folder: Path, content, collective=None, name="out.txt"):

@@ -33,7 +33,7 @@ def set_up(measurement, **options):
     [
         (nic_list(8), "ib"),
         (nic_list(8, "RoCE"), "roce"),
-        ("NET/OFI Selected Provider is efa (found 32 nics)", "efa"),
+        ("NET/OFI Selected Provider is efa", "efa"),
         ("NET/OFI Selected provider is cxi, fabric is cxi", "slingshot"),
         ("Using network GPUDirectTCPX_v7", "tcpx"),
         ("Using network FasTrak", "tcpx"),

@@ -1,7 +1,7 @@
 """Results with plausible curves, made without the simulator."""
 
 from simflow.results.collectives import BenchResult, BenchRow, OpResult, RunResult, TierLoad
-from simflow.results.measured import Cause, ComparedRun, ComparedSize, Comparison
+from simflow.results.measured import Cause, Check, ComparedRun, ComparedSize, Comparison
 from simflow.units import bandwidth_gbs
 
 SIZES = [8 << n for n in range(31)]
@@ -90,6 +90,7 @@ def compared_run(number=1, fraction=0.98, sizes=SIZES, **changes):
         "verdict": "slow" if fraction < 0.8 else "faster" if fraction > 1.2 else "healthy",
         "fraction_of_expected": fraction,
         "causes": [cause] if fraction < 0.8 else [],
+        "checks": [Check(command="ibstat", look_for="A rate under 400.", causes=["slow_link"])],
         "findings": ["busbw counts NVLink traffic, so it can be above a NIC's line rate."],
         "median_abs_error": 0.09,
         "assumptions": ["8 NICs of 400Gbps a server, the usual for H100"],

@@ -129,7 +129,7 @@ def test_plotly_is_inlined_once_and_requests_are_forbidden():
 def test_empty_results_say_so():
     assert "no collectives" in html(workload(0))
     assert "nothing to plot" in html(bench([bench_row(0)]))
-    assert "None of 0 runs" in html(comparison([]))
+    assert "No run has a result" in html(comparison([]))
 
 
 def test_control_characters_and_undecodable_bytes_in_a_path_are_spelled_out():
@@ -146,7 +146,7 @@ def test_compare_gives_the_answer_and_then_the_curves(show):
     assert texts(page, ".warnings li") == ["a warning"]
 
     cause = slow.causes[0]
-    said = [cause.summary, cause.check, *cause.evidence, *cause.alike]
+    said = [cause.summary, *cause.evidence, slow.checks[0].command, slow.checks[0].look_for]
     text = page.inner_text("#run-2")
     assert all(each in text for each in [*said, *slow.findings, *slow.assumptions])
 

@@ -8,6 +8,7 @@ from typer import Option
 import simflow
 from simflow.cli.options.common import FlowsFile, HtmlFile, Json, TraceFile, option, simai_variables
 from simflow.cli.output import csv_of, html_of, lines_of, progress, show, trace_of, write_files
+from simflow.errors import InputError
 from simflow.files import check_outputs
 
 EXAMPLE = (
@@ -22,6 +23,9 @@ def main(
         Path | None, option("FILE", "SimAI.conf. Only its PACKET_PAYLOAD_SIZE has an effect.", "-c")
     ] = None,
     threads: Annotated[int, Option("-t", metavar="N", min=1, help="Has no effect.")] = 1,
+    folder: Annotated[
+        Path, option("FOLDER", "Where the result goes, as in some forks of SimAI.", "-o")
+    ] = Path(),
     flows_file: FlowsFile = None,
     html_file: HtmlFile = None,
     trace_file: TraceFile = None,
@@ -34,19 +38,23 @@ def main(
     from simflow.report.text import run_text
     from simflow.simai.simulator import RESULT_FILE, run_simulator
 
-    outputs = [RESULT_FILE, flows_file, html_file, trace_file]
+    if folder.exists() and not folder.is_dir():
+        raise InputError("this is not a folder", "Give -o a folder for the result", folder)
+    result_file = folder / RESULT_FILE
+    outputs = [result_file if folder.is_dir() else None, flows_file, html_file, trace_file]
     check_outputs(outputs, [workload_file, topology_file, conf_file])
     workload, fabric = simflow.read_workload(workload_file), simflow.read_topology(topology_file)
     with progress() as report:
         result, table = run_simulator(
             workload, fabric, simai_variables(), conf_file, bool(flows_file), report
         )
+    folder.mkdir(parents=True, exist_ok=True)
     write_files(
         {
-            Path(RESULT_FILE): lines_of(table.simulator_lines()),
+            result_file: lines_of(table.simulator_lines()),
             flows_file: csv_of(result.flows),
             html_file: html_of(result),
             trace_file: trace_of(result),
         }
     )
-    show(result, result.warnings, None if as_json else [*run_text(result), f"Wrote {RESULT_FILE}."])
+    show(result, result.warnings, None if as_json else [*run_text(result), f"Wrote {result_file}."])

@@ -78,7 +78,8 @@ def _fit_best(
                 trial, best = rival, other
     kinds = {(curve.collective, curve.library.paths.servers) for curve in curves}
     count = min(_CONSTANTS + _MORE_CONSTANTS * (len(kinds) - 1), MAX_SITE_CONSTANTS)
-    result = fit(asked, best, _most_telling(trial, weights, count), weights, _METHOD, guess=trial.values
+    result = fit(
+        asked, best, _most_telling(trial, weights, count), weights, _METHOD, guess=trial.values
     )
     unexercised = [key for key, used in hardware.items() if not used]
     return SiteFit(result.profile, result.values, [*result.undetermined, *unexercised])

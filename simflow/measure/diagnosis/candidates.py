@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from simflow.collectives.tuning import Tuning
 from simflow.engine.cluster import Cluster
 from simflow.engine.settings import Settings
-from simflow.measure.curve import Curve
+from simflow.measure.curve import Curve, NicCurve
 from simflow.names import Algorithm, Collective, Intra, Protocol, Routing
 from simflow.topology.fabric import Cables, Fabric, NodeKind
 from simflow.topology.generate import NETWORK_LATENCY_US, fabric_of
@@ -19,7 +19,17 @@ from simflow.topology.links import Tier, links_of
 from simflow.topology.options import design_of
 from simflow.units import counted
 
-_LEVEL_RATIO = 1.04
+LEVEL_RATIO = 1.04
+_MOST_SOCKET_GBPS = 250
+_PORT_SPEEDS = (0.125, 0.25, 0.5)  # Of a port that came up at a lower rate, or with fewer lanes.
+# What is left of a NIC's speed, around the figures in public reports. A tree on two servers
+# doubles the expected bandwidth, so the ranges reach down to half of those figures.
+_SPEED_LEFT = {
+    "pcie_acs": (0.2, 0.65),
+    "vm_topology": (0.1, 0.85),
+    "cpu_binding": (0.35, 0.9),
+    "flow_control": (0.01, 0.9),
+}
 _SOCKET_LATENCIES_US = (8, 16, 32, 64, 128)
 
 
@@ -35,6 +45,10 @@ def with_slower_server(fabric: Fabric, server: int, factor: float) -> Fabric:
     """Only that server's NICs are slower."""
     is_own = fabric.cables.ends.min(1) // fabric.gpus_per_server == server
     return _scaled(fabric, _is_nic(fabric) & is_own, factor)
+
+
+def with_a_slow_nic(fabric: Fabric, gpu: int, factor: float) -> Fabric:
+    return _scaled(fabric, _is_nic(fabric) & (fabric.cables.ends.min(1) == gpu), factor)
 
 
 def with_pcie(fabric: Fabric, gbps: float) -> Fabric:
@@ -135,6 +149,19 @@ def over_sockets(curve: Curve) -> Curve:
     return through_host_memory(curve, with_nics(curve.cluster.fabric, members, 1))
 
 
+def held_back(curve: Curve, factor: float) -> Curve:
+    """The library gets only that share of every link, as after a fault in one of its releases."""
+    slower, gpu = throttled(curve, factor).cluster, curve.library.paths.architecture
+    keys = (f"gpu.{gpu}.{name}_efficiency" for name in ("nvlink", "nvls"))
+    profile = slower.profile.with_values({key: slower.profile.value(key) * factor for key in keys})
+    return replace(curve, cluster=slower.with_profile(profile))
+
+
+def with_algorithm(curve: Curve, algorithm: Algorithm) -> Curve:
+    allowed = {curve.collective: frozenset([algorithm])}
+    return rebuilt(curve, tuning=replace(curve.cluster.tuning, algorithms=allowed))
+
+
 def without_nvls(curve: Curve) -> Curve:
     return rebuilt(curve, tuning=replace(curve.cluster.tuning, nvls=False))
 
@@ -148,14 +175,21 @@ class Candidate:
     describe: Callable[[float], str]
     proportional: bool = True
     """Whether bandwidth grows in step with the level, so that not every level needs a try."""
+    share: float = 1
+    """Of the cause's cases, where it has several candidates."""
 
 
 def candidates_for(curve: Curve, network_is_known: bool) -> Iterator[Candidate]:
     """Of those that fit equally, the one that comes first ranks first."""
     communicator = curve.library.communicator
+    if isinstance(curve, NicCurve):
+        yield from _slow_nics(curve)
+        return
+    yield from _algorithms(curve)
     if curve.algorithms() & {Algorithm.NVLS, Algorithm.NVLS_TREE}:
         yield Candidate("nvls_off", (1,), lambda _: without_nvls(curve), lambda _: "NVLS off")
     if communicator.spans_domains and len(curve.cluster.router.links.nic):
+        yield from _slow_nics(curve)
         yield from _network(curve)
         yield from _collisions(curve, network_is_known)
     if communicator.segment_size.max() > 1:
@@ -172,8 +206,50 @@ def nics_per_server(curve: Curve) -> int:
 
 
 def _levels(least: float, most: float) -> tuple[float, ...]:
-    count = int(np.log(most / least) / np.log(_LEVEL_RATIO)) + 1
-    return tuple(most / _LEVEL_RATIO**power for power in reversed(range(count)))
+    """On one grid, so that causes with the same effect share their simulations."""
+    first, last = (round(np.log(each) / np.log(LEVEL_RATIO)) for each in (least, most))
+    return tuple(LEVEL_RATIO**power for power in range(min(first, last), last + 1))
+
+
+def _algorithms(curve: Curve) -> Iterator[Candidate]:
+    is_forced = curve.collective in curve.cluster.tuning.algorithms
+    yield Candidate(
+        "algorithm_choice",
+        _levels(0.1, 0.8 if is_forced else 0.35),
+        partial(held_back, curve),
+        lambda factor: f"NCCL's kernels at {factor:.0%} of their speed",
+        # The regressions that were reported are all between servers.
+        share=1 if is_forced else 0.5 if curve.library.communicator.servers_spanned > 1 else 0.05,
+    )
+    if curve.collective is Collective.ALLREDUCE and not is_forced:
+        others = (Algorithm.RING, Algorithm.TREE)
+        yield Candidate(
+            "algorithm_choice",
+            range(len(others)),
+            lambda index: with_algorithm(curve, others[int(index)]),
+            lambda index: f"a {others[int(index)]} at every size (--algo {others[int(index)]})",
+            proportional=False,
+            share=0.5,
+        )
+
+
+def _nics_at(curve: Curve, factor: float) -> str:
+    nic_gbps = curve.library.paths.nic_gbs * 8
+    return f"NICs at {factor * nic_gbps:.0f} of {nic_gbps:.0f} Gbps"
+
+
+def _slow_nics(curve: Curve) -> Iterator[Candidate]:
+    """NCCL plans for a slow port, but knows nothing of a slow path to it."""
+    unaware, nics_at = partial(throttled, curve), partial(_nics_at, curve)
+    for cause, (least, most) in _SPEED_LEFT.items():
+        yield Candidate(cause, _levels(least, most), unaware, nics_at)
+
+    def aware(factor: float) -> Curve:
+        return rebuilt(curve, with_slower_network(curve.cluster.fabric, factor))
+
+    yield Candidate("slow_links", _PORT_SPEEDS, aware, nics_at, proportional=False, share=0.5)
+    for curve_at in (aware, unaware):
+        yield Candidate("slow_links", _levels(0.05, 0.9), curve_at, nics_at, share=0.25)
 
 
 def _network(curve: Curve) -> Iterator[Candidate]:
@@ -187,18 +263,7 @@ def _network(curve: Curve) -> Iterator[Candidate]:
             lambda count: f"{count:.0f} of {nics} NICs a server",
         )
 
-    def nics_at(factor: float) -> str:
-        return f"NICs at {factor * nic_gbps:.0f} of {nic_gbps:.0f} Gbps"
-
-    factors = _levels(0.05, 0.9)
-    # NCCL plans for a slow port, but knows nothing of a slow path to it.
-    yield Candidate("slow_links", factors, partial(throttled, curve), nics_at)
-    yield Candidate(
-        "slow_links",
-        factors,
-        lambda factor: rebuilt(curve, with_slower_network(fabric, factor)),
-        nics_at,
-    )
+    factors, nics_at = _levels(0.05, 0.9), partial(_nics_at, curve)
 
     def slow(server: int) -> Candidate:
         return Candidate(
@@ -211,6 +276,14 @@ def _network(curve: Curve) -> Iterator[Candidate]:
     # A server's place in the trees sets its load. Not the first: NCCL's choices are read from it.
     servers = np.unique(members // fabric.gpus_per_server).tolist()[1:]
     yield from map(slow, dict.fromkeys(servers[:1] + servers[-1:]))
+    if len(curve.members.gpus) > 1:  # Among groups, one NIC slows only its own.
+        yield Candidate(
+            "slow_links",
+            _PORT_SPEEDS,
+            lambda factor: rebuilt(curve, with_a_slow_nic(fabric, int(members.max()), factor)),
+            lambda factor: f"one of the {nics_at(factor)}",
+            proportional=False,
+        )
     staged, sockets = (
         cache(lambda: through_host_memory(curve)),
         cache(lambda: over_sockets(curve)),
@@ -225,9 +298,10 @@ def _network(curve: Curve) -> Iterator[Candidate]:
     def over_tcp(latency_us: float) -> Candidate:
         return Candidate(
             "tcp_fallback",
-            _levels(0.5, 100),
+            _levels(0.5, min(_MOST_SOCKET_GBPS, nic_gbps)),
             lambda gbps: throttled(sockets(), gbps / nic_gbps, latency_us),
-            lambda gbps: f"sockets at {gbps:.2g} Gbps a server and {latency_us} us more a hop",
+            lambda gbps: f"sockets at {gbps:.3g} Gbps a server and {latency_us} us more a hop",
+            share=1 / len(_SOCKET_LATENCIES_US),
         )
 
     yield from map(over_tcp, _SOCKET_LATENCIES_US)
@@ -254,7 +328,8 @@ def _collisions(curve: Curve, network_is_known: bool) -> Iterator[Candidate]:
 
     if (curve.cluster.router.links.tier == Tier.UPLINK).any():
         yield hashed(None)
-    if not network_is_known:
+    # Two servers are nearly always under the same leaves.
+    if not network_is_known and curve.library.communicator.servers_spanned > 2:
         yield from map(hashed, {nics, max(nics // 2, 1)})
 
 
@@ -283,7 +358,8 @@ def _inside_servers(curve: Curve) -> Iterator[Candidate]:
             _levels(0.1, 0.9),
             lambda factor: rebuilt(curve, with_slower_nvlink(fabric, factor)),
             lambda factor: (
-                f"NVLink at {factor * paths.inner_gbs:.0f} of {paths.inner_gbs:.0f} GB/s"
+                f"links between GPUs at {factor * paths.inner_gbs:.0f} of {paths.inner_gbs:.0f} "
+                "GB/s"
             ),
         )
     most_gbps = min(fabric.gpu_type.pcie, inner_gbps)
@@ -293,3 +369,17 @@ def _inside_servers(curve: Curve) -> Iterator[Candidate]:
         lambda gbps: rebuilt(curve, with_pcie(fabric, gbps)),
         lambda gbps: f"GPUs joined by PCIe at {gbps / 8:.2g} GB/s",
     )
+    if not paths.has_nvlink:
+        yield Candidate(
+            "pcie_acs",
+            _levels(0.2, 0.65),
+            lambda factor: rebuilt(curve, with_slower_nvlink(fabric, factor)),
+            lambda factor: f"PCIe at {factor:.0%} of its speed",
+        )
+    if not curve.library.communicator.spans_domains:  # Only a log's own lines admit this one.
+        yield Candidate(
+            "tcp_fallback",
+            _levels(0.5, _MOST_SOCKET_GBPS),
+            lambda gbps: rebuilt(curve, with_pcie(fabric, gbps)),
+            lambda gbps: f"GPUs joined by sockets at {gbps / 8:.2g} GB/s",
+        )

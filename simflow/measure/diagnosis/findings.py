@@ -2,29 +2,31 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import fields, replace
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 
-from simflow.errors import InputError
-from simflow.hardware.gpus import catalogue, gpu_type_of_device
+from simflow.collectives.tuning import Tuning, tuning_from
+from simflow.engine.settings import variables_of
+from simflow.errors import InputError, quoted
 from simflow.measure.curve import Curve
 from simflow.measure.diagnosis.advice import ADVICE
 from simflow.measure.diagnosis.candidates import nics_per_server, rebuilt
 from simflow.measure.diagnosis.clues import Clues, excerpt, named
-from simflow.measure.diagnosis.verdict import Judgement, judged_part, reaches_plateau
-from simflow.measure.logs.measurement import Measurement
+from simflow.measure.diagnosis.yardstick import Verdict, judged_part
+from simflow.measure.runs import JudgedRun
 from simflow.measure.setup import Setup
-from simflow.names import Algorithm, Collective, Intra, NicKind, Routing, flag
+from simflow.names import Algorithm, Average, Collective, Intra, NicKind, Routing, flag
 from simflow.results.measured import ComparedSize
 from simflow.topology.generate import build_fabric
 from simflow.topology.links import Tier
-from simflow.units import counted, format_size
+from simflow.units import bandwidth_gbs, counted, format_size
 
 _MOST_ERROR = 0.15
 _MOST_NAMED = 3
+_LEAST_COST = 0.05
 _RISING_PER_DOUBLING = 1.1
 _MOST_BEYOND_BOUND = 1.1  # The bound takes NVLink at a usable speed, which real GPUs pass a little.
 _LEAST_SIZE_OF_A_DIP = 1 << 20
@@ -32,10 +34,10 @@ _DIP_FRACTION = 0.4
 _LEAST_SIZES_IN_A_DIP = 3
 
 
-def better_hardware(measurement: Measurement, setup: Setup, curve: Curve) -> str:
+def better_hardware(setup: Setup, curve: Curve) -> str:
     errors = {
         flags: float(np.median(other.errors()))
-        for flags, other in _alternatives(measurement, setup, judged_part(curve))
+        for flags, other in _alternatives(setup, judged_part(curve))
     }
     matching = sorted((f for f in errors if errors[f] <= _MOST_ERROR), key=errors.__getitem__)
     if not matching:
@@ -49,9 +51,7 @@ def better_hardware(measurement: Measurement, setup: Setup, curve: Curve) -> str
     )
 
 
-def _alternatives(
-    measurement: Measurement, setup: Setup, curve: Curve
-) -> Iterator[tuple[str, Curve]]:
+def _alternatives(setup: Setup, curve: Curve) -> Iterator[tuple[str, Curve]]:
     tuning = curve.cluster.tuning
     if (curve.cluster.router.links.tier == Tier.UPLINK).any():
         yield "--routing adaptive", rebuilt(curve, routing=Routing.ADAPTIVE)
@@ -60,14 +60,14 @@ def _alternatives(
         yield "--nccl NCCL_COLLNET_ENABLE=1 (SHARP)", sharp
     if setup.options is None:
         return
-    for name, value in _upgrades(measurement, setup, curve):
+    for name, value in _upgrades(setup, curve):
         options: dict[str, Any] = {**setup.options, name: value}
         with suppress(InputError):
             fabric = build_fabric(setup.fabric.gpus, **options)
             yield f"{flag(name)} {value}", rebuilt(curve, fabric)
 
 
-def _upgrades(measurement: Measurement, setup: Setup, curve: Curve) -> Iterator[tuple[str, object]]:
+def _upgrades(setup: Setup, curve: Curve) -> Iterator[tuple[str, object]]:
     fabric = setup.fabric
     if curve.library.communicator.spans_domains:
         for factor in (2, 4, 8):
@@ -79,55 +79,100 @@ def _upgrades(measurement: Measurement, setup: Setup, curve: Curve) -> Iterator[
             yield "nvlink_domain", fabric.gpus
     if fabric.intra is not Intra.SWITCH:
         yield "intra", Intra.SWITCH
-    if gpu_type_of_device(measurement.device_name or "") is None:
-        # The first of the types that have the same NVLink stands for them all.
-        for gpu in {gpu.nvlink: gpu for gpu in reversed(catalogue().values())}.values():
-            if gpu.nvlink > fabric.gpu_type.nvlink:
-                yield "gpu_type", gpu.name
+    if fabric.intra is Intra.PCIE:
+        yield "bridge", 2
+
+
+def forced_costs(run: JudgedRun, verdict: Verdict) -> Iterator[str]:
+    """What each modelled setting takes from the simulated bandwidth at the largest size."""
+    curve, default = run.curve.at(slice(-1, None)), Tuning()
+    tuning, factor = curve.cluster.tuning, curve.collective.bus_factor(curve.library.paths.ranks)
+    release = ".".join(map(str, tuning.release or ()))
+    for name, value in (
+        run.measurement.nccl_settings | variables_of(curve.cluster.settings)
+    ).items():
+        with suppress(InputError):
+            alone = tuning_from({name: value}, default)[0]
+            names = (each.name for each in fields(Tuning))
+            reset = {
+                n: getattr(default, n) for n in names if getattr(alone, n) != getattr(default, n)
+            }
+            if not reset:
+                continue
+            free = rebuilt(curve, tuning=replace(tuning, **reset).for_version(release))
+            with_gbs, free_gbs, measured_gbs = (
+                factor * bandwidth_gbs(int(curve.sizes[0]), float(times_us[0]))
+                for times_us in (curve.simulated_us(), free.simulated_us(), curve.measured_us)
+            )
+            if (cost := 1 - with_gbs / free_gbs) >= _LEAST_COST:
+                # A healthy run is itself a measure of the cost, beside the simulated one.
+                own = 1 - measured_gbs / free_gbs if verdict == "healthy" else cost
+                costs = dict.fromkeys(f"{each:.0%}" for each in sorted([cost, max(own, 0)]))
+                yield (
+                    f"{name}={quoted(value)[1:-1]} costs about {' to '.join(costs)}: the expected "
+                    f"busbw is {with_gbs:.0f} GB/s with it and {free_gbs:.0f} without, and this "
+                    f"run reaches {measured_gbs:.0f}."
+                )
 
 
 def findings_of(
-    measurement: Measurement,
-    setup: Setup,
-    curve: Curve,
-    rows: Sequence[ComparedSize],
-    judgement: Judgement,
-    clues: Clues,
+    run: JudgedRun, verdict: Verdict, rows: Sequence[ComparedSize], clues: Clues
 ) -> Iterator[str]:
+    measurement, setup, curve = run.measurement, run.setup, run.curve
+    if measurement.wrong_results:
+        yield "nccl-tests found wrong values in the results, which is a fault at any speed."
     if curve.library.communicator.ranks == 1:
         yield "A group of one rank sends nothing, so there is nothing to judge."
         return
-    if measurement.wrong_results:
-        yield "nccl-tests found wrong values in the results, which is a fault at any speed."
-    if judgement.verdict == "faster":
-        yield better_hardware(measurement, setup, curve)
-    else:
+    if measurement.nic_under_test:
+        yield f"The NIC reaches {8 * max(row.measured_busbw_gbs for row in rows):.0f} Gbps."
+        return
+    if verdict == "faster":
+        yield better_hardware(setup, curve)
+        if any(row.measured_us * _MOST_BEYOND_BOUND < row.bound_us for row in rows):
+            yield (
+                "The run is faster than any algorithm can be on this fabric's links. Check the "
+                "fabric options, the rank count, and that times are in microseconds."
+            )
+    elif verdict != "unknown":
         yield from _above_line_rate(curve, rows)
-    if any(row.measured_us * _MOST_BEYOND_BOUND < row.bound_us for row in rows):
-        yield (
-            "The run is faster than any algorithm can be on this fabric's links. Check the fabric "
-            "options, the rank count, and that times are in microseconds."
-        )
-    if judgement.verdict != "slow":
+    if verdict != "slow":
         for cause, evidence in clues.shown.items():
             yield " ".join([ADVICE[cause].summary, *evidence])
+    if verdict in ("healthy", "faster"):
         yield from _dip(rows)
-    elif setup.options is not None and any("(--" in text for text in setup.assumptions):
-        yield (
-            "The assumed hardware may be what is wrong: if this cluster was built with less, say "
-            "so with the options named in the assumptions."
-        )
-    yield from _too_small(curve, rows)
+    if verdict in ("slow", "unknown") and "gpu_type" not in setup.assumed:
+        yield from clues.notes.values()
+    if verdict == "slow":
+        yield from _what_else(run, clues)
+    yield from forced_costs(run, verdict)
+    yield from _too_small(run, rows)
     if warnings := [line for line in measurement.info_lines if line.is_warning]:
         hosts = named(list(dict.fromkeys(line.host for line in warnings)))
         count = counted(len(warnings), "NCCL WARN line")
         yield f"The log has {count} from {hosts}, first {excerpt(warnings[0].message)}."
 
 
-def _too_small(curve: Curve, rows: Sequence[ComparedSize]) -> Iterator[str]:
+def _what_else(run: JudgedRun, clues: Clues) -> Iterator[str]:
+    groups, fraction = len(run.curve.members.gpus), run.judgement.fraction_of_expected
+    if groups > 1 and run.curve.cluster.tuning.average is Average.AVG:
+        yield (
+            f"The times are the mean of {groups} groups, so one group at "
+            f"{1 / (groups / fraction - groups + 1):.0%} of its speed would give this too. Add "
+            "-a 3 to see the slowest."
+        )
+    is_open = run.setup.assumed & {"nic", "nics_per_server"}
+    if is_open and run.curve.library.communicator.spans_domains and not clues.shown:
+        yield (
+            "No common build of these servers explains the run. If yours is a rare one, give "
+            "--nics-per-server and --nic."
+        )
+
+
+def _too_small(run: JudgedRun, rows: Sequence[ComparedSize]) -> Iterator[str]:
     last = rows[-1]
     halves = [row for row in rows if last.bytes / 4 <= row.bytes <= last.bytes / 1.9]
-    if not reaches_plateau(curve):
+    if not run.yardstick.reaches_plateau:
         yield (
             f"Sizes up to {format_size(last.bytes)} are too small to show the links' full speed, "
             "so the verdict allows a wide margin. Run larger ones (-e 8G or more)."

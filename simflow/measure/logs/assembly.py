@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from simflow.errors import InputError
+from simflow.measure.logs.failures import failure_of
 from simflow.measure.logs.identify import Evidence, gather_evidence, identify
 from simflow.measure.logs.invocation import Invocation, MeasuredTime, Row, option_warnings
 from simflow.measure.logs.measurement import (
@@ -28,6 +29,7 @@ _HEXADECIMAL = re.compile(r"(?:0x)?([0-9a-f]{1,8})")
 _OPERATOR_NAMES = {"&": "and", "|": "or", "%": "mod", "/": "div"}
 _COMMUNICATOR_SIZE = re.compile(r"\bn[rR]anks (\d{1,6})\b")
 _MOST_NAMED = 20
+NOT_SIMULATED = "simflow does not simulate"
 _MOST_SIZES_NAMED = 5
 # Forks and old releases round in ways of their own, so only a clear gap is worth a warning.
 _ALGBW_TOLERANCE = 1.05
@@ -61,16 +63,6 @@ def infer_ranks(
         inferred = _from_rank_lines(run, counts, clue)
     else:
         inferred = _without_rank_lines(run, counts, clue)
-    if inferred.gpus == 1:
-        inferred.warnings.append(
-            "The run has one rank, so nothing crossed a link; if it was launched on more, "
-            "nccl-tests was built without MPI (make MPI=1)."
-        )
-    elif run.ranks_repeat:
-        inferred.warnings.append(
-            "Several processes list the same rank, so each ran alone: nccl-tests was probably "
-            "built without MPI (make MPI=1)."
-        )
     return inferred
 
 
@@ -122,11 +114,14 @@ def _without_rank_lines(run: Invocation, counts: range, clue: str) -> InferredRa
     opening = f"The log lists {'only some' if run.ranks else 'none'} of its ranks"
     last_listed = max(run.ranks, default=-1) + 1
     reported = _reported_count(run)
+    launched = (run.launch.processes or 0) * run.ranks_per_process
     size: int | None
     if len(counts) == 1:
         size, reason = counts[0], f"{clue} gives {counted(counts[0], 'rank')}"
     elif reported in counts:
         size, reason = reported, f"NCCL INFO lines report {counted(reported, 'rank')}"
+    elif launched in counts:
+        size, reason = launched, f"the echoed command starts {counted(launched, 'rank')}"
     elif last_listed > len(run.ranks) and last_listed in counts:
         size, reason = last_listed, f"the last one listed makes it {last_listed} ranks"
     elif size := _estimate(counts):
@@ -188,8 +183,7 @@ def _reported_count(run: Invocation) -> int:
 
 
 def _colours(split: _Split, run: Invocation, ranks: int) -> list[int]:
-    per_process = max(run.options.get("threads", 1) * run.options.get("gpus_per_thread", 1), 1)
-    return [split.colour(rank // per_process) for rank in range(ranks)]
+    return [split.colour(rank // run.ranks_per_process) for rank in range(ranks)]
 
 
 def _split_setting(settings: Mapping[str, str]) -> _Split | None:
@@ -255,7 +249,7 @@ def _measurement(
     evidence = gather_evidence(run.rows)
     identity = identify(run, evidence, path, override)
     if identity.not_simulated:
-        return f"{name} is skipped: simflow does not simulate {identity.not_simulated}."
+        return f"{name} is skipped: {NOT_SIMULATED} {identity.not_simulated}."
     timed = [size for size in map(_measured_size, run.rows) if size is not None]
     if not timed:
         return f"{name} is skipped: none of its times is a positive, finite number."
@@ -277,6 +271,10 @@ def _measurement(
         groups=max(ranks.group_of_rank, default=0) + 1,
         group_of_rank=ranks.group_of_rank,
         host_of_rank=ranks.host_of_rank,
+        servers=run.launch.hosts,
+        other_collective=identity.other,
+        shows_settings=run.shows_settings or bool(info_lines or run.nccl_settings),
+        failure=failure_of(run, ranks.gpus),
         device_name=devices.most_common(1)[0][0] if devices else None,
         gpus_per_thread=_positive(run.options.get("gpus_per_thread")),
         threads_per_process=_positive(run.options.get("threads")),

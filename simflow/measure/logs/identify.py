@@ -67,6 +67,8 @@ class Identity(NamedTuple):
     not_simulated: str | None = None
     assumption: str | None = None
     warning: str | None = None
+    other: Collective | None = None
+    """One that fits as well, where nothing decides."""
 
 
 def gather_evidence(rows: Sequence[Row]) -> Evidence:
@@ -74,7 +76,11 @@ def gather_evidence(rows: Sequence[Row]) -> Evidence:
     last = rows[-1]
     checks_in_place = None
     if last.out_of_place and last.in_place and last.out_of_place.check is not None:
-        checks_in_place = last.in_place.check is not None
+        # Old releases checked an all-to-all in place too, where its result is garbage.
+        is_garbage = last.root is None and last.out_of_place.check < 0.5 <= (
+            last.in_place.check or 0
+        )
+        checks_in_place = last.in_place.check is not None and not is_garbage
     factor = _most_agreed([factor for row in rows for factor in _factors(row)])
     return Evidence(
         last.reduction, last.root, shares[0][0] if shares else None, factor, checks_in_place
@@ -102,10 +108,10 @@ def _most_agreed(intervals: Sequence[Interval]) -> Interval:
     return best
 
 
-def _name_in(text: str | None) -> str | None:
+def name_in(text: str | None, abbreviated: bool = True) -> str | None:
     """The one collective that a program's or file's name mentions, simulated or not."""
     found = {re.sub("[-_ ]", "", name) for name in _NAME.findall((text or "").lower())}
-    names = {_ABBREVIATIONS.get(name, name) for name in found}
+    names = {_ABBREVIATIONS.get(name, name) for name in found if abbreviated or len(name) > 2}
     return names.pop() if len(names) == 1 else None
 
 
@@ -116,7 +122,7 @@ def is_simulated(name: str | None) -> bool:
 def identify(
     run: Invocation, evidence: Evidence, path: str, override: Collective | None
 ) -> Identity:
-    stated = _name_in(run.program)
+    stated = name_in(run.program)
     names, clue = ([stated], "") if stated else _candidates(run, evidence)
     if override is not None:
         if not names or override in names:
@@ -128,22 +134,28 @@ def identify(
     if not names:
         warning = "Neither the log nor its table tells the collective; give --collective."
         return Identity(None, None, warning=warning)
-    name, assumption = (stated, None) if stated else _choose(names, clue, run, path)
+    name, assumption, other = (stated, None, None) if stated else _choose(names, clue, run, path)
     if not is_simulated(name):
         return Identity(None, None, not_simulated=name)
-    return Identity(Collective(name), Collective(name), assumption=assumption)
+    return Identity(Collective(name), Collective(name), assumption=assumption, other=other)
 
 
-def _choose(names: list[str], clue: str, run: Invocation, path: str) -> tuple[str, str]:
+def _choose(
+    names: list[str], clue: str, run: Invocation, path: str
+) -> tuple[str, str, Collective | None]:
     opening = "The log does not name its collective"
     if len(names) == 1:
-        return names[0], f"{opening}; {clue} identifies {names[0]}."
+        return names[0], f"{opening}; {clue} identifies {names[0]}.", None
     opening += f", and {clue} fits both {' and '.join(names)}"
     hints = {"the echoed command": run.echoed_program, "the file name": PurePath(path).name}
     for source, text in hints.items():
-        if (name := _name_in(text)) and name in names:
-            return name, f"{opening}; {source} suggests {name} (--collective overrides)."
-    return names[0], f"{opening}; {names[0]} is the likelier (--collective overrides)."
+        if (name := name_in(text)) and name in names:
+            return name, f"{opening}; {source} suggests {name} (--collective overrides).", None
+    return (
+        names[0],
+        f"{opening}; the figures are for {names[0]} (--collective).",
+        Collective(names[1]),
+    )
 
 
 def _candidates(run: Invocation, evidence: Evidence) -> tuple[list[str], str]:

@@ -20,6 +20,7 @@ ELEMENT_BYTES = {
     for name in names.split()
 }
 _RELATIVE_SLACK = 1e-7
+_LONGEST_COMMAND = 10_000
 _OPTION_BY_FLAG = {
     flag: option
     for option, flags in {
@@ -33,6 +34,9 @@ _OPTION_BY_FLAG = {
         "registration": "-R --local_register",
         "cpu_time": "-C --report_cputime",
         "average": "-a --average",
+        "unaligned": "-u --unalign",
+        "device_api": "-D --device_implementation",
+        "cta_policy": "-x --cta_policy",
     }.items()
     for flag in flags.split()
 }
@@ -54,6 +58,8 @@ _WARNING_IF_ON = {
     "blocking": "The run is blocking (-z), so each time includes a wait for the GPU.",
     "registration": "Buffer registration is on (-R), which lets NCCL use faster paths.",
     "unaligned": "The buffers are unaligned on purpose, which slows copies.",
+    "device_api": "The run uses nccl-tests' own kernels (-D), which are not modelled.",
+    "cta_policy": "The run sets a CTA policy (-x), which changes the channels and is not modelled.",
     "cpu_time": "The times are CPU time (-C 1), not how long the collective took; run it again "
     "without -C.",
 }
@@ -64,6 +70,15 @@ _ASSIGNMENT = re.compile(
     r"""(?<![\w$])(NCCL_\w++)=("[^"]*+"|'[^']*+'|(?:(?!,\w++=)[^\s;"'\\])*+)"""
 )
 _LAUNCH = re.compile(r"(?:^|\s)(?:-x|-e|--env|--export|-genv)\b|\b(?:mpirun|mpiexec|srun|env)\s")
+_LAUNCHER = re.compile(r"\b(mpirun|mpiexec|srun)\b")
+_PROCESSES = re.compile(r"(?<!\S)(?:--?np?|--ntasks)[ =]?([1-9]\d{0,6})(?!\S)")
+_PER_HOST = re.compile(
+    r"(?:-ntasks-per-node|-npernode|-ppn|ppr)[ =:]([1-9]\d{0,3})(?::node|(?!\S))"
+)
+# To srun this is the number of hosts, and to mpirun the processes on each.
+_CAPITAL_N = re.compile(r"(?<!\S)(?:-N|--nodes)[ =]?([1-9]\d{0,6})(?!\S)")
+_HOST_LIST = re.compile(r"(?<!\S)(?:-H|--?hosts?)[ =]([\w.:,-]++)(?!\S)")
+_LADDER = re.compile(r"maxBytes\s++(\d{1,19})\s++step:\s++(\d{1,19})\((factor|bytes)", re.I)
 _EXPORT = re.compile(r"\b(?:export|declare -x)\s")
 _ONLY_A_PREFIX = re.compile(r"(?:^|[:\]>)+$|])\s*+$")
 _COMMENTED_OUT = re.compile(r"\s*+#\s*+(?:export\b|-x\b)")
@@ -160,6 +175,27 @@ class Rank(NamedTuple):
     device_name: str
 
 
+class SizeRange(NamedTuple):
+    """The sizes that a run was asked for."""
+
+    most_bytes: int
+    factor: int = 1
+    step_bytes: int = 0
+
+    def ends_at(self, size_bytes: int) -> bool:
+        # Sizes are rounded down, so the next may seem to fit when it does not.
+        return size_bytes * self.factor + self.step_bytes > self.most_bytes * (1 + 1e-9) or (
+            size_bytes > 0.999 * self.most_bytes
+        )
+
+
+class Launch(NamedTuple):
+    """What an echoed mpirun or srun command says."""
+
+    processes: int | None = None
+    hosts: int | None = None
+
+
 @dataclass
 class Invocation:
     """One start of an nccl-tests program."""
@@ -171,8 +207,14 @@ class Invocation:
     """From a command line above the run, which may belong to something else."""
     options: dict[str, int] = field(default_factory=dict)
     """By the names that `header_options` gives."""
+    size_range: SizeRange | None = None
+    has_ended: bool = False
+    """Whether it got as far as its footer."""
+    launch: Launch = field(default_factory=Launch)
+    shows_settings: bool = False
     ranks: dict[int, Rank] = field(default_factory=dict)
     ranks_repeat: bool = False
+    """Whether several processes each took themselves for rank 0."""
     ranks_elided: bool = False
     columns: tuple[str, ...] = ()
     rows: list[Row] = field(default_factory=list)
@@ -182,6 +224,10 @@ class Invocation:
     wrong_results: bool = False
     assumptions: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+
+    @property
+    def ranks_per_process(self) -> int:
+        return max(self.options.get("threads", 1) * self.options.get("gpus_per_thread", 1), 1)
 
     def add_rank(self, number: int, rank: Rank) -> None:
         self.ranks_repeat |= self.ranks.setdefault(number, rank) != rank
@@ -197,6 +243,29 @@ def header_options(line: str) -> dict[str, int]:
     """The options in the line that starts with `nThread`."""
     matches = {option: pattern.search(line) for option, pattern in _HEADER_FIELDS.items()}
     return {option: int(match[1]) for option, match in matches.items() if match}
+
+
+def size_range_in(line: str) -> SizeRange | None:
+    """From that same line."""
+    if not (found := _LADDER.search(line)):
+        return None
+    most_bytes, step = int(found[1]), int(found[2])
+    return SizeRange(most_bytes, step) if found[3] == "factor" else SizeRange(most_bytes, 1, step)
+
+
+def launch_in(command: str) -> Launch:
+    """`command` runs from the launcher's name up to the program's."""
+    processes, per_host, capital_n = (
+        int(found[1]) if (found := pattern.search(command)) else None
+        for pattern in (_PROCESSES, _PER_HOST, _CAPITAL_N)
+    )
+    hosts = capital_n if command.startswith("srun") else None
+    per_host = per_host or (None if hosts else capital_n)
+    if listed := _HOST_LIST.search(command):
+        hosts = len({host.partition(":")[0] for host in listed[1].split(",")})
+    if processes and per_host:
+        hosts = -(-processes // per_host)
+    return Launch(processes or (hosts and per_host and hosts * per_host), hosts)
 
 
 def flag_options(arguments: Sequence[str]) -> dict[str, int]:
@@ -237,11 +306,20 @@ class ShellEcho:
     for_next_run: dict[str, str] = field(default_factory=dict)
     program: str | None = None
     options: dict[str, int] = field(default_factory=dict)
+    launch: Launch = field(default_factory=Launch)
+    command: str = ""
+    """A launcher's lines so far, while they end in a backslash."""
 
     def read(self, line: str) -> None:
         if _COMMENTED_OUT.match(line):
             return
         program = _PROGRAM.search(line) if "_perf" in line else None
+        if (launcher := _LAUNCHER.search(line)) or self.command:
+            own = line[launcher.start() if launcher else 0 : program.start() if program else None]
+            command = ("" if launcher else self.command) + own.replace("\\", " ")
+            goes_on = not program and line.rstrip().endswith("\\")
+            self.command = command[:_LONGEST_COMMAND] if goes_on else ""
+            self.launch = launch_in(command) if program else self.launch
         if program:
             self.program = program[0]
             self.options = flag_options(line[program.end() :].split())
@@ -271,4 +349,6 @@ class ShellEcho:
         run.nccl_settings = self.exported | self.for_next_run | run.nccl_settings
         run.options = self.options | run.options
         run.echoed_program = self.program or run.echoed_program
-        self.for_next_run, self.program, self.options = {}, None, {}
+        run.launch = self.launch if any(self.launch) else run.launch
+        run.shows_settings |= any(self.launch)
+        self.for_next_run, self.program, self.options, self.launch = {}, None, {}, Launch()

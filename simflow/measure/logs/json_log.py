@@ -11,6 +11,7 @@ from simflow.measure.logs.invocation import (
     Rank,
     Rounded,
     Row,
+    SizeRange,
     flag_options,
     version_name,
 )
@@ -45,7 +46,7 @@ def is_json(text: str) -> bool:
 def read_json_log(text: str) -> Invocation:
     # Decoded, a value can take thirty times the memory of its text.
     check_count(text.count(","), MAX_JSON_VALUES, "values")
-    run = Invocation()
+    run = Invocation(shows_settings=True)
     start = opening.end() if (opening := _START.match(text)) else 0
     body = "\n" * text.count("\n", 0, start) + text[start:].rstrip().removesuffix("```")
     document = _decode(body, run.warnings)
@@ -53,6 +54,7 @@ def read_json_log(text: str) -> Invocation:
         raise InputError("this JSON has no list of `results`, so it is not from nccl-tests", _FIX)
     results = _list(document["results"])
     check_count(len(results), MAX_ROWS, "rows")
+    run.has_ended = not run.warnings
     _read_command(document, run)
     _read_config(_object(document.get("config")), run)
     for number, result in enumerate(results, start=1):
@@ -121,12 +123,21 @@ def _read_config(config: dict[str, object], run: Invocation) -> None:
     for key, option in _OPTION_BY_KEY.items():
         if (value := _integer(config.get(key))) is not None:
             run.options[option] = value
+    most_bytes, factor, step_bytes = (
+        _integer(config.get(key)) for key in ("maximum_bytes", "step_factor", "step_bytes")
+    )
+    run.size_range = SizeRange(most_bytes, factor or 1, step_bytes or 0) if most_bytes else None
     for device in map(_object, _list(config.get("devices"))):
         number, host = _integer(device.get("rank")), _text(device.get("hostname"))
         if number is not None and number >= 0 and host:
             check_count(number + 1, MAX_GPUS, "ranks")
             group, pid = _integer(device.get("group")), _integer(device.get("pid"))
             run.add_rank(number, Rank(host, group, pid, _text(device.get("device_info"))))
+    # nccl-tests lists only the first GPU of each process.
+    count = run.ranks_per_process
+    if all(number % count == 0 for number in run.ranks):
+        check_count(len(run.ranks) * count, MAX_GPUS, "ranks")
+        run.ranks = {n + more: rank for n, rank in run.ranks.items() for more in range(count)}
 
 
 def _read_result(number: int, result: dict[str, object], run: Invocation) -> None:

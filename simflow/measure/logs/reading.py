@@ -1,14 +1,14 @@
 """Reads measurements from a file, a folder or stdin, in whichever format they have."""
 
 import os
-import re
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from simflow.errors import InputError, located, quoted
+from simflow.errors import InputError, NoRunError, located
 from simflow.files import STDIN, StrPath, read_text
-from simflow.measure.logs.assembly import assemble, with_warnings
-from simflow.measure.logs.csv_table import find_header, read_csv_table
+from simflow.measure.logs.assembly import NOT_SIMULATED, assemble, with_warnings
+from simflow.measure.logs.failures import abrupt_end, started_nccl, untangled
 from simflow.measure.logs.json_log import is_json, read_json_log
 from simflow.measure.logs.measurement import (
     MAX_FILE_MIB,
@@ -17,54 +17,102 @@ from simflow.measure.logs.measurement import (
     Measurement,
     check_count,
 )
+from simflow.measure.logs.perftest_log import is_perftest_log, read_perftest_log
+from simflow.measure.logs.table import find_table, read_table
 from simflow.measure.logs.text_log import read_text_log
 from simflow.names import Collective
 
-_CRASH = re.compile(r"Test (?:(?:NCCL |CUDA )?failure|timeout)|Segmentation fault")
-_FIX = "Give the text or JSON output of nccl-tests, or a CSV with the columns bytes and time_us"
+_FIX = "Give the output of nccl-tests or ib_write_bw, or a CSV with the columns bytes and time_us"
+_LOG_SUFFIXES = (".log", ".out")
+_OFTEN_EMPTY = (".err", ".stderr", "")
 
 
-def read_measurements(path: StrPath, collective: Collective | None = None) -> list[Measurement]:
-    """Every measurement in a file, in all files under a folder, or on stdin for `-`.
+@dataclass
+class Logs:
+    collective: Collective | None = None
+    """Overrides what the files say."""
+    size_bytes: int | None = None
+    """For a table that gives no size."""
+    measurements: list[Measurement] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)
+    """A sentence for each log that is empty, hung, cut short or otherwise no test."""
 
-    `collective` overrides what the files say. The list is never empty: input that holds no
-    measurement raises InputError.
+
+def read_logs(
+    paths: Sequence[StrPath], collective: Collective | None = None, size_bytes: int | None = None
+) -> Logs:
+    """Every measurement in the files, in all files under the folders, and on stdin for `-`.
+
+    There is at least one. NoRunError says that there is none because the runs failed.
     """
-    name = os.fspath(path)
-    crashes: list[str] = []
-    with located(name):
-        is_folder = name != STDIN and os.path.isdir(name)  # noqa: PTH112  (Path.is_dir can raise)
-        first, *rest = (_read_folder if is_folder else _read_file)(name, collective, crashes)
-    return [replace(first, crashes=tuple(crashes)), *rest]
+    logs = Logs(collective, size_bytes)
+    errors: list[InputError] = []
+    for name in (os.fspath(path) for path in paths):
+        failures = len(logs.failures)
+        try:
+            with located(name):
+                is_folder = name != STDIN and os.path.isdir(name)  # noqa: PTH112  (Path's can raise)
+                logs.measurements += (_read_folder if is_folder else _read_file)(name, logs)
+        except InputError as error:
+            if len(logs.failures) == failures:
+                raise
+            errors.append(error)
+    if not logs.measurements:
+        raise NoRunError(errors[0], logs.failures)
+    return logs
 
 
-def _read_file(path: str, collective: Collective | None, crashes: list[str]) -> list[Measurement]:
-    """Adds to `crashes` even if the file then turns out to hold no measurement."""
+def _read_file(path: str, logs: Logs, in_folder: bool = False) -> list[Measurement]:
+    """Adds to the failures even if the file then turns out to hold no measurement."""
     text = read_text(path, MAX_FILE_MIB)
-    if crash := _CRASH.search(text):
-        line = text.count("\n", 0, crash.start()) + 1
-        crashes.append(f"{path}, line {line}: the run ended with {quoted(crash[0])}.")
     check_count(text.count("\n"), MAX_LINES, "lines")
+    failures = abrupt_end(text)
+    try:
+        measurements = _measurements_in(text, path, logs, failures)
+        failures += [each.failure for each in measurements if each.failure]
+        return measurements
+    except InputError:
+        is_expected = in_folder and Path(path).suffix.lower() in _OFTEN_EMPTY
+        if not (text.strip() or is_expected):
+            failures.append("The log is empty.")
+        raise
+    finally:
+        logs.failures += [f"{path}: {' '.join(dict.fromkeys(failures))}"] if failures else []
+
+
+def _measurements_in(text: str, path: str, logs: Logs, failures: list[str]) -> list[Measurement]:
     if is_json(text):
-        return assemble([read_json_log(text)], path, collective)
-    if header := find_header(text):
-        return read_csv_table(text, header, path, collective)
-    if runs := read_text_log(text):
-        return assemble(runs, path, collective)
+        return assemble([read_json_log(text)], path, logs.collective)
+    if table := find_table(text):
+        return read_table(table, path, logs.collective, logs.size_bytes)
+    if runs := untangled(read_text_log(text)):
+        hung = [run for run in runs if not run.rows and not run.has_ended]
+        failures += [
+            f"The run at line {run.line} printed no rows, so it hung or died." for run in hung[:1]
+        ]
+        is_rccl = "rccl-tests" in text or "RCCL version" in text
+        return [replace(each, is_rccl=is_rccl) for each in assemble(runs, path, logs.collective)]
+    if is_perftest_log(text):
+        return read_perftest_log(text, path)
+    if started_nccl(text):
+        failures.append("NCCL started, but the run printed no table.")
     raise InputError("it holds no measurement" if text.strip() else "it is empty", _FIX)
 
 
-def _read_folder(
-    folder: str, collective: Collective | None, crashes: list[str]
-) -> list[Measurement]:
+def _read_folder(folder: str, logs: Logs) -> list[Measurement]:
     measurements: list[Measurement] = []
     files, skipped = _files_under(folder)
     for file in files:
+        failures = len(logs.failures)
         try:
-            measurements += _read_file(str(file), collective, crashes)
+            measurements += _read_file(str(file), logs, in_folder=True)
         except InputError as error:
-            where = f"line {error.line}: " if error.line else ""
-            skipped.append(f"Skipped {file} ({where}{error.cause}).")
+            cause = f"line {error.line}: {error.cause}" if error.line else error.cause
+            skipped.append(f"Skipped {file} ({cause}).")
+            # Notes and scripts may lie among the logs, but a log must hold a run.
+            is_log = file.suffix.lower() in _LOG_SUFFIXES or error.line is not None
+            if is_log and len(logs.failures) == failures and NOT_SIMULATED not in error.cause:
+                logs.failures.append(f"{file}: The log cannot be read ({cause}).")
     if not measurements:
         example = f" {skipped[0]}" if skipped else ""
         raise InputError("no file in this folder holds a measurement", f"{example} {_FIX}".strip())

@@ -159,6 +159,8 @@ def _joined(ladder: _Ladder) -> Invocation:
         rows=ladder.rows,
         nccl_settings={name: value for part in parts for name, value in part.nccl_settings.items()},
         info_lines=[line for part in parts for line in part.info_lines],
+        has_ended=parts[-1].has_ended,
+        size_range=parts[-1].size_range,
         wrong_results=any(part.wrong_results for part in parts),
         assumptions=[*first.assumptions, note],
         warnings=[warning for part in parts for warning in part.warnings],

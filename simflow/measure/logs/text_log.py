@@ -19,6 +19,7 @@ from simflow.measure.logs.invocation import (
     Row,
     ShellEcho,
     header_options,
+    size_range_in,
     version_name,
 )
 from simflow.measure.logs.measurement import MAX_GPUS, MAX_ROWS, MAX_RUNS, InfoLine, check_count
@@ -38,6 +39,7 @@ _PROGRAM = re.compile(r"Collective test (starting|concluded):\s*+(\S++)")
 _LIBRARY_CODE = re.compile(r"nccl-library=(\d{4,6})\b")
 _LIBRARY_VERSION = re.compile(r"NCCL version (\d{1,3}\.\d{1,3}\.\d{1,3})")
 _HEADER = re.compile(r"\bnThreads?\s++\d++\s++nGpus\b")
+_SHELL_WORD = re.compile("NCCL_|_perf|mpirun|mpiexec|srun")
 _ELISION = re.compile(r"\.\.\.|\u2026")
 
 _TYPE_PATTERN = "|".join(sorted(ELEMENT_BYTES, key=len, reverse=True))
@@ -50,6 +52,7 @@ _CELL = re.compile(rf"{_NUMBER_PATTERN}%?|N/A|{_REDUCTION_PATTERN}", re.ASCII)
 _REDUCTION = re.compile(_REDUCTION_PATTERN)
 _TIMESTAMP = re.compile(r"(?:\d{4}-\d\d-\d\d[ T])?(?<!\d)\d\d:\d\d:\d\d(?:[.,]\d{1,9})?Z?")
 _LAUNCHER_TAG = re.compile(r"(?:\[[^\[\]]{0,200}+\]|<std(?:out|err)>|\([^()]{0,200}+\)):?")
+_DECIMAL_COMMA = re.compile(r"(?<=\d),(?=\d)")
 _DIGITS_AS_ZERO = str.maketrans("123456789", "0" * 9)
 _ROW_STUB = re.compile(r"\s*+(\d{1,20}+)(\s++(?:\d++\s*+(?:[a-z]\w*+)?)?)?", re.ASCII)
 _TIME_COLUMNS = ("time", "cputime")
@@ -120,7 +123,10 @@ class _RowText:
         label = _TIMESTAMP.sub(" ", self.prefix).strip()
         if label.endswith((":", "]", "|", ">", ")")):
             text = text.replace(label, " ")
-        words = [word for word in _LAUNCHER_TAG.sub(" ", text).split() if word[-1] not in ":|"]
+        text_of_cells = _LAUNCHER_TAG.sub(" ", text)
+        if "," in text and "." not in text_of_cells:
+            text_of_cells = _DECIMAL_COMMA.sub(".", text_of_cells)
+        words = [word for word in text_of_cells.split() if word[-1] not in ":|"]
         cells = next((n for n, word in enumerate(words) if not _CELL.fullmatch(word)), len(words))
         indent = " " if cells and text[0].isspace() else ""
         return indent + " ".join(words[:cells]), cells == len(words)
@@ -182,6 +188,7 @@ class _LogReader:
 
     def _end_run(self) -> None:
         if self.run.line is not None:
+            self.run.has_ended = self.has_footer
             _read_rows(self.rows, self.run, self.has_footer)
             if not self.run.rows and not self.run.warnings:
                 what = "has only rows of size 0" if self.rows else "printed no rows"
@@ -247,6 +254,7 @@ class _LogReader:
         elif "nGpus" in line and _HEADER.search(line):
             self._enter_heading("options")
             self.run.options |= header_options(line)
+            self.run.size_range = size_range_in(line)
         elif (program := _PROGRAM.search(line)) and program[1] == "starting":
             self._enter_heading("program")
             self.run.program = program[2]
@@ -298,7 +306,7 @@ class _LogReader:
             self.run.nccl_version = version[1]
         elif "Blocking Enabled" in line:
             self.run.options["blocking"] = 1
-        elif "NCCL_" in line or "_perf" in line:
+        elif self.shell.command or _SHELL_WORD.search(line):
             self.shell.read(line)
         elif self.run.ranks and not self.run.columns and _ELISION.fullmatch(line[-40:].strip("# ")):
             self.run.ranks_elided |= not self.rows
@@ -361,7 +369,9 @@ def _read_rows(texts: Sequence[_RowText], run: Invocation, has_footer: bool) -> 
         run.warnings.append(_stub_warning(stub, texts[-1]))
     if "cputime" in run.columns:
         run.options["cpu_time"] = 1
-    if not {"error", "res"} & set(run.columns):
+    # Before 2022 a row had no root of -1, and its check was an error and not a count.
+    is_old = {"error", "res"} & set(run.columns) or all(row.root is None for row in run.rows)
+    if "#wrong" in run.columns or not is_old:
         checks = (timing.check for row in run.rows for timing in row.timings)
         run.wrong_results |= any(check is not None and check >= 1 for check in checks)
 

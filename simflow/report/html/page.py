@@ -8,7 +8,7 @@ from typing import TextIO
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from simflow.report import training_text
+from simflow.report import comparison_text, training_text
 from simflow.report.html import fabric_picture
 from simflow.report.html.cases import CaseTable, case_plots
 from simflow.report.html.plotting import time_text
@@ -98,6 +98,7 @@ def _environment() -> Environment:
         timeline=timeline,
         pipeline_timeline=pipeline_timeline,
         training=training_text,
+        comparison=comparison_text,
         breakdown_plot=breakdown_plot,
         memory_plot=memory_plot,
         picture=fabric_picture,

@@ -12,6 +12,8 @@ from simflow.topology.checks import name_links
 from simflow.topology.fabric import Cables, Fabric, NodeKind
 from simflow.units import MAX_SPEED_GBPS, counted, format_speed
 
+_BEYOND_LINE_RATE = 1.1
+
 
 def implied_fabric(
     node_kind: NDArray[np.int8], cables: Cables, gpus_per_server: int, gpu_name: str
@@ -62,10 +64,16 @@ def link_warnings(fabric: Fabric) -> list[str]:
 
 def _line_rate_warning(fabric: Fabric) -> str | None:
     gpu = fabric.gpu_type
-    if gpu.nvlink_line_rate is None or gpu.nvlink_line_rate == gpu.nvlink:
+    if gpu.nvlink_line_rate is None:
         return None
     rates_gbps = np.concatenate(_nvlink_gbps(fabric.node_kind, fabric.cables))
-    if not np.isclose(rates_gbps, gpu.nvlink_line_rate).any():
+    if (most_gbps := rates_gbps.max(initial=0)) > _BEYOND_LINE_RATE * gpu.nvlink_line_rate:
+        return (
+            f"The topology gives NVLink {format_speed(most_gbps)} a GPU, which is "
+            f"{most_gbps / gpu.nvlink_line_rate:.3g} times the {gpu.name}'s line rate of "
+            f"{format_speed(gpu.nvlink_line_rate)}. Results inside a server will be too fast."
+        )
+    if gpu.nvlink_line_rate == gpu.nvlink or not np.isclose(rates_gbps, gpu.nvlink_line_rate).any():
         return None
     return (
         f"The topology gives NVLink {format_speed(gpu.nvlink_line_rate)}, the {gpu.name}'s line "

@@ -8,9 +8,9 @@ import simflow
 from simflow.engine.cluster import Cluster
 from simflow.measure.curve import Curve
 from simflow.measure.diagnosis import candidates
-from simflow.measure.diagnosis.advice import ADVICE
+from simflow.measure.diagnosis.advice import ADVICE, advice_for
 from simflow.measure.diagnosis.candidates import candidates_for, nics_per_server
-from simflow.measure.diagnosis.causes import FaultSearch, rank_causes
+from simflow.measure.diagnosis.causes import FaultSearch, examine, rank_causes
 from simflow.measure.diagnosis.clues import Clues
 from simflow.names import Collective
 from simflow.workload.benchmark import benchmark_members
@@ -32,7 +32,8 @@ def search():
 
 
 def causes_of(times_us):
-    return rank_causes(replace(healthy(), measured_us=times_us), search(), Clues())
+    test = examine(replace(healthy(), measured_us=times_us), Clues(), lambda _: search())
+    return rank_causes([test], lambda cause: advice_for(cause, "", on_amd=False))
 
 
 def names(causes):
@@ -52,9 +53,12 @@ FAULTY = {
 
 
 @pytest.mark.parametrize("cause", FAULTY)
-def test_an_injected_cause_is_in_the_top_two_under_noise(cause):
+def test_an_injected_cause_is_found_under_noise(cause):
     noise = np.random.default_rng(0).lognormal(0, 0.02, len(SIZES))
-    assert cause in names(causes_of(FAULTY[cause]().simulated_us() * noise))[:2]
+    found = names(causes_of(FAULTY[cause]().simulated_us() * noise))
+    # The others only take bandwidth from the NICs, as several commoner causes do.
+    has_own_shape = cause in ("fewer_nics", "no_gpudirect", "tcp_fallback")
+    assert cause in (found[:1] if has_own_shape else found)
 
 
 def test_the_evidence_states_the_severity():
@@ -158,3 +162,25 @@ def test_every_candidate_runs_and_has_advice(collective, gpus, options):
     for candidate in candidates_for(curve, network_is_known=False):
         assert candidate.curve_at(candidate.levels[0]).simulated_us() > 0
         assert candidate.cause in ADVICE
+
+
+@pytest.mark.parametrize(
+    ("affinity", "is_bound"),
+    [("to 01", True), ("to ffff,ffffffff", False), ("is 4,68", True), ("is 0-47,96-143", False)],
+)
+def test_an_affinity_mask_of_one_core_is_a_clue(tmp_path, affinity, is_bound):
+    text = log_text(32, "allgather", slowdown=1.4, info=[f"Setting affinity for GPU 0 {affinity}"])
+    run = compared(tmp_path, text, nic=400, nics_per_server=8)
+    assert any("affinity mask" in line for line in run.causes[0].evidence) == is_bound
+
+
+def test_an_echoed_command_is_evidence(tmp_path):
+    command = "$ mpirun -np 32 -x NCCL_IB_HCA=mlx5_0,mlx5_1 ./all_gather_perf -b 8K -e 8G\n"
+    text = command + log_text(32, "allgather", nics_per_server=2)
+    first = compared(tmp_path, text, nics_per_server=8, nic=400).causes[0]
+    assert (first.cause, first.evidence[1]) == ("fewer_nics", "That names 2 of the 8 expected.")
+
+
+def test_tcp_can_be_faster_than_100_gbps():
+    sockets = candidates.throttled(candidates.over_sockets(healthy()), 200 / 400, 60)
+    assert causes_of(sockets.simulated_us())[0].cause == "tcp_fallback"

@@ -2,7 +2,7 @@ from itertools import combinations
 
 import pytest
 
-from simflow.measure.diagnosis.verdict import Trial, suspect_hosts
+from simflow.measure.diagnosis.hosts import Trial, suspect_hosts
 
 
 def suspects(slow, healthy):

@@ -21,7 +21,7 @@ def test_one_spike_changes_nothing(tmp_path, spiked):
     assert run.fraction_of_expected == pytest.approx(1, rel=1e-3)
 
 
-@pytest.mark.parametrize(("slowdown", "verdict"), [(2, "healthy"), (5, "slow")])
+@pytest.mark.parametrize(("slowdown", "verdict"), [(1.7, "healthy"), (3, "unknown"), (5, "slow")])
 def test_small_sizes_get_a_wide_margin_and_a_finding(tmp_path, slowdown, verdict):
     run = compared(tmp_path, log_text(8, sizes=SIZES[:3], slowdown=slowdown))
     assert (run.verdict, run.reaches_plateau) == (verdict, False)
@@ -31,5 +31,5 @@ def test_small_sizes_get_a_wide_margin_and_a_finding(tmp_path, slowdown, verdict
 def test_one_rank_is_not_judged(tmp_path):
     (tmp_path / "one.csv").write_text("bytes,time_us\n1024,5\n1048576,9\n")
     run = compared(tmp_path, (tmp_path / "one.csv").read_text(), collective="allreduce", gpus=1)
-    assert (run.verdict, run.fraction_of_expected, run.causes) == ("healthy", 1, [])
+    assert (run.verdict, run.fraction_of_expected, run.causes) == ("unknown", 1, [])
     assert "nothing to judge" in run.findings[0]

@@ -33,10 +33,10 @@ def test_tables_that_are_clear_without_checks(tmp_path, log, expected):
 @pytest.mark.parametrize(
     ("above", "name", "expected", "reason"),
     [
-        ("", "out.txt", "allgather", "likelier"),
+        ("", "out.txt", "allgather", "the figures are for"),
         ("", "h100-a2a.log", "alltoall", "file name"),
         ("", "all_to_all_16.log", "alltoall", "file name"),
-        ("", "all_reduce.log", "allgather", "likelier"),
+        ("", "all_reduce.log", "allgather", "the figures are for"),
         ("srun ./alltoall_perf -c 0\n", "all_gather.log", "alltoall", "echoed command"),
     ],
 )

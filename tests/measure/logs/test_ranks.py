@@ -76,4 +76,4 @@ def test_a_build_without_mpi(tmp_path):
     rows = [row for row in log.rows() for _ in range(2)]
     run = read_one(tmp_path, log.heading() + other_process + rows)
     assert (run.collective, run.gpus) == ("allreduce", 1)
-    assert "without MPI" in run.warnings[0]
+    assert "without MPI" in run.failure

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from simflow.errors import InputError
 from simflow.measure.logs import measurement as limits
-from simflow.measure.logs.reading import read_measurements
+from simflow.measure.logs.reading import read_logs
 from tests.damage import QUICK, damaged, result_or_clear_error
 from tests.measure.nccl_logs import INFO, Log, read_all, read_one, times
 
@@ -21,6 +21,10 @@ LOG = Log(ranks=2)
 TABLE = "# gpus: 8\n# collective: reduce\nbytes;time_us\n1.024;12,5\n16M;1.234,5\n"
 SAMPLES = [LOG.text(), Log("allgather", 2, era=2017).text() * 2, LOG.json(), TABLE]
 DAMAGE = ["", "\n", " ", "0", "-", ".", ",", '"', "#", "nan", "e308", "9" * 5000, "\u00b2", INFO]
+
+
+def read_measurements(path):
+    return read_logs([path]).measurements
 
 
 @pytest.mark.parametrize("text", SAMPLES[2:] + SAMPLES[:1], ids=["json", "csv", "text"])
@@ -57,7 +61,7 @@ def test_a_folder_with_no_measurement(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "cause"), [("", "it is empty"), ("size,time\n8,1\n", "it holds no measurement")]
+    ("text", "cause"), [("", "it is empty"), ("name,value\n8,1\n", "it holds no measurement")]
 )
 def test_a_file_with_no_measurement(tmp_path, text, cause):
     with pytest.raises(InputError, match=rf"out\.txt: {cause}.*bytes and time_us"):

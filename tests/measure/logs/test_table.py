@@ -93,7 +93,6 @@ def test_a_repeated_size_keeps_its_best_time(tmp_path):
         ("8.5,1", "not a whole number"),
         ("-8,1", "out of range"),
         ("#REF!,1", "'#REF!' is not a size"),
-        ("B,ms\n8,1", "'B' is not a size"),
         ("Total,1", "'Total' is not a size"),
         ('8,"1\n16,2', "quote is never closed"),
         ("# gpus: many\n8,1", "'many' is not a number of GPUs"),
@@ -104,3 +103,50 @@ def test_a_repeated_size_keeps_its_best_time(tmp_path):
 def test_errors_name_the_line_and_the_value(tmp_path, rows, message):
     with pytest.raises(InputError, match=rf"out\.txt, line 2: .*{message}"):
         read_all(tmp_path, f"bytes,time_us\n{rows}\n")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "size,busbw\n1G,100",
+        "bytes;busbw (GB/s)\n1073741824;100,0",
+        "bytes,busbw\nB,Gbps\n1073741824,800",
+        "Results\n\n| Size | Bus BW |\n|---:|---:|\n| **1 GiB** | 100 GB/s |\n\nAny ideas?",
+        "rank 0 ready\n  payload      busbw      algbw\n  -------  ---------  ------\n"
+        "     1GiB  100.00GBps  53.33GBps\ndone",
+        "Size (Bytes)    Duration    BusBW (Gbps)\n1073741824      20132.66 us  800.0",
+    ],
+)
+def test_a_busbw_is_enough_in_any_layout(cli, tmp_path, text):
+    (tmp_path / "table.txt").write_text(text)
+    [run] = cli("compare table.txt --collective allreduce --gpus 16 --json").json["runs"]
+    [row] = run["rows"]
+    assert (row["bytes"], row["measured_busbw_gbs"]) == (1 << 30, pytest.approx(100))
+
+
+def test_a_row_of_units_counts_for_more_than_a_columns_name(tmp_path):
+    run = read_one(tmp_path, "bytes,time_us\nB,ms\n8,0.02")
+    assert run.sizes[0].time_us == pytest.approx(20)
+    assert "named for us, but its row of units says ms" in run.warnings[0]
+
+
+@pytest.mark.parametrize(("second_size", "runs"), [("1G", 2), ("2G", 1)])
+def test_labels_part_runs_only_where_sizes_repeat(tmp_path, second_size, runs):
+    text = f"site,settings,bytes,busbw\na,Ring,1G,9\nb,Ring,{second_size},8"
+    found = read_all(tmp_path, text)
+    assert [run.nccl_settings for run in found] == [{"NCCL_ALGO": "Ring"}] * runs
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--busbw 100", "Add --size and --collective and --gpus"),
+        ("--busbw 0 --size 1G --collective allreduce --gpus 8", "'0'"),
+        ("--busbw 100gbps --size 1G --collective allreduce --gpus 8", "bits or bytes"),
+        ("a.log --busbw 100", "both logs and --busbw"),
+        ("", "nothing to compare"),
+    ],
+)
+def test_a_figure_that_is_not_enough_is_refused(cli, options, cause):
+    outcome = cli(f"compare {options}")
+    assert (outcome.code, cause in outcome.err) == (2, True)

@@ -1,0 +1,122 @@
+"""What tests of the same hosts, and the same test on other hosts, say of each other."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+
+from simflow.measure.diagnosis.candidates import throttled
+from simflow.measure.diagnosis.clues import Clues, named
+from simflow.measure.diagnosis.hosts import Trial, suspect_hosts
+from simflow.measure.diagnosis.yardstick import judged_part
+from simflow.measure.runs import JudgedRun
+from simflow.names import Algorithm
+from simflow.units import counted
+
+_BEHIND_PEERS = 0.8
+_LEAST_PEERS = 3
+_INSIDE_CAUSES = {"slow_nvlink", "pcie_path", "no_nvswitch"}
+_NIC_CAUSES = {
+    *("fewer_nics", "slow_links", "slow_server", "no_gpudirect", "tcp_fallback"),
+    *("pcie_acs", "vm_topology", "cpu_binding"),
+}
+
+
+class Systems:
+    def __init__(self, runs: Sequence[JudgedRun]) -> None:
+        self._hosts = {run: frozenset(run.measurement.host_of_rank) for run in runs}
+        # By a run's first host: the runs inside a larger one are then found from its hosts.
+        self._starting_at: dict[Hashable, list[JudgedRun]] = defaultdict(list)
+        peers: dict[Hashable, list[JudgedRun]] = defaultdict(list)
+        for run in runs:
+            self._starting_at[self._place(run, min(self._hosts[run], default=None))].append(run)
+            if self._hosts[run] and run.yardstick.reaches_plateau:
+                peers[run.curve.key, run.measurement.device_name].append(run)
+        self.behind_peers: dict[JudgedRun, float] = {}
+        """A run's share of the best bandwidth that other hosts reach in the same test."""
+        trials = {run: run.judgement.verdict == "slow" for run in runs}
+        for alike in peers.values():
+            best = max(run.judgement.fraction_of_expected for run in alike)
+            shares = {run: run.judgement.fraction_of_expected / best for run in alike}
+            behind = {run: share for run, share in shares.items() if share < _BEHIND_PEERS}
+            host_sets = len({self._hosts[run] for run in alike})
+            if all(map(trials.get, alike)):
+                if not behind or host_sets < _LEAST_PEERS:
+                    continue
+                # The assumed hardware may be wrong for all, so only the gaps between them count.
+                trials |= {run: run in behind for run in alike}
+            self.behind_peers |= behind if host_sets > 1 else {}
+        self.suspects = suspect_hosts(
+            [self._trial(run, is_slow) for run, is_slow in trials.items()]
+        )
+        self._suspects = {suspect.host: suspect for suspect in self.suspects}
+
+    @staticmethod
+    def _place(run: JudgedRun, host: str | None) -> Hashable:
+        """Tables name no hosts, so the runs of one file count as one system."""
+        return run.setup.fabric.gpu_type.name, host or run.measurement.path, host is None
+
+    def _trial(self, run: JudgedRun, is_slow: bool) -> Trial:
+        # Small sizes pass on a slow host too, so they clear none.
+        tells = is_slow or (run.yardstick.reaches_plateau and not run.measurement.failure)
+        kind = (run.curve.collective, run.setup.servers > 1, run.measurement.device_name)
+        return Trial(self._hosts[run] if tells else frozenset(), is_slow, kind)
+
+    def witnesses(self, run: JudgedRun) -> list[JudgedRun]:
+        """Runs on some or all of this run's hosts: the best of each kind, and maybe itself."""
+        hosts, best = self._hosts[run], dict[Hashable, JudgedRun]()
+        for host in sorted(hosts) or [None]:  # type: ignore[list-item]
+            for other in self._starting_at[self._place(run, host)]:
+                is_inside = self._hosts[other] <= hosts and other.setup.servers <= run.setup.servers
+                if is_inside and other.measurement.nccl_version == run.measurement.nccl_version:
+                    rival = best.setdefault(key := other.curve.key[:2], other)
+                    best[key] = max(rival, other, key=lambda r: r.judgement.fraction_of_expected)
+        return list(best.values())
+
+    def suspects_in(self, run: JudgedRun) -> Iterator[str]:
+        for host in sorted(self._hosts[run] & self._suspects.keys()):
+            suspect = self._suspects[host]
+            yield (
+                f"{host} is slow in {suspect.slow_runs} of its {counted(suspect.runs, 'run')}, "
+                "while other hosts are faster."
+            )
+
+    def add_clues(self, run: JudgedRun, clues: Clues) -> None:
+        """From the suspect hosts, and from the healthy tests of this run's hosts."""
+        if run.curve.library.communicator.spans_domains and (suspects := [*self.suspects_in(run)]):
+            clues.shown["slow_server"] += suspects
+        for other in self.witnesses(run):
+            # The same test again says only that something changed in between.
+            is_same = other.curve.key[:2] == run.curve.key[:2]
+            if (
+                other.judgement.verdict == "healthy"
+                and other.yardstick.reaches_plateau
+                and not is_same
+            ):
+                self._learn(run, other, clues)
+
+    def _learn(self, run: JudgedRun, healthy: JudgedRun, clues: Clues) -> None:
+        curve, hosts = healthy.curve, sorted(self._hosts[healthy])
+        where = named(hosts) if hosts else counted(curve.members.gpus.size, "GPU")
+        test = f"{curve.collective} on {where}"
+
+        def clear(causes: set[str], parts: str) -> None:
+            clues.clear(causes)
+            clues.notes.setdefault(parts, f"The {test} is healthy, which rules out {parts}.")
+
+        is_inside = not curve.library.communicator.spans_domains
+        if is_inside and healthy.setup.servers < run.setup.servers:
+            if curve.library.paths.ranks_per_server > 1:
+                nvls = {"nvls_off"} if Algorithm.NVLS in curve.algorithms() else set()
+                clear(_INSIDE_CAUSES | nvls, "the links inside a server")
+        elif healthy.setup.members.size == run.setup.members.size:
+            is_alike = curve.cluster.tuning.algorithms == run.curve.cluster.tuning.algorithms
+            if curve.collective is run.curve.collective and not is_alike:
+                algorithms = " and ".join(sorted(judged_part(curve).algorithms()))
+                clues.shown["algorithm_choice"].append(f"With {algorithms}, the {test} is healthy.")
+            if _fills_the_nics(healthy):
+                clear(_NIC_CAUSES, "the NICs and their paths")
+
+
+def _fills_the_nics(run: JudgedRun) -> bool:
+    """Whether NICs at half their speed would have made the run slow."""
+    halved_us = throttled(judged_part(run.curve), 0.5).simulated_us()
+    return bool((run.yardstick.expected_us / halved_us).max() < 0.6)
