@@ -75,6 +75,15 @@ def _by_speed(run: JudgedRun, clues: Clues, readings: Readings, systems: Systems
         others = (readings.judgement(run, reading) for reading in readings_of(run))
         if all(each.verdict == "slow" for each in others if each):
             return Decision("slow", "SLOW: no common build of any GPU is this slow.")
+    if verdict == "slow" and not run.yardstick.reaches_plateau and not is_open:
+        # The margin at small sizes is wide, and a common build may bring the run within it.
+        for reading in readings_of(run):
+            if (other := readings.judgement(run, reading)) and other.verdict == "unknown":
+                headline = (
+                    f"UNKNOWN: slow, at {fraction:.0%}, if you have {_assumed(run, reading)}; too "
+                    f"small to tell if you have {_listed(reading.words)}."
+                )
+                return Decision("unknown", headline, (), reading.names)
     may_have_bridges = verdict == "faster" and run.setup.fabric.intra is Intra.PCIE
     if (is_open or may_have_bridges) and (nearest := readings.nearest(run)):
         reading, share = nearest
