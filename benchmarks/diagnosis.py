@@ -195,7 +195,9 @@ def trials(cause: str, healthy: Curve, search: FaultSearch) -> list[list[Cause]]
         curve = replace(healthy, measured_us=times_us * random.lognormal(0, NOISE, len(SIZES)))
         if judge(curve).verdict == "slow":
             # As in any log of one server that shows no socket channel.
-            clues = Clues(ruled_out={"tcp_fallback"} if healthy.cluster.fabric.servers == 1 else set())
+            clues = Clues(
+                ruled_out={"tcp_fallback"} if healthy.cluster.fabric.servers == 1 else set()
+            )
             advice = partial(advice_for, test="", on_amd=False)
             found.append(rank_causes([examine(curve, clues, lambda _: search)], advice))
         if len(found) == SEEDS:

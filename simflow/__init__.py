@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from simflow.api.plan import plan as plan
     from simflow.api.run import run as run
     from simflow.api.share import share as share
+    from simflow.api.summarize import summarize as summarize
     from simflow.api.sweep import sweep as sweep
     from simflow.api.train import train as train
     from simflow.api.train import training_workload as training_workload
@@ -34,11 +35,10 @@ if TYPE_CHECKING:
     from simflow.results.training import TrainResult as TrainResult
     from simflow.topology.fabric import Fabric as Fabric
     from simflow.topology.formats.graphml import to_networkx as to_networkx
-    from simflow.topology.formats.simai import read_topology as read_topology
+    from simflow.topology.formats.reading import read_topology as read_topology
     from simflow.topology.formats.simai import write_topology as write_topology
     from simflow.topology.generate import build_fabric as build_fabric
     from simflow.topology.summary import FabricSummary as FabricSummary
-    from simflow.topology.summary import summarize as summarize
     from simflow.workload.simai.file import read_workload as read_workload
     from simflow.workload.simai.file import write_workload as write_workload
     from simflow.workload.simai.generate import collective_workload as collective_workload
@@ -54,6 +54,7 @@ _NAMES_IN = {
     "api.plan": "plan",
     "api.run": "run",
     "api.share": "share",
+    "api.summarize": "summarize",
     "api.sweep": "sweep",
     "api.train": "train training_workload",
     "engine.settings": "Settings",
@@ -66,9 +67,10 @@ _NAMES_IN = {
     "results.training": "TrainResult",
     "topology.fabric": "Fabric",
     "topology.formats.graphml": "to_networkx",
-    "topology.formats.simai": "read_topology write_topology",
+    "topology.formats.reading": "read_topology",
+    "topology.formats.simai": "write_topology",
     "topology.generate": "build_fabric",
-    "topology.summary": "FabricSummary summarize",
+    "topology.summary": "FabricSummary",
     "workload.simai.file": "read_workload write_workload",
     "workload.simai.layers": "Workload",
     "workload.simai.generate": "collective_workload",

@@ -45,6 +45,7 @@ def bench_result(
         nccl_version=cluster.settings.nccl_version,
         group_size=ranks.shape[1],
         group_of_rank=(np.argsort(ranks, axis=None) // ranks.shape[1]).tolist(),
+        hosts=list(fabric.names.hosts) if fabric.names else [],
         gpu_of_rank=placed.gpus.tolist(),
         nccl=variables_of(cluster.settings)
         | ({"NCCL_COLLNET_ENABLE": "1"} if cluster.tuning.sharp else {}),

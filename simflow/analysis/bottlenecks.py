@@ -179,7 +179,7 @@ class Explainer:
         elif max(link_us, channel_us) < alone_us / 2:
             limit = "latency"
         elif channel_us > _ROUNDING * link_us and (
-            slow := slow_gpus_text(self._cluster.gpu_speed, _members(communicator, part))
+            slow := slow_gpus_text(self._cluster, _members(communicator, part))
         ):
             limit = f"the copies of {slow}"
         elif channel_us > _ROUNDING * link_us and is_late:

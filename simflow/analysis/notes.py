@@ -16,8 +16,8 @@ from simflow.hardware.profiles import KernelKind, Profile
 from simflow.names import Collective, Intra
 from simflow.notes import Note, NoteKind
 from simflow.results.collectives import OpResult
-from simflow.topology.connectivity import name_gpus
 from simflow.topology.links import describe_link
+from simflow.topology.naming import Namer
 from simflow.units import counted, format_size
 
 
@@ -121,7 +121,8 @@ def _library_notes(library: Library, used: set[Collective]) -> Iterator[str]:
     without_nic, relaying = members[router.nics.borrows[members]], router.nvlink.forwards[members]
     if communicator.spans_domains and len(without_nic):
         yield (
-            f"There is no NIC on {name_gpus(without_nic)}, so traffic takes a detour over "
+            f"There is no NIC on {Namer(router.fabric).gpus(without_nic)}, so traffic takes a "
+            "detour over "
             "NVLink to a neighbour's."
         )
     if not library.tuning.pxn and Collective.ALLTOALL in used and _crosses_networks(library):
@@ -135,7 +136,8 @@ def _library_notes(library: Library, used: set[Collective]) -> Iterator[str]:
     ]
     if communicator.spans_domains and len(cut_off):
         yield (
-            f"There is no NVLink from {name_gpus(cut_off)} to most of the server, so that traffic "
+            f"There is no NVLink from {Namer(router.fabric).gpus(cut_off)} to most of the server, "
+            "so that traffic "
             "crosses the network. A group has only as many rings as its smallest part has NICs."
         )
     nics = communicator.nics if communicator.spans_domains else None

@@ -12,6 +12,7 @@ from simflow.files import StrPath
 from simflow.results.flows import FlowsResult
 from simflow.topology.blame import Blame
 from simflow.topology.fabric import Fabric
+from simflow.topology.faults import DamagedFabric
 from simflow.units import counted
 from simflow.workload.flow_file import read_flows
 from simflow.workload.flows import checked_flows, flows_graph
@@ -58,7 +59,7 @@ def run_flows(
         given = checked_flows(flows, fabric.gpus)
     else:
         given = checked_flows(read_flows(flows), fabric.gpus, str(flows))
-    for gpu in settings.fail_gpu:
+    for gpu in cluster.fabric.failed_gpus if isinstance(cluster.fabric, DamagedFabric) else ():
         if gpu in given.source or gpu in given.destination:
             raise InputError(f"a flow uses GPU {gpu}, which --fail-gpu has failed", "Remove one")
     simulation, to_itself = simulate(flows_graph(given), cluster), given.source == given.destination

@@ -53,7 +53,7 @@ def main(
         simflow.read_workload(workload_file),
         simulation_flags.settings(library_flags),
     )
-    if fabric_flags.topo is None and fabric_flags.gpus is None:
+    if not fabric_flags.given.keys() & {"topo", "gpus", "hosts", "server_topo"}:
         from simflow.workload.simai.graph import fabric_for_workload
 
         fabric = fabric_for_workload(workload, fabric_flags.options)

@@ -50,7 +50,7 @@ def main(
     # As they were typed, which is how the matrix and the results spell them.
     settings = asdict(simulation_flags) | library_flags.values() | {"simai": checked.simai}
     settings = {name: value for name, value in settings.items() if value != {}}
-    fabric = {**fabric_flags.options, "gpus": fabric_flags.gpus, "topo": fabric_flags.topo}
+    fabric = {"gpus": None, "topo": None} | fabric_flags.given
     with _resumable(), progress() as report:
         result = simflow.sweep(
             matrix,

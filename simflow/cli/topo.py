@@ -35,7 +35,7 @@ def main(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Write a fabric as a SimAI topology file, or check one given with --topo.
+    """Write a fabric as a SimAI topology file, or audit the cabling of one given with --topo.
 
     With faults, it describes what is left of the fabric, and writes that only with -o.
     """
@@ -46,7 +46,7 @@ def main(
     from simflow.topology.options import design_of
 
     before = None
-    if output is None and fabric_flags.topo is None and not fault_flags.faults:
+    if not (output or fabric_flags.topo or fabric_flags.hosts or fault_flags.faults):
         design = design_of(fabric_flags.required_gpus(), fabric_flags.options)
         output = Path(usual_file_name(design))
         before = _checksum(output)
@@ -79,8 +79,10 @@ def main(
         )
     show(summary, summary.warnings, None if as_json else fabric_text(summary))
     if path and (output or not fault_flags.faults):
-        say(f"Next: simflow bench allreduce --topo {shlex.quote(path)}")
-        say(f"  or: simflow workload --dp {fabric.gpus} allreduce")
+        same = shlex.join(["--topo", path] if output else fabric_flags.arguments)
+        say(f"Next: simflow bench allreduce {same}")
+        other = f"scan {same} -o scan" if fabric.names else f"workload --dp {fabric.gpus} allreduce"
+        say(f"  or: simflow {other}")
 
 
 def _checksum(path: Path) -> bytes | None:

@@ -15,7 +15,7 @@ from simflow.hardware.profiles import DEFAULT_PROFILE, SimaiProfile, is_simai, s
 from simflow.names import Algorithm, Average, DataType, Engine, Policy, Reduction, Routing, folded
 from simflow.topology.fabric import MAX_GPUS
 from simflow.topology.fault_options import Faults
-from simflow.topology.formats.host_file import Hosts, read_hosts
+from simflow.topology.formats.host_file import Hosts, is_host_list, read_hosts
 
 OnProgress = Callable[[str, float], None]
 """Called during long work with what is being done, and the fraction of it that is done."""
@@ -27,15 +27,16 @@ def _parsed_placement(given: Any) -> Policy | Hosts:
         return given
     if isinstance(given, str) and folded(given) in list(Policy):
         return Policy(folded(given))
-    if not isinstance(given, str | os.PathLike) or not os.path.exists(given):  # noqa: PTH110
+    is_file = isinstance(given, str | os.PathLike) and os.path.exists(given)  # noqa: PTH110
+    if not (is_file or is_host_list(given)):
         raise InputError(
             f"{quoted(given)} is neither a placement nor a file",
-            "Give packed, spread, random or a host file",
+            "Give packed, spread, random, a host file or a list like node[1-4]",
         )
     try:
         return read_hosts(given)
     except InputError as error:  # A field's error keeps only the cause and the fix.
-        place = f"{error.path}, line {error.line}" if error.line else error.path
+        place = f"{error.path}, line {error.line}" if error.line else error.path or given
         raise InputError(f"{place}: {error.cause}", error.fix) from None
 
 
@@ -66,7 +67,7 @@ class Settings(Faults):
     seed: int = Field(default=0, ge=0, lt=1 << 63)
     """Of the ECMP hash, random failures and random placement."""
     placement: Placement = Policy.PACKED
-    """`packed`, `spread`, `random` or a host file."""
+    """`packed`, `spread`, `random`, a host file or a Slurm host list."""
     job_gpus: int | None = Field(default=None, ge=1, le=MAX_GPUS)
     """How many of the fabric's GPUs the job takes."""
     profile: str | Path = DEFAULT_PROFILE

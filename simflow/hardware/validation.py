@@ -74,9 +74,9 @@ def _first_problem(error: ValidationError) -> FieldError:
 class TomlFile:
     """One of simflow's own TOML formats. `values` has lower-case keys and no `format_version`."""
 
-    def __init__(self, path: StrPath, newest_version: int) -> None:
+    def __init__(self, path: StrPath, newest_version: int, limit_mib: int = MAX_TOML_MIB) -> None:
         self.path = path
-        self._text = _CODE_FENCE.sub(r"\1\2", read_text(path, MAX_TOML_MIB))
+        self._text = _CODE_FENCE.sub(r"\1\2", read_text(path, limit_mib))
         with located(path):
             self.values = self._parsed()
         version = self.values.pop("format_version", newest_version)

@@ -69,6 +69,7 @@ def nccl_table(result: BenchResult, factor: float, list_ranks: bool | None) -> I
 
 def _needs_list(result: BenchResult) -> bool:
     in_order = result.gpu_of_rank == [*range(result.servers * result.gpus_per_server)]
+    in_order = in_order and not result.hosts
     return result.gpus <= _MOST_RANKS_LISTED or result.group_size < result.gpus or not in_order
 
 
@@ -77,9 +78,10 @@ def _rank_lines(result: BenchResult) -> Iterator[str]:
     yield "# Using devices"
     for rank, group in enumerate(result.group_of_rank):
         server, device = divmod(gpus[rank], result.gpus_per_server)
+        host = printable(result.hosts[server]) if result.hosts else f"server{server}"
         process = rank // result.gpus_per_thread + 1
         yield (
-            f"#  Rank {rank:2} Group {group:2} Pid {process:6} on {f'server{server}':>10} "
+            f"#  Rank {rank:2} Group {group:2} Pid {process:6} on {host:>10} "
             f"device {device:2} [0000:{device:02x}:00] {result.gpu_type}"
         )
     yield "#"

@@ -1,11 +1,12 @@
 """Fabrics, collectives, flows and shared links as text for people."""
 
+from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING
 
 from simflow.hardware.accuracy import BAND_NAMES, band_of
-from simflow.report.table import WIDTH, printable, table
+from simflow.report.table import WIDTH, printable, table, wrapped
 from simflow.results.collectives import BenchRow, OpResult, RunResult
 from simflow.results.measured import ComparedSize
 from simflow.results.network import HotLink, Seeds, ShareResult
@@ -18,13 +19,33 @@ if TYPE_CHECKING:
 _MOST_OP_ROWS = 40
 _MOST_FLOW_ROWS = 50
 _MOST_SPEEDS = 4
+_MOST_FINDINGS = 40
 _MOST_NAMED = 4
 
 
 def fabric_text(summary: "FabricSummary") -> list[str]:
     rows = fabric_rows(summary).items()
     title = [printable(summary.path)] if summary.path else []
-    return [*title, *(f"  {name:<18}{value}" for name, value in rows)]
+    lines = [*title, *(f"  {name:<18}{value}" for name, value in rows)]
+    if summary.findings:
+        lines += ["", f"{findings_heading(summary)}, costliest first:"]
+    elif summary.inventory:
+        lines += ["", "The cabling is even: the audit found nothing."]
+    for finding in summary.findings[:_MOST_FINDINGS]:
+        lines += wrapped(finding.summary, f"  {cost_text(finding.cost_gbps):>9}  ")
+    if rest := summary.findings[_MOST_FINDINGS:]:
+        lines.append(f"  ... and {len(rest):,} more, which --json and --html list.")
+    return lines
+
+
+def findings_heading(summary: "FabricSummary") -> str:
+    kinds = Counter(finding.kind for finding in summary.findings).most_common()
+    counts = ", ".join(f"{count:,} {kind}" for kind, count in kinds)
+    return f"{counted(len(summary.findings), 'finding')} on the cabling ({counts})"
+
+
+def cost_text(gbps: float | None) -> str:
+    return "not known" if gbps is None else total_speed(gbps)
 
 
 def fabric_rows(summary: "FabricSummary") -> dict[str, str]:
@@ -56,6 +77,12 @@ def fabric_rows(summary: "FabricSummary") -> dict[str, str]:
     if summary.tiers == 3:
         rows["Oversubscription"] += " (leaves {:.3g}:1, spines {:.3g}:1)".format(
             *summary.oversubscription_per_tier
+        )
+    if dump := summary.inventory:
+        rows["In the dump"] = (
+            f"{counted(dump.hosts, 'named host')}, {counted(dump.adapters, 'adapter')}, "
+            f"{dump.switch_chassis:,} chassis, {counted(dump.switch_to_switch_cables, 'cable')} "
+            "between switches"
         )
     if summary.site_latency_us is not None:
         rows["Sites"] = (

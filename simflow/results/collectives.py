@@ -105,6 +105,8 @@ class BenchResult(ResultWithTraffic):
     group_size: int
     """Below `gpus` under a split mask."""
     group_of_rank: list[int] = Field(exclude=True, repr=False)
+    hosts: list[str] = Field(default_factory=list)
+    """The name of each of the fabric's servers, if they have names."""
     gpu_of_rank: list[int] = Field(default_factory=list, exclude=True, repr=False)
     nccl: dict[str, str] = Field(default_factory=dict)
     """The `NCCL_*` variables that were simulated."""

@@ -7,10 +7,11 @@ from numpy.typing import NDArray
 
 from simflow.errors import CutFabricError, InputError
 from simflow.topology import connectivity
-from simflow.topology.connectivity import islands, name_gpus
+from simflow.topology.connectivity import islands
 from simflow.topology.fabric import Fabric, NodeKind
 from simflow.topology.faults import DamagedFabric
 from simflow.topology.links import Links, Tier, describe_link, links_of
+from simflow.topology.naming import Namer
 from simflow.units import first_few
 
 _Flags = NDArray[np.bool_]
@@ -84,6 +85,7 @@ class _Lost:
         self._faults = [each for each in fabric.faults if not each.factor]
         cables = np.concatenate([np.empty(0, np.int64), *(each.cables for each in self._faults)])
         self._fault = np.arange(len(self._faults)).repeat([len(f.cables) for f in self._faults])
+        self._cables = cables
         self.low, self.high = np.sort(fabric.healthy.cables.ends[cables], axis=1).T
         to_network = fabric.node_kind[self.high] == NodeKind.SWITCH
         self.among_switches: _Flags = self.low >= fabric.gpus
@@ -96,8 +98,9 @@ class _Lost:
 
     def named(self, chosen: _Flags) -> str:
         """`failed link 3-40 (--fail-nic 3)`."""
-        pairs = zip(self.low[chosen].tolist(), self.high[chosen].tolist(), strict=True)
-        links = [*dict.fromkeys(f"{low}-{high}" for low, high in pairs)]
+        links = [
+            *dict.fromkeys(map(Namer(self.fabric.healthy).cable, self._cables[chosen].tolist()))
+        ]
         flags = _listed([self._faults[each].name for each in np.unique(self._fault[chosen])])
         return f"failed link{'s' * (len(links) > 1)} {_listed(links)} ({flags})"
 
@@ -119,15 +122,15 @@ def no_route(fabric: Fabric, links: Links, one: int, other: int) -> InputError:
     was = links_of(fabric.healthy)
     if len(set(islands(fabric.healthy, was)[[one, other]])) > 1:
         return connectivity.no_route(fabric.healthy, was, one, other)
-    island = islands(fabric, links)
+    island, name = islands(fabric, links), Namer(fabric)
     if island[one] != island[other]:
         inside = min(island == island[one], island == island[other], key=np.count_nonzero)
-        few, many = (name_gpus(np.flatnonzero(side[: fabric.gpus])) for side in (inside, ~inside))
+        few, many = (name.gpus(np.flatnonzero(side[: fabric.gpus])) for side in (inside, ~inside))
     else:  # Only a relay over NVLink joins them, and this traffic has none.
         island = islands(fabric, links, through_gpus=False)
         reach = {gpu: _reach(links, island, gpu) for gpu in (one, other)}
         one, other = sorted(reach, key=lambda gpu: int(reach[gpu].sum()))
-        inside, few, many = reach[one], f"GPU {one}", f"GPU {other} (GPUs do not forward)"
+        inside, few, many = reach[one], name.gpu(one), f"{name.gpu(other)} (GPUs do not forward)"
     lost = _Lost(fabric)
     if not (across := inside[lost.low] != inside[lost.high]).any():
         return connectivity.no_route(fabric, links, one, other)

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from simflow.topology.connectivity import Regions, components, name_gpus, name_ids
+from simflow.topology.connectivity import Regions, components
 from simflow.topology.fabric import Fabric
 from simflow.topology.links import Links, Tier
+from simflow.topology.naming import Namer, name_ids
 from simflow.units import counted
 
 _MOST_LINKS_NAMED = 5
@@ -22,7 +23,9 @@ def irregularities(
 ) -> Iterator[str]:
     """For a connected fabric, given each GPU's NVLink domain."""
     yield from _missing_routes(fabric, links, domain)
-    yield from _missing_nics(links, domain)
+    if fabric.names and fabric.names.switches:
+        return  # The audit says the rest, and servers are as the options describe them.
+    yield from _missing_nics(Namer(fabric), links, domain)
     yield from _domains_unlike_servers(fabric, links, domain)
     yield from _uneven_links(fabric, links, regions.is_site_link)
     if fabric.path is not None:  # A generated GPU with several NICs has parallel links by design.
@@ -33,7 +36,7 @@ def irregularities(
 
 def _missing_routes(fabric: Fabric, links: Links, domain: NDArray[np.int32]) -> Iterator[str]:
     """Two domains that share no network, though a third may be on the networks of both."""
-    gpus = len(domain)
+    gpus, name = len(domain), Namer(fabric)
     ends = links.head[::2], links.head[1::2]
     low, high = np.minimum(*ends), np.maximum(*ends)
     network = components(len(fabric.node_kind), low[low >= gpus], high[low >= gpus])
@@ -45,19 +48,19 @@ def _missing_routes(fabric: Fabric, links: Links, domain: NDArray[np.int32]) -> 
         reached = port_domain[np.isin(port_network, port_network[port_domain == one])]
         if len(far := np.flatnonzero(~np.isin(domain, np.r_[one, reached]))):
             yield (
-                f"{name_gpus(np.flatnonzero(domain == one))} can reach {name_gpus(far)} only "
+                f"{name.gpus(np.flatnonzero(domain == one))} can reach {name.gpus(far)} only "
                 "through the GPUs of another server, which do not forward. Traffic between them "
                 "is an error."
             )
             return
 
 
-def _missing_nics(links: Links, domain: NDArray[np.int32]) -> Iterator[str]:
+def _missing_nics(name: Namer, links: Links, domain: NDArray[np.int32]) -> Iterator[str]:
     lacks_nic = np.isin(domain, domain[links.nic_user])
     lacks_nic[links.nic_user] = False
     if domain.any() and lacks_nic.any():
         yield (
-            f"There is no NIC on {name_gpus(np.flatnonzero(lacks_nic))}. Collectives detour "
+            f"There is no NIC on {name.gpus(np.flatnonzero(lacks_nic))}. Collectives detour "
             "over NVLink to a neighbour's NIC."
         )
 
@@ -69,14 +72,15 @@ def _domains_unlike_servers(
     split = np.unique(gpu[domain != domain[gpu - gpu % per_server]] // per_server)
     if len(split) and links.is_intra.any():
         yield (
-            f"NVLink does not join all the GPUs of {name_ids(split, 'server', 'servers')}, so "
+            f"NVLink does not join all the GPUs of {Namer(fabric).servers(split)}, so "
             f"some use the network to reach each other. A server is taken to have {per_server}."
         )
     stated = fabric.nvlink_domain or per_server
     if len(strays := np.flatnonzero(domain // stated != gpu // stated)):
         joined = np.flatnonzero(domain == domain[strays[0]])
         yield (
-            f"NVLink joins {name_gpus(joined)}, across servers of {per_server}. If that is not "
+            f"NVLink joins {Namer(fabric).gpus(joined)}, across servers of {per_server}. If that "
+            "is not "
             "meant, check the header's GPUs per server, and that NVSwitches are listed first."
         )
 

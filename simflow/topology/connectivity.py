@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from simflow.errors import InputError
 from simflow.topology.fabric import Fabric, NodeKind
 from simflow.topology.links import Links, Tier
+from simflow.topology.naming import Namer
 
-_MOST_RANGES_SHOWN = 6
 _TIERS_BY_ARRAY = 4
 _SITE_LINK_LATENCY_RATIO = 10
 SPINE_TIER = 2
@@ -32,21 +32,6 @@ def nvlink_domains(fabric: Fabric, links: Links) -> NDArray[np.int32]:
     return components(len(fabric.node_kind), ends[:, 0], ends[:, 1])[: fabric.gpus]
 
 
-def name_gpus(gpus: NDArray[np.integer]) -> str:
-    """`GPU 3`, or `GPUs 0-7, 16`, for sorted ids."""
-    return name_ids(gpus, "GPU", "GPUs")
-
-
-def name_ids(ids: NDArray[np.integer], noun: str, plural: str) -> str:
-    breaks = np.flatnonzero(np.diff(ids) != 1)
-    firsts, lasts = ids[np.r_[0, breaks + 1]], ids[np.r_[breaks, -1]]
-    shown = zip(firsts[:_MOST_RANGES_SHOWN], lasts, strict=False)
-    text = ", ".join(f"{first}" if first == last else f"{first}-{last}" for first, last in shown)
-    if len(firsts) > _MOST_RANGES_SHOWN:
-        text += f", ... ({len(ids):,} in all)"
-    return f"{noun if len(ids) == 1 else plural} {text}"
-
-
 def check_connected(fabric: Fabric, links: Links) -> None:
     island = islands(fabric, links)[: fabric.gpus]
     if island.any():
@@ -57,17 +42,18 @@ def no_route(fabric: Fabric, links: Links, one: int, other: int) -> InputError:
     """The error for two GPUs that have no route, with the likeliest cause."""
     low, high = sorted((one, other))
     island = islands(fabric, links)[: fabric.gpus]
-    fix = "Add the missing links"
+    fix, name = "Add the missing links", Namer(fabric)
     for gpu in (low, high):
         if not (fabric.cables.ends == gpu).any():
-            return InputError(f"GPU {gpu} has no links", fix, fabric.path)
+            return InputError(f"{name.gpu(gpu)} has no links", fix, fabric.path)
     if island[low] != island[high]:
-        near, far = (name_gpus(np.flatnonzero(island == island[gpu])) for gpu in (low, high))
+        near, far = (name.gpus(np.flatnonzero(island == island[gpu])) for gpu in (low, high))
         return InputError(f"{far} cannot reach {near}", fix, fabric.path)
-    cause = f"GPU {high} can reach GPU {low} only through another GPU, and GPUs do not forward"
+    how = "only through another GPU, and GPUs do not forward"
+    cause = f"{name.gpu(high)} can reach {name.gpu(low)} {how}"
     for gpu in (low, high):
         if (links.tier == Tier.NIC).any() and gpu not in links.nic_user:
-            cause = f"GPU {gpu} has no NIC, so it cannot reach GPU {low + high - gpu}"
+            cause = f"{name.gpu(gpu)} has no NIC, so it cannot reach {name.gpu(low + high - gpu)}"
     return InputError(cause, fix, fabric.path)
 
 
@@ -111,6 +97,9 @@ def regions_of(fabric: Fabric, links: Links) -> Regions:
 def switch_tiers(fabric: Fabric, links: Links) -> NDArray[np.int64]:
     """Per node: 0 inside servers, 1 for leaves, 2 for spines; -1 if no server reaches it."""
     tiers = np.where(fabric.node_kind == NodeKind.SWITCH, -1, 0)
+    if fabric.names and fabric.names.tiers:
+        tiers[tiers < 0] = fabric.names.tiers
+        return tiers
     tail, head = links.tail, links.head
     for tier in range(_TIERS_BY_ARRAY):
         is_open = tiers[head] < 0

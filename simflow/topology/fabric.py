@@ -1,7 +1,7 @@
 """A cluster's GPUs, switches and cables, as arrays."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import IntEnum
 
 import numpy as np
@@ -30,6 +30,12 @@ class Cables:
     gbps: NDArray[np.float64]
     latency_us: NDArray[np.float64]
     error_rate: NDArray[np.float64]
+    ports: NDArray[np.str_] | None = None
+    """Shaped as `ends`: a NIC's name at a GPU, a port's number at a switch, or empty."""
+
+    def take(self, chosen: NDArray[np.integer]) -> "Cables":
+        columns = (self.ends, self.gbps, self.latency_us, self.error_rate, self.ports)
+        return Cables(*(None if each is None else each[chosen] for each in columns))  # type: ignore[arg-type]
 
     def __len__(self) -> int:
         return len(self.ends)
@@ -44,15 +50,52 @@ class Cables:
         )
 
 
+@dataclass(frozen=True)
+class Inventory:
+    """All that a dump of a network holds, with what was set aside."""
+
+    switches: int
+    switch_chassis: int
+    switches_with_hosts: int
+    hosts: int
+    """Those that have a name."""
+    adapters: int
+    adapters_without_host_name: int
+    aggregation_nodes: int
+    """These count as no adapters, and their links as no links."""
+    fabric_managers: int
+    other_hosts: int
+    host_links: int
+    switch_to_switch_links: int
+    links_inside_a_chassis: int
+    switch_to_switch_cables: int
+    common_speed_gbps: float
+    links_below_common_speed: int
+    links_above_common_speed: int
+
+
+@dataclass(frozen=True)
+class Names:
+    hosts: tuple[str, ...]
+    """By server."""
+    switches: tuple[str, ...] = ()
+    """Of the network's switches, in the order of their ids. Empty if only hosts have names."""
+    tiers: tuple[int, ...] = ()
+    """Of those switches. The cables alone do not show a leaf whose hosts were set aside."""
+    cables_are_assumed: bool = False
+    inventory: Inventory | None = None
+    lids: Mapping[str, int] = field(default_factory=dict)
+    """By `host:nic`."""
+
+
 @dataclass(frozen=True, eq=False)
 class Fabric:
     """A cluster. Get one from `build_fabric` or `read_topology`.
 
     Of its attributes, `gpus`, `servers`, `gpus_per_server` and `warnings` are public.
 
-    Nodes and cables are exactly those of a SimAI file: GPUs have the lowest ids, GPU i is in
-    server i // gpus_per_server, and a cable from a GPU to a network switch is a NIC. The fields
-    from `nic_kind` on are what that file cannot hold; `simflow.topology.links` applies them.
+    GPUs have the lowest ids, GPU i is in server i // gpus_per_server, and a cable from a GPU to a
+    network switch is a NIC. The fields from `nic_kind` on are what a SimAI file cannot hold.
     """
 
     node_kind: NDArray[np.int8]
@@ -68,6 +111,7 @@ class Fabric:
     """Set where NVLink spans servers. The NVSwitches of each run of this many GPUs act as one."""
     pcie_gbps: float | None = None
     """Set where a GPU's NICs are together faster than its PCIe link, which then limits them."""
+    names: Names | None = None
     path: str | None = None
     """The file that it was read from, for messages."""
     warnings: tuple[str, ...] = ()

@@ -1,4 +1,4 @@
-"""Faults as a user gives them: by the node ids of the topology file."""
+"""Faults as a user gives them: by name, or by the node ids of the topology file."""
 
 import re
 from collections.abc import Mapping
@@ -13,6 +13,7 @@ from simflow.units import parse_ratio
 
 LEAST_FACTOR = 1e-6
 _ID = re.compile("[0-9]{1,9}")
+_NAME = re.compile(r"(?=.{0,300}[A-Za-z])\w.{0,300}")
 _AROUND_SIGNS = re.compile(r" ?([-=]) ?")
 
 
@@ -34,13 +35,14 @@ def _joined(item: Any) -> str:
 
 
 def _parsed(given: Any, ids: int, slows: bool, like: str) -> tuple[Any, ...]:
-    found: dict[tuple[int, ...], Any] = {}
+    found: dict[tuple[int | str, ...], Any] = {}
     for item in _items(given):
         name, sign, factor = item.partition("=")
-        parts = name.split("-")
-        if len(parts) != ids or not all(map(_ID.fullmatch, parts)) or bool(sign) != slows:
+        parts, is_name = name.split("-"), bool(_NAME.fullmatch(name))
+        are_ids = len(parts) == ids and all(map(_ID.fullmatch, parts))
+        if not (are_ids or is_name) or bool(sign) != slows:
             raise InputError(f"cannot read {quoted(item)}", f"Write it like {like}")
-        key = tuple(sorted(map(int, parts)))
+        key = tuple(sorted(map(int, parts))) if are_ids else (name,)
         value = (*key, _factor(factor, item)) if slows else key if ids > 1 else key[0]
         if found.setdefault(key, value) != value:
             raise InputError(f"{name} is given two factors", "Give it once")
@@ -66,14 +68,14 @@ def _reader(ids: int, slows: bool, like: str) -> BeforeValidator:
 
 
 _AS_TEXT = PlainSerializer(lambda faults: " ".join(_items(faults)))
-Failed = Annotated[tuple[int, ...], _reader(1, False, "40, a node's id"), _AS_TEXT]
-Slowed = Annotated[tuple[tuple[int, float], ...], _reader(1, True, "40=0.5"), _AS_TEXT]
-FailedLinks = Annotated[tuple[tuple[int, int], ...], _reader(2, False, "3-40"), _AS_TEXT]
-SlowedLinks = Annotated[tuple[tuple[int, int, float], ...], _reader(2, True, "3-40=0.5"), _AS_TEXT]
+Failed = Annotated[tuple[int | str, ...], _reader(1, False, "40, a node's id"), _AS_TEXT]
+Slowed = Annotated[tuple[tuple[int | str, float], ...], _reader(1, True, "40=0.5"), _AS_TEXT]
+FailedLinks = Annotated[tuple[tuple[Any, ...], ...], _reader(2, False, "3-40"), _AS_TEXT]
+SlowedLinks = Annotated[tuple[tuple[Any, ...], ...], _reader(2, True, "3-40=0.5"), _AS_TEXT]
 
 
 class Faults(Record):
-    """Each may be text, such as `3-40 4-41` or `3=0.5`. A factor is the speed that is left."""
+    """Each may be text, such as `3-40 4-41` or `node7:mlx5_2=0.5`. A factor is the speed left."""
 
     fail_link: FailedLinks = ()
     fail_switch: Failed = ()

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from simflow.errors import InputError
 from simflow.names import Family, Intra
-from simflow.topology.fabric import Fabric
+from simflow.topology.fabric import Cables, Fabric
 from simflow.topology.options import (
     Design,
     FabricOptions,
@@ -272,8 +272,14 @@ def describe_design(design: Design) -> str:
 
 
 def fabric_of(design: Design) -> Fabric:
+    servers = servers_of(design)
+    network, warnings = plan_network(design, servers)
+    return fabric_around(design, *wire(servers, network), warnings)
+
+
+def servers_of(design: Design) -> Servers:
     is_mesh = design.intra is Intra.MESH and not design.gpu_type.sparse_mesh
-    servers = Servers(
+    return Servers(
         count=design.servers,
         gpus_each=design.gpus_per_server,
         nics_each=design.nics_per_server,
@@ -283,8 +289,11 @@ def fabric_of(design: Design) -> Fabric:
         intra_cable=CableType(design.intra_link_gbps, NVLINK_LATENCY_US),
         nic_cable=CableType(design.nic_gbps, NETWORK_LATENCY_US),
     )
-    network, warnings = plan_network(design, servers)
-    node_kind, cables = wire(servers, network)
+
+
+def fabric_around(
+    design: Design, node_kind: NDArray[np.int8], cables: Cables, warnings: tuple[str, ...]
+) -> Fabric:
     shared = design.nics_per_server < design.gpus_per_server
     spans_servers = design.nvlink_domain > design.gpus_per_server
     pcie_notes = _pcie_note(design)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from simflow.hardware.gpus import Architecture
 from simflow.names import Intra
 from simflow.topology.fabric import Fabric, NodeKind
+from simflow.topology.naming import Namer
 from simflow.units import BYTES_PER_US_PER_GBPS
 
 
@@ -117,18 +118,21 @@ def _domain_switches(fabric: Fabric, tier: NDArray[np.int8]) -> NDArray[np.int32
 
 
 def describe_link(fabric: Fabric, links: Links, link: int) -> str:
-    """`NIC link 11-18 (GPU 11 to switch 18, 100Gbps)`, with the node ids of the topology file."""
-    speed = f"{links.gbps[link]:g}Gbps"
+    """`NIC link 11-18 (GPU 11 to switch 18, 100Gbps)`, by name or by the file's node ids."""
+    speed, name = f"{links.gbps[link]:g}Gbps", Namer(fabric)
     if links.tier[link] == Tier.PCIE:
         way = "from" if link % 2 else "to"
-        return f"the PCIe link of GPU {links.head[link]} ({way} its NICs, {speed})"
+        return f"the PCIe link of {name.gpu(int(links.head[link]))} ({way} its NICs, {speed})"
     ends = fabric.cables.ends[link // 2]
     inside, hub = "NVLink", "NVSwitch"
     if fabric.intra is Intra.PCIE and ends.max() >= fabric.gpus:
         inside, hub = "PCIe link", "PCIe switch"
     elif fabric.gpu_type.architecture is Architecture.CDNA:
         inside, hub = "xGMI link", "xGMI mesh"
-    nouns = ("GPU", hub, "switch")
-    tail, head = (f"{nouns[fabric.node_kind[end]]} {end}" for end in ends[:: -1 if link % 2 else 1])
+    nouns = (name.gpu, f"{hub} {{}}".format, name.switch)
+    tail, head = (
+        nouns[fabric.node_kind[end]](end) for end in ends[:: -1 if link % 2 else 1].tolist()
+    )
     kind = (inside, "NIC link", "switch link")[links.tier[link]]
-    return f"{kind} {ends[0]}-{ends[1]} ({tail} to {head}, {speed})"
+    cable = f"{ends[0]}-{ends[1]}" if fabric.cables.ports is None else name.cable(link // 2)
+    return f"{kind} {cable} ({tail} to {head}, {speed})"

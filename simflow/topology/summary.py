@@ -7,6 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
+from simflow.topology.cabling.audit import MAX_AUDITED_GPUS, Audit, Defect
+from simflow.topology.cabling.rails import LeafRow, leaf_rows, rails_of
 from simflow.topology.checks import irregularities
 from simflow.topology.connectivity import (
     SPINE_TIER,
@@ -15,7 +17,7 @@ from simflow.topology.connectivity import (
     nvlink_domains,
     regions_of,
 )
-from simflow.topology.fabric import Fabric, NodeKind
+from simflow.topology.fabric import Fabric, Inventory, NodeKind
 from simflow.topology.faults import DamagedFabric
 from simflow.topology.links import Links, Tier, links_of
 
@@ -130,6 +132,17 @@ class _Outliner:
         return Bundle(len(gbps), float(gbps.sum()), bool((gbps == gbps[:1]).all()))
 
 
+class Finding(BaseModel, frozen=True, defer_build=True):
+    kind: str
+    """A stable name, such as `missing_uplink`."""
+    where: str
+    summary: str
+    cost_gbps: float | None
+    """What its repair would add to the traffic of the NICs that it holds back, one way."""
+    switches: list[int] = Field(exclude=True, repr=False)
+    """For the picture; not public."""
+
+
 class FabricSummary(BaseModel, frozen=True, defer_build=True):
     path: str | None
     gpus: int
@@ -171,37 +184,20 @@ class FabricSummary(BaseModel, frozen=True, defer_build=True):
     bisection_fraction: float | None
     """Of the NIC bandwidth of a half."""
     outline: list[OutlineBlock] = Field(exclude=True, repr=False)
-    """For the picture; not public."""
+    leaves: list[LeafRow] = Field(default_factory=list, exclude=True, repr=False)
+    """Both are for the picture, and not public."""
+    findings: list[Finding] = Field(default_factory=list)
+    """On the cabling, costliest first."""
+    inventory: Inventory | None = None
+    """Of a dump."""
     warnings: list[str]
 
 
-def summarize(fabric: Fabric) -> FabricSummary:
-    """Count a fabric's parts, and work out its oversubscription and bisection bandwidth.
-
-    Parameters
-    ----------
-    fabric : Fabric
-        From `build_fabric` or `read_topology`.
-
-    Returns
-    -------
-    FabricSummary
-        The figures that `simflow topo` prints, with warnings about irregular wiring.
-
-    Raises
-    ------
-    InputError
-        If some GPUs cannot reach the others.
-
-    Examples
-    --------
-    >>> import simflow
-    >>> summary = simflow.summarize(simflow.build_fabric(2048, oversubscription=4))
-    >>> summary.tiers, summary.bisection_fraction
-    (2, 0.25)
-    """
+def summary_of(fabric: Fabric) -> tuple[FabricSummary, list[Defect]]:
+    """With no findings yet, but with the defects that they come from."""
     links = links_of(fabric)
-    check_connected(fabric, links)
+    if not (fabric.names and fabric.names.switches):  # A real one's audit says who is cut off.
+        check_connected(fabric, links)
     regions = regions_of(fabric, links)
     tiers, site_latency_us = regions.tier, fabric.cables.latency_us[regions.is_site_link]
     nics = np.flatnonzero(np.bincount(links.nic))
@@ -214,7 +210,15 @@ def summarize(fabric: Fabric) -> FabricSummary:
     is_working = np.ones(len(fabric.node_kind), np.bool_)
     if isinstance(fabric, DamagedFabric):
         is_working[np.setdiff1d(fabric.healthy.cables.ends, fabric.cables.ends)] = False
-    return FabricSummary(
+    defects, leaves, unaudited = [], [], []
+    is_as_designed = fabric.path is None and not isinstance(fabric, DamagedFabric)
+    if fabric.gpus <= MAX_AUDITED_GPUS:
+        rails = rails_of(fabric, links)
+        defects = [] if is_as_designed else list(Audit(fabric, links, regions, rails).defects())
+        leaves = leaf_rows(fabric, links, regions, rails)
+    elif fabric.names and fabric.names.switches:
+        unaudited.append(f"The cabling is audited only up to {MAX_AUDITED_GPUS:,} GPUs.")
+    summary = FabricSummary(
         path=fabric.path,
         gpus=fabric.gpus,
         gpu_type=fabric.gpu_type.name,
@@ -244,8 +248,11 @@ def summarize(fabric: Fabric) -> FabricSummary:
         bisection_gbps=halves.gbps if halves else None,
         bisection_fraction=halves.fraction if halves else None,
         outline=outline_of(fabric, links, regions),
-        warnings=[*fabric.warnings, *irregularities(fabric, links, domain, regions)],
+        leaves=leaves,
+        inventory=fabric.names.inventory if fabric.names else None,
+        warnings=[*fabric.warnings, *irregularities(fabric, links, domain, regions), *unaudited],
     )
+    return summary, defects
 
 
 def _oversubscription(links: Links, regions: Regions) -> list[float]:

@@ -129,7 +129,7 @@ def wire(servers: Servers, network: Network) -> tuple[NDArray[np.int8], Cables]:
         leaves.reshape(sites, shape.planes, shape.sets_per_plane, -1, rails), -1, 2
     ).reshape(copies, shape.sets_per_plane, -1)
     cables = _joined(
-        _intra_cables(servers),
+        intra_cables(servers),
         *(
             _nic_cables(servers, leaf_set[:, network.leaf_of_nic].reshape(servers.count, -1))
             for leaf_set in leaves.swapaxes(0, 1)
@@ -186,7 +186,7 @@ def _check_limit(count: int, limit: int, things: str) -> None:
         )
 
 
-def _intra_cables(servers: Servers) -> Cables:
+def intra_cables(servers: Servers) -> Cables:
     gpus, size = np.arange(servers.gpus)[:, None], servers.gpus_each
     low, high = (gpus[:: servers.meshed] + each for each in np.triu_indices(servers.meshed, 1))
     first_nvswitch = servers.gpus + gpus // size * servers.nvswitches_each
@@ -196,6 +196,13 @@ def _intra_cables(servers: Servers) -> Cables:
         _cables(gpus, nvswitches, servers.intra_cable),
     )
     return Cables.concatenate(parts)
+
+
+def gpus_of_nic(nic: int, nics: int, gpus: int) -> range:
+    """Those that use it, by their index in a server that has this many of each."""
+    if nics >= gpus:
+        return range(nic * gpus // nics, nic * gpus // nics + 1)
+    return range(-(-nic * gpus // nics), -(-(nic + 1) * gpus // nics))
 
 
 def _nic_cables(servers: Servers, leaf_of_nic: NDArray[np.int64]) -> Cables:

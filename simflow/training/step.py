@@ -285,7 +285,7 @@ def simulate_step(
         )
 
     in_lockstep = job.data.gathers_layers
-    pace = slowest_pace(cluster.gpu_speed, ranks, in_lockstep, lambda at: at_speed(at).time_us)
+    pace = slowest_pace(cluster, ranks, in_lockstep, lambda at: at_speed(at).time_us)
     return replace(at_speed(pace.speed), notes=[*placed.notes, *pace.notes, *notes])
 
 

@@ -1,15 +1,18 @@
 """Lists of bare transfers, and their task graph."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
 from simflow.errors import InputError, quoted
 from simflow.graph.tasks import NONE, Communication, Members, TaskGraph, task_table
 from simflow.names import Collective
 from simflow.units import MAX_SIZE_BYTES
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 MAX_FLOWS = 20_000_000
 MAX_START_US = 1e12
@@ -35,8 +38,10 @@ def flows_graph(flows: FlowList) -> TaskGraph:
     return TaskGraph(tasks, [sent])
 
 
-def checked_flows(table: pd.DataFrame, gpus: int, path: str | None = None) -> FlowList:
+def checked_flows(table: "pd.DataFrame", gpus: int, path: str | None = None) -> FlowList:
     """The flows of a table. `start_us` may be left out. With `path`, its index is line numbers."""
+    import pandas as pd
+
     table = table if "start_us" in table else table.assign(start_us=0.0)
     for name in COLUMNS:
         if name not in table:

@@ -9,14 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from simflow.engine.cluster import Cluster
-from simflow.errors import InputError
+from simflow.errors import InputError, quoted
 from simflow.graph.tasks import Communication, Members
 from simflow.names import Group, Policy
 from simflow.notes import Note, NoteKind
-from simflow.topology.connectivity import name_ids
 from simflow.topology.fabric import Fabric, NodeKind
 from simflow.topology.faults import DamagedFabric, healthy
-from simflow.topology.formats.host_file import Hosts
+from simflow.topology.formats.host_file import Hosts, number_of
+from simflow.topology.naming import Namer
 from simflow.units import counted, first_few
 from simflow.workload.groups import ParallelLayout
 from simflow.workload.simai.layers import GroupCollective
@@ -72,7 +72,7 @@ class Allocator:
     """Hands out whole servers, as a scheduler does. Ranks fill them in order."""
 
     def __init__(self, fabric: Fabric, seed: int) -> None:
-        self._fabric = healthy(fabric)
+        self._fabric, self._namer = healthy(fabric), Namer(fabric)
         self._failed_gpus = fabric.failed_gpus if isinstance(fabric, DamagedFabric) else ()
         self._seed, self._size = seed, fabric.gpus_per_server
         self._slots = (fabric.gpus - np.arange(fabric.servers) * self._size).clip(0, self._size)
@@ -96,7 +96,7 @@ class Allocator:
         within = np.arange(self._size)
         taken = (servers[:, None] * self._size + within)[within < slots[:, None]][:gpus]
         used = np.unique(taken // self._size)
-        self._is_taken[used], named = True, name_ids(used, "server", "servers")
+        self._is_taken[used], named = True, self._namer.servers(used)
         if placement is not Policy.PACKED or self._failed_gpus:
             how = f"by {placement.path}" if isinstance(placement, Hosts) else placement.value
             self._notes.append(Note(f"The job is placed on {named} ({how}).", NoteKind.PLACEMENT))
@@ -109,7 +109,7 @@ class Allocator:
         cause = f"the job needs {counted(gpus, 'GPU')}, but the {'file' if path else 'fabric'} has"
         reasons = ["other jobs have the rest"] * bool(self._is_taken[servers].any())
         if len(failed := np.sort(servers[self._is_failed[servers]])):
-            reasons.append(f"--fail-gpu takes out {name_ids(failed, 'server', 'servers')}")
+            reasons.append(f"--fail-gpu takes out {self._namer.servers(failed)}")
         cause += f" {free:,} free: {', and '.join(reasons)}" if reasons else f" {free:,}"
         more = "List more hosts" if path else "Use a larger fabric"
         smaller = "" if self._is_taken.any() or not free else f" (--job-gpus {free})"
@@ -150,29 +150,63 @@ class Allocator:
             turn += (group >> bit & 1) / (2 << bit)
         return turn
 
+    def _servers_of(self, given: Hosts) -> list[int]:
+        """By name. A fabric with no names goes by the numbers in them, or else by their order."""
+        if self._fabric.names:
+            found = [self._namer.server_named(host.name) for host in given.hosts]
+            for host, server in zip(given.hosts, found, strict=True):
+                if server is None and not host.name.isdecimal():
+                    cause, fix = (
+                        f"no server is named {quoted(host.name)}",
+                        f"One is {self._namer.host(0)}",
+                    )
+                    raise InputError(cause, fix, given.path, host.line)
+            servers = [
+                number_of(host.name) or 0 if own is None else own
+                for host, own in zip(given.hosts, found, strict=True)
+            ]
+            if len(set(servers)) < len(servers):
+                raise InputError("it lists a server under two names", "List each once", given.path)
+            return servers
+        numbers = [each for host in given.hosts if (each := number_of(host.name)) is not None]
+        if len(set(numbers)) < len(given.hosts):
+            self._notes.append(
+                f"The fabric has no names, and those in {given.path} do not number its servers, so "
+                "they are taken as its first servers in order. --hosts names the servers."
+            )
+            return list(range(len(given.hosts)))
+        if from_one := min(numbers) > 0 and max(numbers) == len(self._slots):
+            self._notes.append(
+                f"{given.path} has a host {max(numbers)}, so its hosts count from 1."
+            )
+        return [number - from_one for number in numbers]
+
     def _listed(self, given: Hosts) -> tuple[Longs, Longs]:
-        count, servers = len(self._slots), np.array([host.server for host in given.hosts])
-        if servers.min() > 0 and servers.max() == count:
-            self._notes.append(f"{given.path} has a host {count}, so its hosts count from 1.")
-            servers -= 1
+        count, servers = len(self._slots), np.array(self._servers_of(given))
         for host, server in zip(given.hosts, servers.tolist(), strict=True):
             if server >= count:
-                cause, fix = f"there is no server {server}", f"The fabric has 0-{count - 1}"
+                cause, fix = (
+                    f"there is no server {server}",
+                    f"The fabric has 0-{count - 1}; --hosts names them",
+                )
                 raise InputError(cause, fix, given.path, host.line)
             if (host.slots or 0) > self._slots[server]:
-                cause = f"server {server} is given {host.slots} slots"
+                cause = f"{self._namer.servers(np.array([server]))} is given {host.slots} slots"
                 raise InputError(cause, f"It has {self._slots[server]} GPUs", given.path, host.line)
         slots = np.array([host.slots or 0 for host in given.hosts])
         return servers, np.where(slots, slots, self._slots[servers])
 
 
-def slow_gpus_text(speed: Floats | None, among: Ints) -> str:
+def slow_gpus_text(cluster: Cluster, among: Ints) -> str:
     """`slow GPU 3 (--slow-gpu 3=0.5)`, slowest first. Empty if there is none."""
-    if speed is None or not len(slow := np.unique(among[speed[among] < 1])):
+    if (speed := cluster.gpu_speed) is None or not len(slow := np.unique(among[speed[among] < 1])):
         return ""
     named = slow[np.argsort(speed[slow], kind="stable")].tolist()
-    flags = ", ".join(f"--slow-gpu {gpu}={speed[gpu]:g}" for gpu in named[:_MOST_NAMED])
-    return f"slow GPU{'s' * (len(slow) > 1)} {first_few(named, _MOST_NAMED)} ({flags})"
+    port = Namer(cluster.fabric).port
+    names = [port(gpu, "") if cluster.fabric.names else gpu for gpu in named]
+    shown = zip(names, named[:_MOST_NAMED], strict=False)
+    flags = ", ".join(f"--slow-gpu {name}={speed[gpu]:g}" for name, gpu in shown)
+    return f"slow GPU{'s' * (len(slow) > 1)} {first_few(names, _MOST_NAMED)} ({flags})"
 
 
 def replica_sets(layout: ParallelLayout) -> int:
@@ -193,14 +227,14 @@ class Pace(NamedTuple):
 
 
 def slowest_pace(
-    speed: Floats | None, ranks: PlacedLayout, in_lockstep: bool, time_us: Callable[[Floats], float]
+    cluster: Cluster, ranks: PlacedLayout, in_lockstep: bool, time_us: Callable[[Floats], float]
 ) -> Pace:
     """The speeds of the pipeline that ends last, which the others then wait for.
 
     Slow GPUs of different replicas do not add up, so each replica's are timed on their own.
     Replicas `in_lockstep` wait for each other in every pass, and so act as one pipeline.
     """
-    layout, placed = ranks.layout, ranks.gpus
+    speed, layout, placed = cluster.gpu_speed, ranks.layout, ranks.gpus
     if speed is None or speed[placed].min() == 1:
         return Pace(None, [] if speed is None else ["No slow GPU is part of the job."])
     gpus = gpus_by_replica(layout, placed)
@@ -212,7 +246,7 @@ def slowest_pace(
         tried.append(left[0])
         left = left[(paces[left] < paces[left[0]]).any(axis=1)]  # The others cannot end later.
     worst = max(tried, key=lambda each: time_us(paces[each])) if tried[1:] else tried[0]
-    notes = [f"Compute is held back by {slow_gpus_text(speed, gpus[:, replica[worst]].ravel())}."]
+    notes = [f"Compute is held back by {slow_gpus_text(cluster, gpus[:, replica[worst]].ravel())}."]
     if len(left):
         text = (
             f"Of the replicas with slow GPUs, only the {_MOST_TRIED} with the slowest were timed, "

@@ -2,9 +2,9 @@
 
 import pytest
 
+from simflow import summarize
 from simflow.measure.logs.reading import read_logs
 from simflow.measure.setup import setup_of
-from simflow.topology.summary import summarize
 from tests.conftest import ROOT
 
 LOGS = ROOT / "tests/cases/logs"

@@ -1,11 +1,11 @@
 import pytest
 
+from simflow import summarize
 from simflow.engine.settings import Settings
 from simflow.measure.curve import curve_of
 from simflow.measure.logs.measurement import InfoLine, MeasuredSize, Measurement
 from simflow.measure.setup import setup_of
 from simflow.names import Algorithm, Collective
-from simflow.topology.summary import summarize
 from tests.measure.simulated_logs import nic_list
 
 

@@ -65,11 +65,11 @@ Texts = list[str] | None
 
 @dataclass(frozen=True)
 class FaultFlags:
-    fail_link: Annotated[
-        Texts, _fault("A-B", "By node ids of the topology file. Each fault may repeat.")
-    ] = None
+    fail_link: Annotated[Texts, _fault("A-B", "By names or node ids. Each fault may repeat.")] = (
+        None
+    )
     fail_switch: Annotated[Texts, _fault("ID", "A switch or an NVSwitch.")] = None
-    fail_nic: Annotated[Texts, _fault("GPU", "The NIC that this GPU uses.")] = None
+    fail_nic: Annotated[Texts, _fault("GPU", "The NIC that this GPU uses, or HOST:NIC.")] = None
     fail_gpu: Annotated[Texts, _fault("ID", "No job is placed on this GPU's server.")] = None
     fail_fraction: Annotated[
         str | None, _fault("F", "Of the links between switches, chosen by --seed.")

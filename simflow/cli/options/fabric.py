@@ -1,8 +1,9 @@
 """The options that describe a fabric."""
 
+import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, cast
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from typer import Option
 
@@ -19,7 +20,20 @@ if TYPE_CHECKING:
 class FabricFlags:
     SECTION = "Fabric"
 
-    topo: Annotated[Path | None, option("FILE", "A SimAI topology file, instead of --gpus.")] = None
+    topo: Annotated[
+        Path | None,
+        option(
+            "FILE",
+            "Instead of --gpus: a SimAI topology, the output of ibnetdiscover or iblinkinfo, or "
+            "Slurm's topology.conf.",
+        ),
+    ] = None
+    hosts: Annotated[
+        str | None, option("LIST", "The GPU servers by name: node[01-16], or a host file.")
+    ] = None
+    server_topo: Annotated[
+        Path | None, option("FILE", "Pairs GPUs with NICs: nvidia-smi topo -m, or NCCL's XML.")
+    ] = None
     gpus: Annotated[int | None, option("N", "GPUs in the fabric.")] = None
     gpu_type: Annotated[
         str | None,
@@ -82,17 +96,25 @@ class FabricFlags:
     site_latency_us: Annotated[float | None, option("US", "Or their one-way latency.")] = None
 
     @property
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+    @property
     def options(self) -> "FabricOptions":
-        """Those given, other than --topo and --gpus."""
-        given = {name: value for name, value in asdict(self).items() if value is not None}
-        return cast("FabricOptions", {k: v for k, v in given.items() if k not in ("topo", "gpus")})
+        """Those that are left for a command to apply. A file or names give a whole fabric."""
+        return {} if self.topo or self.hosts else self._hardware
+
+    @property
+    def _hardware(self) -> "FabricOptions":
+        others = ("topo", "gpus", "hosts", "server_topo")
+        return cast("FabricOptions", {k: v for k, v in self.given.items() if k not in others})
 
     @property
     def arguments(self) -> list[str]:
-        """What gives `run` the same fabric for a workload that states its GPUs."""
+        """What gives another command the same fabric, if that knows the number of GPUs."""
         words = []
-        for name, value in ({"topo": self.topo} if self.topo else self.options).items():
-            words += [flag(name)] if value is True else [flag(name), str(value)]
+        for name, value in self.given.items():
+            words += [flag(name), str(value)][: 0 if name == "gpus" else 1 if value is True else 2]
         return words
 
     @property
@@ -101,17 +123,22 @@ class FabricFlags:
         from simflow.topology.formats.sidecar import sidecar_path
 
         files = [self.topo, Path(sidecar_path(self.topo))] if self.topo else []
-        return [*files, Path(self.gpu_type)] if self.gpu_type else files
+        others = (self.gpu_type, self.server_topo, self.hosts)
+        return files + [Path(each) for each in others if each and os.path.exists(each)]  # noqa: PTH110
 
     def from_file(self) -> "simflow.Fabric | None":
-        if self.topo is None:
-            return None
-        if self.options:
-            flags = ", ".join(flag(name) for name in self.options)
-            raise InputError(
-                f"--topo describes the whole fabric, so {flags} cannot apply", "Drop one"
+        """Or from --hosts, which fixes the fabric's size as a file does."""
+        if self.topo:
+            return simflow.read_topology(
+                self.topo, hosts=self.hosts, server_topo=self.server_topo, **self._hardware
             )
-        return simflow.read_topology(self.topo)
+        if self.server_topo:
+            raise InputError("--server-topo names the NICs of a file", "Add --topo, or drop it")
+        if self.hosts is None:
+            return None
+        from simflow.topology.formats.reading import fabric_of_hosts
+
+        return fabric_of_hosts(self.hosts, self.gpus, self._hardware)
 
     def fabric(self) -> "simflow.Fabric":
         fabric = self.from_file()

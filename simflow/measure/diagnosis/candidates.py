@@ -71,8 +71,7 @@ def with_nics(fabric: Fabric, members: NDArray[np.int32], count: int) -> Fabric:
     nic_cables = np.flatnonzero(_is_nic(fabric))
     nic_cables = nic_cables[np.argsort(cables.ends[nic_cables].min(1), kind="stable")]
     kept = np.delete(np.arange(len(cables)), nic_cables[np.isin(links.nic, lost)])
-    columns = (cables.ends, cables.gbps, cables.latency_us, cables.error_rate)
-    return replace(fabric, cables=Cables(*(column[kept] for column in columns)))  # type: ignore[arg-type]
+    return replace(fabric, cables=cables.take(kept))
 
 
 def with_a_leaf_a_server(fabric: Fabric, uplinks: int, uplink_gbps: float) -> Fabric:
@@ -86,6 +85,7 @@ def with_a_leaf_a_server(fabric: Fabric, uplinks: int, uplink_gbps: float) -> Fa
     return replace(
         fabric,
         node_kind=np.r_[fabric.node_kind, switches],
+        names=None,
         cables=Cables(
             np.r_[ends[kept], np.c_[leaf, spine + fabric.servers]].astype(np.int32),
             np.r_[cables.gbps[kept], added * uplink_gbps],

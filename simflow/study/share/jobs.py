@@ -21,7 +21,16 @@ from simflow.workload.simai.layers import Workload
 
 MAX_JOBS = 256
 
-_COMMON_KEYS = ("topo", *FABRIC_KEYS, *Faults.model_fields, "routing", "seed", "engine")
+_COMMON_KEYS = (
+    "topo",
+    "hosts",
+    "server_topo",
+    *FABRIC_KEYS,
+    *Faults.model_fields,
+    "routing",
+    "seed",
+    "engine",
+)
 
 
 class ListedJob(NamedTuple):
@@ -37,7 +46,7 @@ def jobs_of(matrix: Matrix, fabric: Fabric, settings: Settings) -> Iterator[List
     if matrix.count > MAX_JOBS:
         raise InputError(f"it has {matrix.count:,} jobs, over the limit of {MAX_JOBS}", "Use fewer")
     shared, seen = Shared(), Counter[str]()
-    shared.topology = lambda _: fabric
+    shared.topology = lambda *_: fabric
     cases = Cases(
         matrix, {key: getattr(settings, key) for key in settings.model_fields_set}, shared
     )

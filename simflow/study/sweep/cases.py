@@ -45,6 +45,7 @@ _LAUNCH_KEYS = ("script", "megatron_args", "deepspeed")
 _RIVALS = ({"global_batch", "micro_batches"}, {"vpp", "layers_per_chunk", "chunk_layers"})
 _SHAPE = {"layers", "hidden", "heads"}
 _OWN_KEYS = {"train": TRAIN_KEYS, "bench": BENCH_KEYS, "run": ("workload",)}
+_OF_A_FILE = ("hosts", "server_topo")
 _FOREIGN_KEYS = {
     command: {key for other, keys in _OWN_KEYS.items() if other != command for key in keys}
     for command in _OWN_KEYS
@@ -169,7 +170,12 @@ class Cases:
     def _prepare(self, command: str, values: Values) -> PreparedCase:
         if "gpus" in values:
             values["gpus"] = count_of("gpus", values["gpus"])
-        fabric = self._shared.topology(values.pop("topo")) if "topo" in values else None
+        fabric = None
+        if "topo" in values:
+            own = [(key, values.pop(key)) for key in (*FABRIC_KEYS, *_OF_A_FILE) if key in values]
+            fabric = self._shared.topology(values.pop("topo"), tuple(own))
+        elif stray := values.keys() & _OF_A_FILE:
+            raise InputError(f"{min(stray)} goes with topo", "Add topo, or drop it")
         settings, notes = self._settings(values), list[str]()
         work: Training | Benchmark | str
         if command == "train":

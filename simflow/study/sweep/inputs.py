@@ -15,7 +15,7 @@ from simflow.files import StrPath
 from simflow.hardware.profiles import load_profile
 from simflow.study.sweep.identity import digest
 from simflow.topology.fabric import Fabric
-from simflow.topology.formats.simai import read_topology
+from simflow.topology.formats.reading import read_topology
 from simflow.topology.generate import fabric_of
 from simflow.topology.options import Design
 from simflow.workload.simai.file import read_workload
@@ -38,7 +38,7 @@ class Shared:
         # A case is run or sent before the next is made, so only the latest recipes are needed.
         self._recipes: LRUCache[str, Callable[[], Any]] = LRUCache(MOST_KEPT)
         self.fetch = _remembered(lambda key: self._recipes[key](), MOST_KEPT)
-        self.topology = _remembered(read_topology, MOST_KEPT)
+        self.topology = _remembered(lambda path, own: read_topology(path, **dict(own)), MOST_KEPT)
         self.placement = _remembered(lambda name: Settings(placement=name).placement, MOST_KEPT)
         self.calibrated = _remembered(calibrate, _MOST_SMALL)
         self._workload = _remembered(lambda path: _keyed(read_workload(path)), MOST_KEPT)

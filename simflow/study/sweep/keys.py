@@ -43,6 +43,7 @@ TRAIN_KEYS = (*JOB_OPTIONS, *(name for name in SOURCES if name != "gpus"), *MIND
 BENCH_KEYS = ("collective", "size", *SIZE_RANGE)
 FILE_KEYS = (
     "topo",
+    "server_topo",
     "workload",
     "script",
     "deepspeed",
@@ -54,7 +55,7 @@ FILE_KEYS = (
 )
 
 _KEYS = (
-    *("command", "gpus", "topo", "workload", "calibration"),
+    *("command", "gpus", "topo", "hosts", "server_topo", "workload", "calibration"),
     *(FABRIC_KEYS + SETTING_KEYS + TRAIN_KEYS + BENCH_KEYS + LABELS + UNUSED),
 )
 _BY_FOLDED = {folded(key): key for key in _KEYS} | {"from": "script"}

@@ -1,65 +1,74 @@
 """Host files as mpirun, DeepSpeed and Slurm have them: which servers a job gets, in order."""
 
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import NamedTuple
 
 from simflow.errors import InputError, located, quoted
 from simflow.files import StrPath, read_text
+from simflow.topology.host_list import MAX_HOSTS, expanded
 
 MAX_HOST_FILE_MIB = 32
-MAX_HOSTS = 1 << 20
 
 _HEADINGS = frozenset(("host", "hosts", "hostname", "node", "nodes", "nodelist", "server", "name"))
 _WORD = re.compile(r"(?:\[[^\[\]]*+\]|[^\s,;])++")
 _SETTING = re.compile(r"(slots|max[_-]slots|port|cpu|count)=(.*)", re.I)
-_HOST = re.compile(r"([\w.@-]*+)(?:\[([0-9, -]++)\](\.[\w.-]++)?)?(?::(.*))?", re.A)
+_HOST = re.compile(r"((?:[\w.@-]|\[[0-9, -]++\])++)(?::(.*))?", re.A)
 _ADDRESS = re.compile(r"(?:[0-9]{1,3}\.){3}([0-9]{1,3})")
 _RANGE = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
-_FIX = "Write a server a line: its number or a name that ends in it, like node17 slots=8"
+_FIX = "Write a server a line: its name or its number, like node17 slots=8"
 
 
 class Host(NamedTuple):
-    server: int
+    name: str
     slots: int | None
     """None is all its GPUs."""
-    line: int
+    line: int | None
 
 
 @dataclass(frozen=True)
 class Hosts:
     path: str
+    """Or the host list itself."""
     hosts: tuple[Host, ...]
 
 
+def is_host_list(given: object) -> bool:
+    """Whether it is text that names several hosts, and no file."""
+    return isinstance(given, str) and bool(re.search(r"[\[,]", given)) and not os.path.exists(given)  # noqa: PTH110
+
+
 def read_hosts(path: StrPath) -> Hosts:
-    """A host that is listed again gains slots, as in the node file of PBS."""
-    found: dict[int, tuple[str, Host]] = {}
-    listed = 0
-    for line, text in enumerate(read_text(path, MAX_HOST_FILE_MIB).split("\n"), 1):
-        with located(path, line):
-            for name, slots in _entries(text, is_first=not found):
+    """Of a file or a host list. One that is listed again gains slots, as in PBS's node file."""
+    found: dict[str, Host] = {}
+    listed, is_list = 0, is_host_list(path)
+    text = str(path) if is_list else read_text(path, MAX_HOST_FILE_MIB)
+    for line, words in enumerate(text.split("\n"), 1):
+        with located(None if is_list else path, None if is_list else line):
+            for name, slots in _entries(words, is_first=not found):
                 if (listed := listed + 1) > MAX_HOSTS:
                     raise InputError(f"it lists over {MAX_HOSTS:,} hosts, the limit", "Shorten it")
-                host = Host(_number_of(name), slots, line)
-                if host.server in found:
-                    host = _joined(*found[host.server], name, slots)
-                found[host.server] = name, host
+                host = Host(name.rpartition("@")[2], slots, None if is_list else line)
+                if earlier := found.get(host.name.lower()):
+                    host = earlier._replace(slots=(earlier.slots or 1) + (slots or 1))
+                found[host.name.lower()] = host
     if not found:
         raise InputError("it lists no host", _FIX, path)
-    return Hosts(str(path), tuple(host for _, host in found.values()))
+    return Hosts(str(path), tuple(found.values()))
 
 
-def _joined(earlier_name: str, earlier: Host, name: str, slots: int | None) -> Host:
-    if name.lower() != earlier_name.lower():
-        raise InputError(
-            f"{quoted(name)} and {quoted(earlier_name)} on line {earlier.line} are both server "
-            f"{earlier.server}",
-            "Give each server its own number",
-        )
-    return earlier._replace(slots=(earlier.slots or 1) + (slots or 1))
+def host_names(given: str | Sequence[str]) -> list[str]:
+    """From a host file, a host list or a list of names, each once."""
+    if not isinstance(given, str):
+        return list(dict.fromkeys(given))
+    if os.path.exists(given):  # noqa: PTH110  (Path.exists raises on a long list)
+        return [host.name for host in read_hosts(given).hosts]
+    if "/" in given or not (names := expanded(given)):
+        raise InputError(f"{quoted(given)} is neither a host list nor a file", _FIX)
+    return list(dict.fromkeys(names))
 
 
 def _entries(text: str, is_first: bool) -> Iterator[tuple[str, int | None]]:
@@ -79,32 +88,18 @@ def _entries(text: str, is_first: bool) -> Iterator[tuple[str, int | None]]:
     for word in hosts:
         if not (host := _HOST.fullmatch(word)):
             raise InputError(f"cannot read {quoted(word)}", _FIX)
-        own = slots if host[4] is None else _slots(host[4])
-        yield from ((name, own) for name in _names(host[1], host[2], host[3] or ""))
+        own = slots if host[2] is None else _slots(host[2])
+        if _RANGE.fullmatch(host[1]) and "-" in host[1]:
+            cause = f"{quoted(word)} may be a name or a range"
+            raise InputError(cause, f"Write a range as [{host[1]}]")
+        yield from ((name, own) for name in expanded(host[1]))
 
 
-def _names(stem: str, ranges: str | None, domain: str) -> Iterator[str]:
-    """Slurm's `node[01-04,07]`, spelt out."""
-    if ranges is None:
-        yield stem
-        return
-    for each in ranges.replace(" ", "").split(","):
-        ends = _RANGE.fullmatch(each)
-        if not ends or int(ends[1]) > int(ends[2] or ends[1]):
-            raise InputError(f"cannot read the range {quoted(each)}", "Write it like node[01-04]")
-        for number in range(int(ends[1]), int(ends[2] or ends[1]) + 1):
-            yield f"{stem}{number:0{len(ends[1])}}{domain}"
-
-
-def _number_of(name: str) -> int:
-    host = name.rpartition("@")[2]
-    if _RANGE.fullmatch(host) and "-" in host:
-        raise InputError(f"{quoted(name)} may be a name or a range", f"Write a range as [{host}]")
+def number_of(host: str) -> int | None:
+    """That a name or an address ends in."""
     label = address[1] if (address := _ADDRESS.fullmatch(host)) else host.partition(".")[0]
     digits = label[len(label.rstrip("0123456789")) :]
-    if not 0 < len(digits) <= 9:
-        raise InputError(f"{quoted(name)} does not end in a server's number", _FIX)
-    return int(digits)
+    return int(digits) if 0 < len(digits) <= 9 else None
 
 
 def _slots(text: str) -> int:

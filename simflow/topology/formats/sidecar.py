@@ -2,9 +2,11 @@
 
 import dataclasses
 import os
+from collections import defaultdict
 from pathlib import Path
 from typing import Annotated
 
+import numpy as np
 from pydantic import Field
 
 from simflow.errors import InputError
@@ -12,13 +14,23 @@ from simflow.files import STDIN, StrPath, atomic_write
 from simflow.hardware.gpus import GpuType, find_gpu_type
 from simflow.hardware.validation import Record, SpeedGbps, TomlFile
 from simflow.names import Intra, NicKind, folded
-from simflow.topology.fabric import MAX_GPUS, Fabric
+from simflow.topology.fabric import MAX_GPUS, MAX_NODES, Cables, Fabric, Names, NodeKind
 
 SIDECAR_FORMAT_VERSION = 2
+MAX_SIDECAR_MIB = 64
 SIDECAR_SUFFIX = ".simflow.toml"
 
 
 _Count = Annotated[int, Field(ge=1, le=MAX_GPUS)]
+
+
+class SidecarNames(Record):
+    hosts: tuple[str, ...]
+    switches: tuple[str, ...] = ()
+    tiers: tuple[Annotated[int, Field(ge=-1, le=MAX_NODES)], ...] = ()
+    cables_are_assumed: bool = False
+    ports: tuple[tuple[int, int, str, str], ...] = ()
+    """A link's two nodes, and then its ports. Parallel links are in the topology file's order."""
 
 
 class Sidecar(Record):
@@ -32,6 +44,7 @@ class Sidecar(Record):
     nvlink_domain: _Count | None = None
     pcie_gbps: SpeedGbps | None = None
     gpu_type: GpuType | None = None
+    names: SidecarNames | None = None
 
 
 _COMMENTS = {
@@ -54,7 +67,7 @@ def read_sidecar(path: StrPath, fabric: Fabric) -> Sidecar | None:
     """The sidecar of the topology file `path`, if it has one, checked against that file."""
     if str(path) == STDIN or not os.path.lexists(sidecar_path(path)):
         return None
-    file = TomlFile(sidecar_path(path), SIDECAR_FORMAT_VERSION)
+    file = TomlFile(sidecar_path(path), SIDECAR_FORMAT_VERSION, MAX_SIDECAR_MIB)
     if not file.values:
         # Most likely cut short, and reading on would silently give another fabric.
         raise InputError("this sidecar sets nothing", "Restore it, or delete it", file.path)
@@ -82,6 +95,13 @@ def _misfit(sidecar: Sidecar, fabric: Fabric, name: str) -> tuple[str, str] | No
         return "nvlink_domain", f"{domain}, which is not a multiple of {server}"
     if sidecar.gpu_type and folded(sidecar.gpu_type.name) != folded(fabric.gpu_type.name):
         return "gpu_type.name", f"{sidecar.gpu_type.name}, but {name} has {fabric.gpu_type.name}"
+    switches = int(np.count_nonzero(fabric.node_kind == NodeKind.SWITCH))
+    for key, due in (("hosts", fabric.servers), ("switches", switches), ("tiers", switches)):
+        listed = getattr(sidecar.names, key, ())
+        if sidecar.names and (listed or key == "hosts") and len(listed) != due:
+            return f"names.{key}", f"{len(listed)} long, but {name} has {due}"
+        if key != "tiers" and len({each.lower() for each in listed}) < len(listed):
+            return f"names.{key}", "not a list of distinct names"
     return None
 
 
@@ -95,6 +115,33 @@ def apply_sidecar(sidecar: Sidecar, fabric: Fabric) -> Fabric:
         shared_nics_per_server=sidecar.shared_nics_per_server,
         nvlink_domain=sidecar.nvlink_domain,
         pcie_gbps=sidecar.pcie_gbps,
+        names=Names(**sidecar.names.model_dump(exclude={"ports"})) if sidecar.names else None,
+        cables=_with_ports(fabric.cables, sidecar.names),
+    )
+
+
+def _with_ports(cables: Cables, names: SidecarNames | None) -> Cables:
+    """By their ends, since the topology file's links may have been edited."""
+    if not (names and names.ports):
+        return cables
+    left = defaultdict(list)
+    for one, other, *ports in reversed(names.ports):
+        left[one, other].append(ports)
+    labels = [(left[one, other] or [["", ""]]).pop() for one, other in cables.ends.tolist()]
+    return dataclasses.replace(cables, ports=np.array(labels))
+
+
+def _names_of(fabric: Fabric) -> SidecarNames | None:
+    if (names := fabric.names) is None:
+        return None
+    ends, ports = fabric.cables.ends, fabric.cables.ports
+    rows = zip(ends.tolist(), ports.tolist(), strict=True) if ports is not None else ()
+    return SidecarNames(
+        hosts=names.hosts,
+        switches=names.switches,
+        tiers=names.tiers,
+        cables_are_assumed=names.cables_are_assumed,
+        ports=tuple((*nodes, *own) for nodes, own in rows if any(own)),
     )
 
 
@@ -109,6 +156,7 @@ def sidecar_of(fabric: Fabric) -> Sidecar:
         nvlink_domain=fabric.nvlink_domain,
         pcie_gbps=fabric.pcie_gbps,
         gpu_type=None if in_catalogue else fabric.gpu_type,
+        names=_names_of(fabric),
     )
 
 
@@ -119,7 +167,7 @@ def write_sidecar(sidecar: Sidecar, path: StrPath) -> None:
         f"format_version = {SIDECAR_FORMAT_VERSION}",
     ]
     values = sidecar.model_dump(mode="json", exclude_none=True)
-    gpu_type = values.pop("gpu_type", None)
+    gpu_type, names = values.pop("gpu_type", None), values.pop("names", None)
     for key, value in values.items():
         if key in _COMMENTS:
             lines += ["", f"# {_COMMENTS[key]}"]
@@ -127,6 +175,17 @@ def write_sidecar(sidecar: Sidecar, path: StrPath) -> None:
     if gpu_type is not None:
         lines += ["", "# A GPU type that is not the catalogue's. Speeds are in Gbps.", "[gpu_type]"]
         lines += [f"{key} = {_toml_value(value)}" for key, value in gpu_type.items() if value]
+    if names is not None:
+        lines += [
+            "",
+            "# Servers and network switches in order. A port is [node, node, port, port].",
+        ]
+        lines.append("[names]")
+        for key, value in names.items():
+            if isinstance(value, list) and value:
+                lines += [f"{key} = [", *(f"  {_toml_value(each)}," for each in value), "]"]
+            elif value:
+                lines.append(f"{key} = {_toml_value(value)}")
     with atomic_write(sidecar_path(path)) as file:
         file.write("\n".join(lines) + "\n")
 

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from simflow.errors import InputError, located, quoted
-from simflow.files import StrPath, atomic_write, read_text, restored_on_error
+from simflow.files import StrPath, atomic_write, restored_on_error
 from simflow.hardware.gpus import MAX_GPUS_PER_SERVER, find_gpu_type
 from simflow.topology.fabric import MAX_CABLES, MAX_GPUS, MAX_NODES, Cables, Fabric, NodeKind
 from simflow.topology.formats.sidecar import (
@@ -52,6 +52,7 @@ _HEADER_FORM = (
     "Write the header as: nodes, GPUs per server, NVSwitches, network switches, links and GPU "
     "type, parted by spaces, like 19 8 2 1 32 H100"
 )
+_OTHER_FORMATS = "Or give the output of ibnetdiscover or iblinkinfo, or Slurm's topology.conf"
 
 # Blocks bound the memory that Python's strings take, whatever the size of the file.
 _BLOCK_CHARACTERS = 1 << 18
@@ -89,33 +90,10 @@ class _LinkTexts(NamedTuple):
     line_numbers: Sequence[int]
 
 
-def read_topology(path: StrPath) -> Fabric:
-    """Read a SimAI topology file and, if it has one, its sidecar.
-
-    Parameters
-    ----------
-    path : str or path-like
-        The topology file. Its sidecar holds what SimAI's format cannot, such as shared NICs.
-
-    Returns
-    -------
-    Fabric
-        Its GPUs may be unable to reach each other; `summarize` checks that.
-
-    Raises
-    ------
-    InputError
-        If a file is missing, damaged or too large.
-
-    Examples
-    --------
-    >>> import simflow
-    >>> simflow.write_topology(simflow.build_fabric(16), "two_servers")
-    >>> simflow.read_topology("two_servers").servers
-    2
-    """
+def simai_fabric(text: str, path: StrPath) -> Fabric:
+    """From the text of the file `path`, and from its sidecar if it has one."""
     with located(path):
-        fabric, gpu_name = _parse(read_text(path, MAX_TOPOLOGY_MIB))
+        fabric, gpu_name = _parse(text)
     sidecar = read_sidecar(path, fabric)
     is_described = find_gpu_type(gpu_name) or (sidecar and sidecar.gpu_type)
     warnings = [] if is_described else [unknown_type_warning(gpu_name)]
@@ -156,7 +134,9 @@ def _find_header(text: str, lines: Iterator[Line]) -> tuple[Line, ...]:
             "this is a SimAI workload, not a topology",
             "Give a topology file here; `simflow topo` writes one",
         )
-    raise InputError("this is not a SimAI topology: it has no header", _HEADER_FORM)
+    raise InputError(
+        "this is not a SimAI topology: it has no header", f"{_HEADER_FORM}. {_OTHER_FORMATS}"
+    )
 
 
 def _is_header_then_data(fields: list[str]) -> bool:

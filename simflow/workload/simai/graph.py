@@ -73,7 +73,7 @@ def compile_workload(
         newest_first = cluster.simai is not None
         graph = pipeline_graph(tables, blocks.communications, passes, ranks, newest_first)
     pace = slowest_pace(
-        cluster.gpu_speed,
+        cluster,
         ranks,
         bool((graph.runs_on(ACROSS_REPLICAS) & (graph.lane == Lane.FOREGROUND)).any()),
         lambda speed: simulate(graph.slowed(speed), cluster).timeline.total_us,

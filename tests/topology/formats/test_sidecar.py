@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from simflow import read_topology, summarize
 from simflow.errors import InputError
 from simflow.hardware.gpus import catalogue
 from simflow.names import Intra, NicKind
 from simflow.topology.formats.sidecar import sidecar_path
-from simflow.topology.formats.simai import read_topology, write_topology
-from simflow.topology.summary import summarize
+from simflow.topology.formats.simai import write_topology
 from tests.damage import QUICK, damaged
 
 TEXT = "9 4 0 1 8 H100\n8 \n" + "".join(f"{gpu} 8 400Gbps 0.0005ms 0\n" for gpu in range(8))

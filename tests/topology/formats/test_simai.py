@@ -3,13 +3,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from simflow import read_topology, summarize
 from simflow.errors import InputError
 from simflow.hardware.gpus import Architecture, catalogue
 from simflow.names import Intra, NicKind
 from simflow.topology.fabric import Cables, Fabric
 from simflow.topology.formats import simai
-from simflow.topology.formats.simai import MAX_TOPOLOGY_MIB, read_topology, write_topology
-from simflow.topology.summary import summarize
+from simflow.topology.formats.simai import MAX_TOPOLOGY_MIB, write_topology
 from tests.damage import QUICK, damaged
 
 # Two servers of two GPUs, an NVSwitch each, and one network switch.
