@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from simflow.api.flows import run_flows as run_flows
     from simflow.api.plan import plan as plan
     from simflow.api.run import run as run
+    from simflow.api.scan import scan as scan
     from simflow.api.share import share as share
     from simflow.api.summarize import summarize as summarize
     from simflow.api.sweep import sweep as sweep
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from simflow.api.train import training_workload as training_workload
     from simflow.engine.settings import Settings as Settings
     from simflow.errors import InputError as InputError
+    from simflow.results.acceptance import Scan as Scan
     from simflow.results.collectives import BenchResult as BenchResult
     from simflow.results.collectives import RunResult as RunResult
     from simflow.results.flows import FlowsResult as FlowsResult
@@ -53,12 +55,14 @@ _NAMES_IN = {
     "api.flows": "run_flows",
     "api.plan": "plan",
     "api.run": "run",
+    "api.scan": "scan",
     "api.share": "share",
     "api.summarize": "summarize",
     "api.sweep": "sweep",
     "api.train": "train training_workload",
     "engine.settings": "Settings",
     "errors": "InputError",
+    "results.acceptance": "Scan",
     "results.collectives": "BenchResult RunResult",
     "results.measured": "Calibration Comparison StepCalibration",
     "results.network": "ShareResult",

@@ -25,8 +25,7 @@ def wired(gpus, nvswitches, switches, links, gpus_per_server=8):
 def without(fabric, is_cut):
     """The fabric less each cable for which is_cut(a, b)."""
     kept = np.array([not is_cut(a, b) for a, b in fabric.cables.ends])
-    columns = (column[kept] for column in vars(fabric.cables).values())
-    return replace(fabric, cables=Cables(*columns))
+    return replace(fabric, cables=fabric.cables.take(kept))
 
 
 def with_speed(fabric, ends, gbps):

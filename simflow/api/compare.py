@@ -14,6 +14,7 @@ from simflow.measure.runs import Judge, logs_at
 from simflow.names import Collective
 from simflow.results.measured import Comparison
 from simflow.topology.fabric import Fabric
+from simflow.topology.formats.host_file import host_names
 from simflow.topology.options import FabricOptions
 from simflow.units import parse_size
 
@@ -27,6 +28,8 @@ def compare(
     gpus: int | None = None,
     busbw: float | str | None = None,
     size: int | str | None = None,
+    hosts: str | Sequence[str] | None = None,
+    baseline: StrPath | Sequence[StrPath] | None = None,
     on_progress: OnProgress = ignore_progress,
     **options: Unpack[FabricOptions],
 ) -> Comparison:
@@ -36,16 +39,19 @@ def compare(
     ----------
     logs : Files or folders of nccl-tests text or JSON, of `ib_write_bw` output, or of tables of
         size against time or busbw.
-    fabric : By default, each run gets one that is built from what its log states.
+    fabric : By default, each run gets one that is built from what its log states. Where the
+        servers have names, each run is simulated on its own hosts.
     settings, on_progress : As for `bench`.
     collective, gpus, **options : These fill in or override what a log states. The options are
         those of `build_fabric`.
     busbw, size : One measured figure in GB/s and its size, in place of logs. `size` also serves a
         table that gives none.
+    hosts : Those that should have been tested, as a Slurm host list, a host file or a list.
+    baseline : The logs of an earlier scan. `changes` then says what differs.
 
     Returns
     -------
-    A `runs` entry for each run, and the hosts that the slow runs have in common.
+    A `runs` entry for each run, and the `suspects` that explain the slow ones.
 
     Raises
     ------
@@ -70,7 +76,9 @@ def compare(
         read = logs_at(logs, collective, size)
     else:
         read = Logs(measurements=[_figure(str(busbw), size, collective, bool(gpus or fabric))])
-    return comparison_of(read, Judge(fabric, settings or Settings(), gpus, options), on_progress)
+    earlier = logs_at(baseline, collective, size) if baseline else None
+    judge = Judge(fabric, settings or Settings(), gpus, options)
+    return comparison_of(read, judge, on_progress, host_names(hosts) if hosts else (), earlier)
 
 
 def _figure(

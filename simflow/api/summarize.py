@@ -34,6 +34,7 @@ def summarize(fabric: Fabric) -> FabricSummary:
         return summary
     from simflow.analysis.cabling import costs_gbps  # The engine takes a second to load.
 
+    defects.sort(key=lambda defect: -len(defect.added))  # For those that cost the same.
     findings = [
         Finding(kind=kind, where=where, summary=text, cost_gbps=cost_gbps, switches=list(switches))
         for (kind, where, text, switches, *_), cost_gbps in zip(

@@ -1,5 +1,6 @@
 """`simflow compare`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -14,12 +15,13 @@ from simflow.cli.options.common import (
     SimulationFlags,
 )
 from simflow.cli.options.fabric import FabricFlags
-from simflow.cli.output import html_of, progress, say, show, write_files
+from simflow.cli.output import html_of, lines_of, progress, say, show, write_files
 from simflow.errors import InputError, NoRunError
 from simflow.files import check_outputs
 from simflow.units import counted
 
 EXAMPLE = "simflow compare all_reduce.log --nic 200Gbps --fail-below 0.9"
+_OF_A_SCAN = (".log", ".out", ".csv", ".json", ".sbatch")
 
 
 def main(
@@ -49,6 +51,15 @@ def main(
             "or a run reaches less than this much of the expected.",
         ),
     ] = None,
+    baseline: Annotated[
+        Path | None, Option(metavar="DIR", help="An earlier scan's logs, to show what changed.")
+    ] = None,
+    drain: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE", help="Write the suspect hosts, and those of suspect NICs, for Slurm."
+        ),
+    ] = None,
     details: Annotated[
         bool, Option("--details", help="Print every run in full, however many there are.")
     ] = False,
@@ -59,20 +70,27 @@ def main(
 
     The fabric comes from what each log states; options fill in or override that.
     """
-    from simflow.report.comparison_text import comparison_text, place_of
+    from simflow.report.comparison_text import comparison_text, drain_list, place_of
 
     logs = logs or []
+    read = [*logs, baseline] if baseline else logs
     if fail_below is not None and not 0 < fail_below <= 1:
         raise InputError(
             f"--fail-below is {fail_below:g}", "Give a fraction above 0 and up to 1: 0.8 for 80%"
         )
     # An earlier page may be replaced, but not a log that is skipped as unreadable.
     in_folders = (
-        [path for log in logs for path in log.rglob("*") if path.suffix.lower() != ".html"]
-        if html_file
+        [path for log in read for path in log.rglob("*") if path.suffix.lower() != ".html"]
+        if html_file or drain
         else []
     )
-    check_outputs([html_file], [*logs, *in_folders, *fabric_flags.inputs, *simulation_flags.inputs])
+    inputs = [*read, *fabric_flags.inputs, *simulation_flags.inputs]
+    check_outputs([html_file, drain], inputs)
+    check_outputs([html_file], in_folders)
+    check_outputs([drain], [path for path in in_folders if path.suffix.lower() in _OF_A_SCAN])
+    # Without a file, --hosts says who should have been tested, and the logs say what they hold.
+    roster = None if fabric_flags.topo else fabric_flags.hosts
+    fabric_flags = replace(fabric_flags, hosts=None) if roster else fabric_flags
     fabric, settings = fabric_flags.from_file(), simulation_flags.settings(library_flags)
     with progress() as report:
         try:
@@ -84,6 +102,8 @@ def main(
                 gpus=fabric_flags.gpus,
                 busbw=busbw,
                 size=size,
+                hosts=roster,
+                baseline=baseline,
                 on_progress=report,
                 **fabric_flags.options,
             )
@@ -93,8 +113,8 @@ def main(
             # To a gate, a run that left nothing is a failed check and not bad input.
             failures = error.failures
             result = simflow.Comparison(runs=[], suspect_hosts=[], failures=failures, warnings=[])
-    check_outputs([html_file], {Path(run.path) for run in result.runs})
-    write_files({html_file: html_of(result)})
+    check_outputs([html_file, drain], {Path(run.path) for run in result.runs})
+    write_files({html_file: html_of(result), drain: lines_of(drain_list(result))})
     notes = [note for note in result.warnings if as_json or note not in result.failures]
     show(result, notes, None if as_json else comparison_text(result, details))
     if fail_below and result.failures:

@@ -12,7 +12,7 @@ from simflow.names import NicKind
 _FULL_SERVER = 8
 
 
-class Network(NamedTuple):
+class NetworkBuild(NamedTuple):
     nics: int
     """That a run's GPUs use in each server."""
     gbps: float
@@ -26,12 +26,12 @@ class Inside(NamedTuple):
     options: dict[str, Any]
 
 
-def networks_for(gpu: GpuType, is_card: bool, gpus_used: int) -> Iterator[Network]:
+def networks_for(gpu: GpuType, is_card: bool, gpus_used: int) -> Iterator[NetworkBuild]:
     for row in _rows("network", gpu, is_card, gpus_used):
         kind = NicKind(row["kind"]) if "kind" in row else None
         for nics in row["nics"]:
             used = min(nics, gpus_used * max(nics // _FULL_SERVER, 1))
-            yield Network(used, row["nic"], kind, tuple(row.get("instances", ())))
+            yield NetworkBuild(used, row["nic"], kind, tuple(row.get("instances", ())))
 
 
 def insides_for(gpu: GpuType, is_card: bool, gpus_used: int) -> Iterator[Inside]:

@@ -107,11 +107,16 @@ def curve_of(
     if key in earlier:
         cluster, members, notes = earlier[key].cluster, earlier[key].members, earlier[key].notes
     else:
-        cluster, ranks = Cluster(setup.fabric, settings, tuning=tuning), setup.members
+        # Other hosts of the same fabric share its routes.
+        sibling = earlier.get((fabric, repr(tuning))) if setup.is_by_name else None
+        cluster = sibling.cluster if sibling else Cluster(setup.fabric, settings, tuning=tuning)
+        ranks = setup.members
         if len(ranks) == 1:
             ranks = ranks[0][split_ranks(ranks.size, settings.nccl, cluster.tuning.gpus_per_thread)]
-        placed = place(cluster, int(ranks.max()) + 1)
-        members, notes = benchmark_members(placed.gpus[ranks]), (*warnings, *placed.notes)
+        if not setup.is_by_name:
+            placed = place(cluster, int(ranks.max()) + 1)
+            ranks, warnings = placed.gpus[ranks], [*warnings, *placed.notes]
+        members, notes = benchmark_members(ranks), tuple(warnings)
     factor = setup.collective.bus_factor(members.gpus.shape[1]) if measurement.from_busbw else 1
     earlier[key] = (NicCurve if measurement.nic_under_test else Curve)(
         cluster,
@@ -122,6 +127,8 @@ def curve_of(
         notes,
         logged_choices(measurement, members.gpus.shape[1]),
     )
+    if setup.is_by_name:
+        earlier.setdefault((fabric, repr(tuning)), earlier[key])
     return earlier[key]
 
 

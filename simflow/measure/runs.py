@@ -1,12 +1,16 @@
 """From measurements to runs that are simulated and held to their yardsticks."""
 
+from collections import Counter
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from os import PathLike
+from typing import Any, cast
 
 from simflow.engine.settings import OnProgress, Settings
 from simflow.errors import InputError, located
-from simflow.files import StrPath
+from simflow.files import STDIN, StrPath
+from simflow.hardware.gpus import MAX_GPUS_PER_SERVER, gpu_type_of_device
+from simflow.measure.acceptance.site import SiteMap
 from simflow.measure.curve import Curve, curve_of
 from simflow.measure.diagnosis.yardstick import Judgement, Yardstick, yardstick_of
 from simflow.measure.logs.measurement import Measurement
@@ -14,8 +18,12 @@ from simflow.measure.logs.reading import Logs, read_logs
 from simflow.measure.setup import Setup, setup_of
 from simflow.names import Collective
 from simflow.topology.fabric import Fabric
-from simflow.topology.options import FabricOptions
+from simflow.topology.formats.reading import read_topology
+from simflow.topology.generate import fabric_of
+from simflow.topology.options import Design, FabricOptions
 from simflow.units import parse_size
+
+_MOST_SIMULATED_ON_THEIR_OWN_HOSTS = 200
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +34,8 @@ class JudgedRun:
     yardstick: Yardstick
     judgement: Judgement
     """On the hardware that was stated or assumed."""
+    stand_in: str | None = None
+    """The log whose hosts were simulated in place of this run's."""
 
 
 @dataclass
@@ -38,24 +48,91 @@ class Judge:
     options: FabricOptions
     _curves: dict[Hashable, Curve] = field(default_factory=dict)
     _yardsticks: dict[Hashable, Yardstick] = field(default_factory=dict)
+    _fabrics: dict[str, Fabric] = field(default_factory=dict)
+    _stand_ins: dict[Hashable, tuple[Setup, str]] | None = None
+    site: SiteMap | None = None
+    """Set by `runs`, for a fabric with names. It may serve as a map and not be simulated."""
 
     def run(self, measurement: Measurement, more: FabricOptions | None = None) -> JudgedRun:
+        namer, options = (
+            self.site.namer if self.site and self.fabric else None,
+            self.options | (more or {}),
+        )
         with located(measurement.path, measurement.line):
-            setup = setup_of(measurement, self.fabric, self.gpus, self.options | (more or {}))
+            setup = setup_of(measurement, self.fabric, self.gpus, options, namer, self._built)
+            setup, stand_in = self._stood_in_for(setup, measurement)
             curve = curve_of(measurement, setup, self.settings, self._curves)
-        if curve.key not in self._yardsticks:
-            self._yardsticks[curve.key] = yardstick_of(curve)
-        yardstick = self._yardsticks[curve.key]
-        return JudgedRun(measurement, setup, curve, yardstick, yardstick.judge(curve.measured_us))
+        if (key := curve.key) not in self._yardsticks:
+            self._yardsticks[key] = yardstick_of(curve)
+        yardstick = self._yardsticks[key]
+        judgement = yardstick.judge(curve.measured_us)
+        if (
+            measurement.planned
+            and (share := min(measurement.planned.uplink_share, 1 / measurement.sharers)) < 1
+        ):
+            # Anything from its share up to its speed alone is right: the tests may not overlap.
+            scale = min(max(share, judgement.fraction_of_expected), 1)
+            judgement = yardstick.judge(curve.measured_us * scale)
+            note = f"Its round shares the uplinks, so {share:.0%} of the simulated speed will do."
+            setup = replace(setup, assumptions=(*setup.assumptions, note))
+        return JudgedRun(measurement, setup, curve, yardstick, judgement, stand_in)
 
     def runs(self, measurements: Sequence[Measurement], on_progress: OnProgress) -> list[JudgedRun]:
         if self.fabric and any(value is not None for value in self.options.values()):
             raise InputError("both a fabric and options to build one were given", "Give only one")
+        if self.fabric and self.fabric.names and self.site is None:
+            self._learn_servers(self.fabric, measurements)
+        if len(measurements) > _MOST_SIMULATED_ON_THEIR_OWN_HOSTS and not self.settings.has_faults:
+            self._stand_ins = {}
         runs = []
         for measurement in measurements:
             runs.append(self.run(measurement))
             on_progress("Simulating", len(runs) / len(measurements))
         return runs
+
+    def _built(self, design: Design) -> Fabric:
+        if (key := repr(design)) not in self._fabrics:
+            self._fabrics[key] = fabric_of(design)
+        return self._fabrics[key]
+
+    def _learn_servers(self, fabric: Fabric, measurements: Sequence[Measurement]) -> None:
+        """A dump or a topology.conf does not say what is in the servers, but the logs do."""
+        assert fabric.names
+        given = fabric.names.read_with
+        can_read_again = given is not None and fabric.path != STDIN
+        if can_read_again and (logged := _logged_servers(fabric, measurements)):
+            fabric = read_topology(fabric.path or "", **(logged | dict(given or {})))
+        self.fabric, self.site = fabric, SiteMap(fabric)
+        if given is None or not (fabric.names and fabric.names.cables_are_assumed):
+            return
+        if not (given.keys() >= {"nic", "nics_per_server"} or self.settings.has_faults):
+            # No run is called slow beside NICs that were only assumed.
+            others = ("hosts", "server_topo")
+            options = {name: value for name, value in given.items() if name not in others}
+            self.fabric, self.options = None, cast(FabricOptions, options)
+
+    def _stood_in_for(self, setup: Setup, measurement: Measurement) -> tuple[Setup, str | None]:
+        """Among very many, runs of one or two servers that are cabled alike share a simulation."""
+        if self._stand_ins is None or not (self.site and setup.is_by_name) or setup.servers > 2:
+            return setup, None
+        key = setup.members.shape, self.site.shape_of(setup.members.ravel().tolist())
+        first, path = self._stand_ins.setdefault(key, (setup, measurement.path))
+        return replace(setup, members=first.members), None if path == measurement.path else path
+
+
+def _logged_servers(fabric: Fabric, measurements: Sequence[Measurement]) -> dict[str, Any]:
+    logged: dict[str, Any] = {}
+    devices = Counter(each.device_name for each in measurements if each.device_name)
+    if gpu := gpu_type_of_device(max(devices, key=devices.__getitem__, default="")):
+        logged["gpu_type"] = gpu.name
+    size = max(max(Counter(each.host_of_rank).values(), default=0) for each in measurements)
+    # A run may take only some of a server's GPUs, but hardly just as many as it has NICs.
+    if (
+        1 < size == fabric.shared_nics_per_server
+        or fabric.gpus_per_server < size <= MAX_GPUS_PER_SERVER
+    ):
+        logged["gpus_per_server"] = size
+    return logged
 
 
 def logs_at(

@@ -1,7 +1,10 @@
 """Works out what a measured run ran on, and records each assumption."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import count
 from typing import cast
 
 import numpy as np
@@ -30,6 +33,7 @@ from simflow.measure.logs.measurement import Measurement
 from simflow.names import Collective, Intra, NicKind, flag
 from simflow.topology.fabric import Fabric
 from simflow.topology.generate import fabric_of
+from simflow.topology.naming import Namer, listed
 from simflow.topology.options import Design, FabricOptions, design_of
 from simflow.units import counted, format_speed
 
@@ -48,14 +52,21 @@ class Setup:
     """What the fabric was built from; None if it was given whole."""
     assumed: frozenset[str] = frozenset()
     """The options that neither the log nor the user gave, among those that set the speed."""
+    is_by_name: bool = False
+    """Whether the log's hosts were found in the fabric, so that no placement applies."""
 
-    @property
+    @cached_property
     def servers(self) -> int:
         return len(np.unique(self.members // self.fabric.gpus_per_server))
 
 
 def setup_of(
-    measurement: Measurement, fabric: Fabric | None, gpus: int | None, options: FabricOptions
+    measurement: Measurement,
+    fabric: Fabric | None,
+    gpus: int | None,
+    options: FabricOptions,
+    namer: Namer | None = None,
+    build: Callable[[Design], Fabric] = fabric_of,
 ) -> Setup:
     """Options override the log, and the log overrides the GPU type's usual server."""
     if measurement.collective is None:
@@ -71,18 +82,25 @@ def setup_of(
     built_from, assumed = None, set[str]()
     if fabric is None:
         design, built_from, assumed = _design(measurement, ranks, hosts, stated, assumptions)
-        fabric = fabric_of(design)
+        fabric = build(design)
     elif (gpu := gpu_type_of_device(measurement.device_name or "")) not in (None, fabric.gpu_type):
         assumptions.append(
             f"The log names {gpu and gpu.name} GPUs, but the fabric has {fabric.gpu_type.name}."
         )
-    gpu_of_rank = _place(ranks, hosts, fabric, assumptions)
+    by_name = _by_name(measurement, hosts, fabric, namer, assumptions) if namer else None
+    gpu_of_rank = _place(ranks, hosts, fabric, assumptions) if by_name is None else by_name
     groups = measurement.group_of_rank if len(measurement.group_of_rank) == ranks else (0,) * ranks
     if len(set(Counter(groups).values())) > 1:
         raise InputError("its groups differ in size", "Split the ranks evenly")
     members = gpu_of_rank[np.argsort(groups, kind="stable")].reshape(len(set(groups)), -1)
     return Setup(
-        measurement.collective, fabric, members, tuple(assumptions), built_from, frozenset(assumed)
+        measurement.collective,
+        fabric,
+        members,
+        tuple(assumptions),
+        built_from,
+        frozenset(assumed),
+        by_name is not None,
     )
 
 
@@ -160,9 +178,9 @@ def _design(
     assumed -= {"intra"} if "nvlink_domain" in stated else set()
     if not hosts and "gpus_per_server" not in stated:
         assumed.add("gpus_per_server")
-        listed = "hosts for another rank count" if measurement.host_of_rank else "no hosts"
+        what = "hosts for another rank count" if measurement.host_of_rank else "no hosts"
         assumptions.append(
-            f"The log lists {listed}; assumed {counted(design.servers, 'server')} of "
+            f"The log lists {what}; assumed {counted(design.servers, 'server')} of "
             f"{counted(design.gpus_per_server, 'GPU')} (--gpus-per-server)."
         )
     if design.gpus_per_server > 1 and "intra" not in stated:
@@ -227,20 +245,20 @@ def _listed_nics(
         # Slower ones are for storage, unless the server is short without them.
         nics = alike if len(alike) >= usual.nics_per_server else nics
         logged["nic"] = gbps * max((len(nic.ports) for nic in alike), default=1)
-    listed, expected = len(nics), usual.nics_per_server
+    found, expected = len(nics), usual.nics_per_server
     if "nics_per_server" in stated:
         return logged
-    if listed == expected or (gbps and listed >= expected):
-        logged["nics_per_server"] = expected * min(listed // expected, 2)
+    if found == expected or (gbps and found >= expected):
+        logged["nics_per_server"] = expected * min(found // expected, 2)
     # A longer list includes storage NICs, and one that GPUs cannot share evenly has lost some.
     elif (
-        0 < listed < expected
-        and usual.gpus_per_server % listed == 0
+        0 < found < expected
+        and usual.gpus_per_server % found == 0
         and "NCCL_IB_HCA" not in measurement.nccl_settings
     ):
-        logged["nics_per_server"] = listed
+        logged["nics_per_server"] = found
         assumptions.append(
-            f"NCCL found {counted(listed, 'NIC')} a server where {expected} are "
+            f"NCCL found {counted(found, 'NIC')} a server where {expected} are "
             "usual; assumed that none is missing (--nics-per-server)."
         )
     return logged
@@ -278,6 +296,32 @@ def _network_assumptions(design: Design, stated: FabricOptions) -> list[str]:
     unstated = [f"{value} ({flag(name)})" for name, value in values.items() if name not in stated]
     return [f"The log does not describe the network; assumed {', '.join(unstated)}."] * bool(
         unstated
+    )
+
+
+def _by_name(
+    measurement: Measurement,
+    hosts: tuple[str, ...],
+    fabric: Fabric,
+    namer: Namer,
+    assumptions: list[str],
+) -> NDArray[np.int32] | None:
+    """Each rank on its own host and GPU. None if the fabric does not have them."""
+    size, servers = fabric.gpus_per_server, {host: namer.server_named(host) for host in hosts}
+    if not hosts or hosts != measurement.host_of_rank or max(Counter(hosts).values()) > size:
+        return None
+    if absent := [host for host, server in servers.items() if server is None]:
+        assumptions.append(f"The fabric has no {listed(absent)}, so its first servers stand in.")
+        return None
+    indexes = [index for index, _ in measurement.device_of_rank]
+    if (
+        len({*zip(hosts, indexes, strict=False)}) < len(hosts)
+        or not 0 <= min(indexes) <= max(indexes) < size
+    ):
+        turns = {host: count() for host in servers}
+        indexes = [next(turns[host]) for host in hosts]
+    return np.array([(servers[host] or 0) * size for host in hosts], np.int32) + np.array(
+        indexes, np.int32
     )
 
 

@@ -6,11 +6,14 @@ from collections.abc import Hashable, Iterator
 from simflow.report.table import printable, table, wrapped
 from simflow.report.text import limits_by_size, validated_errors
 from simflow.results.measured import Calibration, Check, ComparedRun, Comparison, StepCalibration
+from simflow.topology.host_list import compressed, natural_order
+from simflow.topology.naming import listed
 from simflow.units import MAX_SIZE_BYTES, counted, format_seconds, format_size
 
 _MOST_RUNS_IN_FULL = 3
 _MOST_RUNS_OF_ONE_LOG = 10
-_MOST_OVERVIEW_ROWS = 30
+_MOST_OVERVIEW_ROWS, _MOST_ROWS_OF_A_SCAN = 30, 8
+_MOST_ITEMS = 30
 _MOST_CAUSES_IN_FULL = 3
 _MOST_FAILURES = 10
 _ORDER = ("slow", "unknown", "healthy", "faster")
@@ -19,10 +22,15 @@ _ORDER = ("slow", "unknown", "healthy", "faster")
 def comparison_text(result: Comparison, every_run: bool = False) -> Iterator[str]:
     """Of many runs, an overview and the slowest one's diagnosis, unless `every_run` is asked."""
     runs = result.runs
+    if result.sign_off and is_large_scan(result):
+        yield from (*wrapped(result.sign_off.headline), "")
     if len(runs) > 1 or result.failures:
         yield from _counts(result)
+    yield from _suspects(result)
     if len(runs) > 1:
-        yield from _overview(result)
+        yield from _overview(
+            result, _MOST_ROWS_OF_A_SCAN if is_large_scan(result) else _MOST_OVERVIEW_ROWS
+        )
     in_one_log = len({run.path for run in runs}) == 1
     if every_run or len(runs) <= (_MOST_RUNS_OF_ONE_LOG if in_one_log else _MOST_RUNS_IN_FULL):
         diagnosed: dict[Hashable, ComparedRun] = {}
@@ -31,13 +39,24 @@ def comparison_text(result: Comparison, every_run: bool = False) -> Iterator[str
             yield from [""] * (len(runs) > 1 or bool(result.failures))
             yield from (*_diagnosis(run, diagnosed.setdefault(system, run)), "", *_sizes(run))
         return
-    if doubtful := [run for run in runs if run.verdict in ("slow", "unknown")]:
+    doubtful = [run for run in runs if run.verdict in ("slow", "unknown")]
+    if doubtful and not (result.suspects and is_large_scan(result)):
         worst = min(doubtful, key=_rank)
         yield from ("", "The slowest run:", *_diagnosis(worst, worst))
     else:
         yield from _items("Assumed", [text for run in runs for text in run.assumptions])
     noted = counted(sum(bool(run.findings) for run in runs), "run")
     yield from ("", f"--details shows every run in full, with the findings on {noted}.")
+
+
+def is_large_scan(result: Comparison) -> bool:
+    return result.sign_off is not None and len(result.runs) > _MOST_RUNS_OF_ONE_LOG
+
+
+def drain_list(result: Comparison) -> list[str]:
+    """One line for `scontrol update NodeName=`, or none."""
+    hosts = sorted({suspect.host for suspect in result.suspects if suspect.host}, key=natural_order)
+    return [",".join(compressed(hosts))] if hosts else []
 
 
 def place_of(run: ComparedRun) -> str:
@@ -79,18 +98,39 @@ def _counts(result: Comparison) -> Iterator[str]:
         yield f"  ... and {len(rest):,} more, which --json lists."
 
 
-def _overview(result: Comparison) -> Iterator[str]:
+def _suspects(result: Comparison) -> Iterator[str]:
     runs, slow = result.runs, sum(run.verdict == "slow" for run in result.runs)
-    for suspect in result.suspect_hosts:
-        yield (
-            f"Suspect host {printable(suspect.host)}: slow in {suspect.slow_runs} of its "
-            f"{counted(suspect.runs, 'run')}."
-        )
-    if slow and not result.suspect_hosts and len({tuple(run.hosts) for run in runs}) > 1:
+    for suspect in result.suspects[:_MOST_ITEMS]:
+        yield from [
+            f"Suspect {suspect.kind} {printable(suspect.name)}:",
+            *wrapped(suspect.evidence, "  "),
+        ]
+    if rest := result.suspects[_MOST_ITEMS:]:
+        yield f"... and {len(rest):,} more suspects, which --json and --html list."
+    is_explained = result.suspects or result.next_tests or result.host_groups
+    if slow and not is_explained and len({tuple(run.hosts) for run in runs}) > 1:
         if slow == len(runs):
             yield "All runs are slow, so no host stands out: look at what they all share."
         else:
             yield "No host stands out among the slow runs."
+    if groups := [",".join(compressed(group)) for group in result.host_groups]:
+        yield from _items(f"The hosts fall into {len(groups)} groups", groups)
+        yield from wrapped(result.host_groups_evidence or "")
+    yield from _items("Cannot tell yet", [f"{test.why} {test.test}" for test in result.next_tests])
+    coverage = result.sign_off.coverage if result.sign_off else []
+    gaps = [
+        f"{len(each.untested):,} of {each.total:,} {each.part}: {listed(each.untested)}"
+        for index, each in enumerate(coverage)
+        if each.untested and not (index and each.untested == coverage[0].untested)
+    ]
+    yield from _items("Never tested", gaps)
+    if result.changes is not None:
+        changes = [change.summary for change in result.changes]
+        yield from _items("Since the baseline", changes or ["Nothing changed beyond the noise."])
+
+
+def _overview(result: Comparison, most_rows: int) -> Iterator[str]:
+    runs = result.runs
     shown = sorted(runs, key=_rank)
     header = ("verdict", ">of expected", "collective", ">GPUs", "likeliest cause", "log")
     rows = (
@@ -104,10 +144,10 @@ def _overview(result: Comparison) -> Iterator[str]:
             else "",
             place_of(run) + (" (small sizes only)" if not run.reaches_plateau else ""),
         )
-        for run in shown[:_MOST_OVERVIEW_ROWS]
+        for run in shown[:most_rows]
     )
     yield from ("", *table(header, rows))
-    if rest := shown[_MOST_OVERVIEW_ROWS:]:
+    if rest := shown[most_rows:]:
         least = min(run.fraction_of_expected for run in rest)
         yield f"... and {len(rest):,} more, at {least:.0%} or above."
 
@@ -156,8 +196,11 @@ def _checks(title: str, checks: list[Check]) -> Iterator[str]:
 def _items(title: str, texts: list[str]) -> Iterator[str]:
     if texts:
         yield from ("", f"{title}:")
-    for text in dict.fromkeys(texts):
+    distinct = list(dict.fromkeys(texts))
+    for text in distinct[:_MOST_ITEMS]:
         yield from wrapped(text, "  - ")
+    if rest := distinct[_MOST_ITEMS:]:
+        yield f"  ... and {len(rest):,} more, which --json lists."
 
 
 def _sizes(run: ComparedRun) -> Iterator[str]:

@@ -16,6 +16,11 @@ if TYPE_CHECKING:
     from simflow.results.flows import FlowsResult
     from simflow.topology.summary import FabricSummary
 
+COST_REMARK = (
+    "A cost is what the repair adds, one way, while the NICs concerned all send to other leaves. "
+    "At 0, what is left still carries them."
+)
+
 _MOST_OP_ROWS = 40
 _MOST_FLOW_ROWS = 50
 _MOST_SPEEDS = 4
@@ -35,7 +40,7 @@ def fabric_text(summary: "FabricSummary") -> list[str]:
         lines += wrapped(finding.summary, f"  {cost_text(finding.cost_gbps):>9}  ")
     if rest := summary.findings[_MOST_FINDINGS:]:
         lines.append(f"  ... and {len(rest):,} more, which --json and --html list.")
-    return lines
+    return lines + [COST_REMARK] * bool(summary.findings)
 
 
 def findings_heading(summary: "FabricSummary") -> str:

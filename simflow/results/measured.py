@@ -6,6 +6,7 @@ from pydantic import Field
 
 from simflow.hardware.profiles import SeenChoice
 from simflow.names import Collective
+from simflow.results.acceptance import Change, NextTest, SignOff, Suspect
 from simflow.results.base import Result, frame_of
 from simflow.results.collectives import TierLoad
 
@@ -104,6 +105,18 @@ class Comparison(Result):
     failures: list[str] = Field(default_factory=list)
     """Logs that are empty, hung or cut short, lack a NIC or show wrong results, at any speed."""
     warnings: list[str]
+    suspects: list[Suspect] = Field(default_factory=list)
+    """The fewest parts that explain the slow runs. One that may as well be another is left out."""
+    next_tests: list[NextTest] = Field(default_factory=list)
+    host_groups: list[list[str]] = Field(default_factory=list)
+    """Hosts that are fast with each other, and slow with the other groups."""
+    host_groups_evidence: str | None = None
+    untested_hosts: list[str] = Field(default_factory=list)
+    """Of the fabric, the plan, `hosts` or a crashed log, those that finished no run."""
+    changes: list[Change] | None = None
+    """Since the baseline, if there is one."""
+    sign_off: SignOff | None = None
+    """For a scan: the runs of three sets of hosts or more."""
 
 
 class SiteConstant(Result):

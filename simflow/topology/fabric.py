@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -86,6 +87,8 @@ class Names:
     inventory: Inventory | None = None
     lids: Mapping[str, int] = field(default_factory=dict)
     """By `host:nic`."""
+    read_with: Mapping[str, Any] | None = None
+    """The arguments of `read_topology`, for a file that leaves the servers to them."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -202,6 +202,8 @@ def summary_of(fabric: Fabric) -> tuple[FabricSummary, list[Defect]]:
     tiers, site_latency_us = regions.tier, fabric.cables.latency_us[regions.is_site_link]
     nics = np.flatnonzero(np.bincount(links.nic))
     cables = len(nics) + int(np.count_nonzero(links.tier[::2] == Tier.UPLINK))
+    inventory = fabric.names.inventory if fabric.names else None
+    cables -= inventory.links_inside_a_chassis if inventory else 0
     copper, ratios = _copper_cables(fabric, links, nics), _oversubscription(links, regions)
     gpu_nic_gbps = np.bincount(links.tail[nics], links.gbps[nics], fabric.gpus).astype(float)
     halves = _bisection(fabric, gpu_nic_gbps)
@@ -249,7 +251,7 @@ def summary_of(fabric: Fabric) -> tuple[FabricSummary, list[Defect]]:
         bisection_fraction=halves.fraction if halves else None,
         outline=outline_of(fabric, links, regions),
         leaves=leaves,
-        inventory=fabric.names.inventory if fabric.names else None,
+        inventory=inventory,
         warnings=[*fabric.warnings, *irregularities(fabric, links, domain, regions), *unaudited],
     )
     return summary, defects

@@ -77,7 +77,7 @@ def clues_in(run: JudgedRun) -> Clues:
         clues.ruled_out.add("pcie_path")
     else:
         clues.ruled_out.add("tcp_fallback")
-    if curve.algorithms() & {Algorithm.NVLS, Algorithm.NVLS_TREE}:
+    if run.measurement.info_lines and curve.algorithms() & {Algorithm.NVLS, Algorithm.NVLS_TREE}:
         if off := log.line(r"\b0 nvls channels|NVLS multicast support is not available"):
             clues.shown["nvls_off"] += off
         elif log.line(r"\b[1-9]\d{0,3} nvls channels"):
@@ -162,6 +162,8 @@ def _read_gpudirect(log: _Log, clues: Clues, is_card: bool) -> None:
 
 
 def _read_nics(log: _Log, run: JudgedRun, clues: Clues) -> None:
+    if not (log.measurement.info_lines or "NCCL_IB_HCA" in log.variables):
+        return
     lists, expected = nics_by_host(log.measurement), nics_per_server(run.curve)
     found = {host: len(each.nics) for host, each in lists.items()}
     selected, selection = (

@@ -1,6 +1,6 @@
 """Puts together each run's rows, verdict, causes and findings."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from functools import cache, partial
 from statistics import median
 
@@ -9,6 +9,10 @@ from simflow.analysis.notes import simulation_notes
 from simflow.engine.settings import OnProgress
 from simflow.engine.simulate import simulate
 from simflow.hardware.gpus import Architecture
+from simflow.measure.acceptance.baseline import changes_since
+from simflow.measure.acceptance.sign_off import hosts_in_order, sign_off_of, site_warnings
+from simflow.measure.acceptance.site import Part
+from simflow.measure.acceptance.suspects import Isolation, isolate
 from simflow.measure.curve import Curve, NicCurve
 from simflow.measure.diagnosis.advice import advice_for, checks_for
 from simflow.measure.diagnosis.causes import Examination, FaultSearch, examine, rank_causes
@@ -25,28 +29,58 @@ from simflow.units import bandwidth_gbs
 from simflow.workload.benchmark import sizes_in_turn
 
 
-def comparison_of(logs: Logs, judge: Judge, on_progress: OnProgress) -> Comparison:
+def comparison_of(
+    logs: Logs,
+    judge: Judge,
+    on_progress: OnProgress,
+    roster: Sequence[str] = (),
+    baseline: Logs | None = None,
+) -> Comparison:
+    """`roster` has hosts that should have been tested, beside those of the fabric and the plan."""
     judged = judge.runs(logs.measurements, on_progress)
-    diagnosis, runs = _Diagnosis(judge, judged), []
-    failures, warnings = list(logs.failures), []
+    found = isolate(judged, logs.crashes, judge.site)
+    diagnosis, runs = _Diagnosis(judge, judged, found), []
+    failures, warnings = list(logs.failures), dict.fromkeys(logs.failures)
     for run in judged:
         ops, notes = diagnosis.simulated(run.curve)
-        runs.append(diagnosis.compared(run, _rows(run.curve, ops)))
+        runs.append(diagnosis.compared(run, _rows(run, ops)))
         path, missing_nic = run.measurement.path, diagnosis.clues(run).missing_nic
         failures += [f"{path}: wrong results."] * run.measurement.wrong_results
         failures += [f"{path}: {missing_nic}"] * bool(missing_nic)
-        warnings += [*run.setup.fabric.warnings, *run.curve.cluster.notes, *run.curve.notes, *notes]
-        warnings += [f"{path}: {note}" for note in run.measurement.warnings]
+        notes = [*run.setup.fabric.warnings, *run.curve.cluster.notes, *run.curve.notes, *notes]
+        warnings |= dict.fromkeys(notes + [f"{path}: {note}" for note in run.measurement.warnings])
         on_progress("Diagnosing", len(runs) / len(judged))
+    failures = list(dict.fromkeys(failures))
+    hosts = hosts_in_order(
+        found, [*roster, *(host for test in logs.planned for host in test.hosts)]
+    )
+    warnings |= dict.fromkeys(site_warnings(found, logs.planned))
+    sign_off = sign_off_of(found, hosts, runs, len(failures)) if found.trials else None
+    is_scan = logs.planned or roster or len({trial.hosts for trial in found.trials}) > 2
+    changes = None
+    if baseline:
+        before = isolate(
+            judge.runs(baseline.measurements, on_progress), baseline.crashes, judge.site
+        )
+        changes = changes_since(before, found)
+    groups = found.groups
     return Comparison(
         runs=runs,
-        suspect_hosts=diagnosis.systems.suspects,
-        failures=list(dict.fromkeys(failures)),
-        warnings=list(dict.fromkeys(logs.failures + warnings)),
+        suspect_hosts=found.suspect_hosts,
+        failures=failures,
+        warnings=list(warnings),
+        suspects=found.suspects,
+        next_tests=found.next_tests,
+        host_groups=groups.groups if groups else [],
+        host_groups_evidence=groups.evidence if groups else None,
+        untested_hosts=sign_off.coverage[0].untested if sign_off else [],
+        changes=changes,
+        sign_off=sign_off if is_scan else None,
     )
 
 
-def _rows(curve: Curve, ops: list[OpResult]) -> list[ComparedSize]:
+def _rows(run: JudgedRun, ops: list[OpResult]) -> list[ComparedSize]:
+    curve, whose = run.curve, f"on the hosts of {run.stand_in}, " if run.stand_in else ""
     factor = curve.collective.bus_factor(curve.library.communicator.ranks)
     return [
         ComparedSize(
@@ -58,7 +92,7 @@ def _rows(curve: Curve, ops: list[OpResult]) -> list[ComparedSize]:
             error=op.time_us / measured_us - 1,
             algorithm=op.algorithm,
             protocol=op.protocol,
-            bottleneck=op.bottleneck,
+            bottleneck=whose + op.bottleneck,
             bound_us=op.bound_us,
             expected_error=op.expected_error,
             expected_error_p90=op.expected_error_p90,
@@ -79,11 +113,23 @@ def _as_perftest(op: OpResult, time_us: float) -> OpResult:
     )
 
 
+def _suspect_cause(part: Part) -> Cause:
+    name = f"the uplinks of {part.names[0]}" if part.kind == "uplinks" else part.names[0]
+    return Cause(
+        cause="suspect_part",
+        summary=f"The other runs point to {name}.",
+        evidence=["It is what this run shares with the other slow ones."],
+        check="Repair it, and scan again with --baseline.",
+        misfit=None,
+        alike=[],
+    )
+
+
 class _Diagnosis:
     """Keeps what runs share, and what one run needs of another."""
 
-    def __init__(self, judge: Judge, runs: list[JudgedRun]) -> None:
-        self.systems, self._readings = Systems(runs), Readings(judge)
+    def __init__(self, judge: Judge, runs: list[JudgedRun], isolation: Isolation) -> None:
+        self.systems, self._readings = Systems(runs, isolation), Readings(judge)
         self._network_is_known = judge.fabric is not None
         self._searches: dict[Hashable, FaultSearch] = {}
         self._simulated: dict[Hashable, tuple[list[OpResult], list[str]]] = {}
@@ -99,7 +145,9 @@ class _Diagnosis:
         return self._simulated[curve.key]
 
     def _clues(self, run: JudgedRun) -> Clues:
-        self.systems.add_clues(run, clues := clues_in(run))
+        clues = clues_in(run)
+        if run.judgement.verdict != "healthy":
+            self.systems.add_clues(run, clues)
         return clues
 
     def _search(self, curve: Curve) -> FaultSearch:
@@ -119,6 +167,11 @@ class _Diagnosis:
         # Causes are faults of NCCL's, and not of SimAI's.
         if run.curve.cluster.simai or not (decision.verdict == "slow" or (is_low and not is_open)):
             return []
+        part, shown = self.systems.blamed_on.get(run), []
+        if part and part.kind != "host":
+            shown.append(_suspect_cause(part))
+            if part.kind != "nic":
+                return shown
         others = [
             other
             for other in self.systems.witnesses(run)
@@ -127,7 +180,7 @@ class _Diagnosis:
         tests = [self._examined(each) for each in (run, *others)]
         causes = rank_causes(tests, partial(advice_for, test=test, on_amd=on_amd))
         is_helpful = decision.verdict == "slow" or causes[0].cause != "unexplained"
-        return causes if is_helpful else []
+        return shown + causes * is_helpful
 
     def compared(self, run: JudgedRun, rows: list[ComparedSize]) -> ComparedRun:
         measurement, setup, clues = run.measurement, run.setup, self.clues(run)
@@ -139,7 +192,7 @@ class _Diagnosis:
         )
         on_amd = gpu.architecture is Architecture.CDNA
         causes = self._causes(run, decision, test, on_amd)
-        names = [cause.cause for cause in causes]
+        names = [cause.cause for cause in causes if cause.cause != "suspect_part"]
         return ComparedRun(
             path=measurement.path,
             line=measurement.line,

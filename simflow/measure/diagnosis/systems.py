@@ -3,16 +3,16 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
+from simflow.measure.acceptance.suspects import Isolation
 from simflow.measure.diagnosis.candidates import throttled
 from simflow.measure.diagnosis.clues import Clues, named
-from simflow.measure.diagnosis.hosts import Trial, suspect_hosts
 from simflow.measure.diagnosis.yardstick import judged_part
+from simflow.measure.logs.measurement import Measurement
 from simflow.measure.runs import JudgedRun
 from simflow.names import Algorithm
+from simflow.topology.host_list import short_name
 from simflow.units import counted
 
-_BEHIND_PEERS = 0.8
-_LEAST_PEERS = 3
 _INSIDE_CAUSES = {"slow_nvlink", "pcie_path", "no_nvswitch"}
 _NIC_CAUSES = {
     *("fewer_nics", "slow_links", "slow_server", "no_gpudirect", "tcp_fallback"),
@@ -21,44 +21,30 @@ _NIC_CAUSES = {
 
 
 class Systems:
-    def __init__(self, runs: Sequence[JudgedRun]) -> None:
+    def __init__(self, runs: Sequence[JudgedRun], isolation: Isolation) -> None:
         self._hosts = {run: frozenset(run.measurement.host_of_rank) for run in runs}
         # By a run's first host: the runs inside a larger one are then found from its hosts.
         self._starting_at: dict[Hashable, list[JudgedRun]] = defaultdict(list)
-        peers: dict[Hashable, list[JudgedRun]] = defaultdict(list)
+        self._best_with: dict[Hashable, dict[Hashable, JudgedRun]] = defaultdict(dict)
         for run in runs:
             self._starting_at[self._place(run, min(self._hosts[run], default=None))].append(run)
-            if self._hosts[run] and run.yardstick.reaches_plateau:
-                peers[run.curve.key, run.measurement.device_name].append(run)
-        self.behind_peers: dict[JudgedRun, float] = {}
-        """A run's share of the best bandwidth that other hosts reach in the same test."""
-        trials = {run: run.judgement.verdict == "slow" for run in runs}
-        for alike in peers.values():
-            best = max(run.judgement.fraction_of_expected for run in alike)
-            shares = {run: run.judgement.fraction_of_expected / best for run in alike}
-            behind = {run: share for run, share in shares.items() if share < _BEHIND_PEERS}
-            host_sets = len({self._hosts[run] for run in alike})
-            if all(map(trials.get, alike)):
-                if not behind or host_sets < _LEAST_PEERS:
-                    continue
-                # The assumed hardware may be wrong for all, so only the gaps between them count.
-                trials |= {run: run in behind for run in alike}
-            self.behind_peers |= behind if host_sets > 1 else {}
-        self.suspects = suspect_hosts(
-            [self._trial(run, is_slow) for run, is_slow in trials.items()]
-        )
-        self._suspects = {suspect.host: suspect for suspect in self.suspects}
+            for host in self._hosts[run]:
+                _keep_best(self._best_with[self._place(run, host), len(self._hosts[run])], run)
+        self.behind_peers, self.blamed_on = isolation.behind_peers, isolation.blamed_on
+        self._suspects = {short_name(each.host): each for each in isolation.suspect_hosts}
 
     @staticmethod
     def _place(run: JudgedRun, host: str | None) -> Hashable:
         """Tables name no hosts, so the runs of one file count as one system."""
         return run.setup.fabric.gpu_type.name, host or run.measurement.path, host is None
 
-    def _trial(self, run: JudgedRun, is_slow: bool) -> Trial:
-        # Small sizes pass on a slow host too, so they clear none.
-        tells = is_slow or (run.yardstick.reaches_plateau and not run.measurement.failure)
-        kind = (run.curve.collective, run.setup.servers > 1, run.measurement.device_name)
-        return Trial(self._hosts[run] if tells else frozenset(), is_slow, kind)
+    def alongside(self, run: JudgedRun) -> list[JudgedRun]:
+        """The best run of each kind that shares a host with this one, and has as many."""
+        best: dict[Hashable, JudgedRun] = {}
+        for host in sorted(self._hosts[run]):
+            for other in self._best_with[self._place(run, host), len(self._hosts[run])].values():
+                _keep_best(best, other)
+        return list(best.values())
 
     def witnesses(self, run: JudgedRun) -> list[JudgedRun]:
         """Runs on some or all of this run's hosts: the best of each kind, and maybe itself."""
@@ -66,16 +52,16 @@ class Systems:
         for host in sorted(hosts) or [None]:  # type: ignore[list-item]
             for other in self._starting_at[self._place(run, host)]:
                 is_inside = self._hosts[other] <= hosts and other.setup.servers <= run.setup.servers
-                if is_inside and other.measurement.nccl_version == run.measurement.nccl_version:
-                    rival = best.setdefault(key := other.curve.key[:2], other)
-                    best[key] = max(rival, other, key=lambda r: r.judgement.fraction_of_expected)
+                if is_inside and _may_witness(other.measurement, run.measurement):
+                    _keep_best(best, other)
         return list(best.values())
 
     def suspects_in(self, run: JudgedRun) -> Iterator[str]:
-        for host in sorted(self._hosts[run] & self._suspects.keys()):
+        for host in sorted({*map(short_name, self._hosts[run])} & self._suspects.keys()):
             suspect = self._suspects[host]
             yield (
-                f"{host} is slow in {suspect.slow_runs} of its {counted(suspect.runs, 'run')}, "
+                f"{suspect.host} is slow in {suspect.slow_runs} of its "
+                f"{counted(suspect.runs, 'run')}, "
                 "while other hosts are faster."
             )
 
@@ -114,6 +100,19 @@ class Systems:
                 clues.shown["algorithm_choice"].append(f"With {algorithms}, the {test} is healthy.")
             if _fills_the_nics(healthy):
                 clear(_NIC_CAUSES, "the NICs and their paths")
+
+
+def _keep_best(best: dict[Hashable, JudgedRun], run: JudgedRun) -> None:
+    rival = best.setdefault(key := run.curve.key[:2], run)
+    if run.judgement.fraction_of_expected > rival.judgement.fraction_of_expected:
+        best[key] = run
+
+
+def _may_witness(other: Measurement, run: Measurement) -> bool:
+    """A test of one NIC on each host says nothing of a test of other NICs."""
+    are_of_nics = other.gpus == run.gpus == len({*run.host_of_rank})
+    are_apart = are_of_nics and {*other.device_of_rank} != {*run.device_of_rank}
+    return other.nccl_version == run.nccl_version and not are_apart
 
 
 def _fills_the_nics(run: JudgedRun) -> bool:

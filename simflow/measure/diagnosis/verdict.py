@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from simflow.errors import quoted
+from simflow.measure.acceptance.peers import CLEARLY_SLOWER
 from simflow.measure.diagnosis.candidates import nics_per_server
 from simflow.measure.diagnosis.clues import Clues
 from simflow.measure.diagnosis.readings import (
@@ -17,6 +18,7 @@ from simflow.measure.diagnosis.systems import Systems
 from simflow.measure.diagnosis.yardstick import Verdict
 from simflow.measure.runs import JudgedRun
 from simflow.names import Intra
+from simflow.results.acceptance import ScanStage
 from simflow.units import counted
 
 _BORDERLINE = 0.9
@@ -64,9 +66,15 @@ def _by_speed(run: JudgedRun, clues: Clues, readings: Readings, systems: Systems
         return Decision(verdict, _figure(run))
     if verdict == "slow" and clues.proves_a_fault:
         return Decision(verdict, _figure(run))
-    if verdict != "faster" and run in systems.behind_peers and any(systems.suspects_in(run)):
-        share = systems.behind_peers[run]
+    if verdict != "faster" and (share := systems.behind_peers.get(run, 1)) < CLEARLY_SLOWER:
         return Decision("slow", f"SLOW: {share:.0%} of what other hosts reach in the same test.")
+    if (
+        verdict == "slow"
+        and (planned := run.measurement.planned)
+        and planned.stage is ScanStage.ACROSS_LEAVES
+    ):
+        cause = "It ran beside others, whose routes may have collided with its own"
+        return Decision("unknown", f"UNKNOWN: {_share(run)}. {cause}.")
     if healthy_if := _unrefuted(run, readings, systems):
         names = {name for reading in healthy_if for name in reading.names}
         return Decision("unknown", _either(run, healthy_if[0]), healthy_if, names)
@@ -109,7 +117,7 @@ def _unrefuted(run: JudgedRun, readings: Readings, systems: Systems) -> list[Rea
     candidates = readings.healthy(run)
     witnesses = [
         other
-        for other in (systems.witnesses(run) if candidates else ())
+        for other in ([*systems.witnesses(run), *systems.alongside(run)] if candidates else ())
         if other is not run and other.yardstick.reaches_plateau and other.measurement.host_of_rank
     ]
 

@@ -256,6 +256,7 @@ def _measurement(
     sizes = best_times(timed)
     ranks = infer_ranks(run, evidence, identity.printed_by)
     devices = Counter(rank.device_name for rank in run.ranks.values() if rank.device_name)
+    places = tuple(rank.device for _, rank in sorted(run.ranks.items()) if rank.device)
     assumptions = [*run.assumptions, identity.assumption, *ranks.assumptions]
     if len(sizes) < len(timed):
         assumptions.append("Sizes repeat, as with -N cycles; the best time of each is kept.")
@@ -271,6 +272,7 @@ def _measurement(
         groups=max(ranks.group_of_rank, default=0) + 1,
         group_of_rank=ranks.group_of_rank,
         host_of_rank=ranks.host_of_rank,
+        device_of_rank=places if len(places) == len(ranks.host_of_rank) else (),
         servers=run.launch.hosts,
         other_collective=identity.other,
         shows_settings=run.shows_settings or bool(info_lines or run.nccl_settings),

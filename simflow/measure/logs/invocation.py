@@ -173,6 +173,8 @@ class Rank(NamedTuple):
     group: int | None
     pid: int | None
     device_name: str
+    device: tuple[int, str] | None = None
+    """Its index, and its PCI address if that is given."""
 
 
 class SizeRange(NamedTuple):
@@ -189,7 +191,7 @@ class SizeRange(NamedTuple):
         )
 
 
-class Launch(NamedTuple):
+class Launcher(NamedTuple):
     """What an echoed mpirun or srun command says."""
 
     processes: int | None = None
@@ -210,7 +212,7 @@ class Invocation:
     size_range: SizeRange | None = None
     has_ended: bool = False
     """Whether it got as far as its footer."""
-    launch: Launch = field(default_factory=Launch)
+    launch: Launcher = field(default_factory=Launcher)
     shows_settings: bool = False
     ranks: dict[int, Rank] = field(default_factory=dict)
     ranks_repeat: bool = False
@@ -253,7 +255,7 @@ def size_range_in(line: str) -> SizeRange | None:
     return SizeRange(most_bytes, step) if found[3] == "factor" else SizeRange(most_bytes, 1, step)
 
 
-def launch_in(command: str) -> Launch:
+def launch_in(command: str) -> Launcher:
     """`command` runs from the launcher's name up to the program's."""
     processes, per_host, capital_n = (
         int(found[1]) if (found := pattern.search(command)) else None
@@ -265,7 +267,7 @@ def launch_in(command: str) -> Launch:
         hosts = len({host.partition(":")[0] for host in listed[1].split(",")})
     if processes and per_host:
         hosts = -(-processes // per_host)
-    return Launch(processes or (hosts and per_host and hosts * per_host), hosts)
+    return Launcher(processes or (hosts and per_host and hosts * per_host), hosts)
 
 
 def flag_options(arguments: Sequence[str]) -> dict[str, int]:
@@ -306,7 +308,7 @@ class ShellEcho:
     for_next_run: dict[str, str] = field(default_factory=dict)
     program: str | None = None
     options: dict[str, int] = field(default_factory=dict)
-    launch: Launch = field(default_factory=Launch)
+    launch: Launcher = field(default_factory=Launcher)
     command: str = ""
     """A launcher's lines so far, while they end in a backslash."""
 
@@ -351,4 +353,4 @@ class ShellEcho:
         run.echoed_program = self.program or run.echoed_program
         run.launch = self.launch if any(self.launch) else run.launch
         run.shows_settings |= any(self.launch)
-        self.for_next_run, self.program, self.options, self.launch = {}, None, {}, Launch()
+        self.for_next_run, self.program, self.options, self.launch = {}, None, {}, Launcher()

@@ -132,7 +132,9 @@ def _read_config(config: dict[str, object], run: Invocation) -> None:
         if number is not None and number >= 0 and host:
             check_count(number + 1, MAX_GPUS, "ranks")
             group, pid = _integer(device.get("group")), _integer(device.get("pid"))
-            run.add_rank(number, Rank(host, group, pid, _text(device.get("device_info"))))
+            index, name = _integer(device.get("device")), _text(device.get("device_info"))
+            place = None if index is None else (index, _text(device.get("device_hex")))
+            run.add_rank(number, Rank(host, group, pid, name, place))
     # nccl-tests lists only the first GPU of each process.
     count = run.ranks_per_process
     if all(number % count == 0 for number in run.ranks):

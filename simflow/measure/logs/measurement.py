@@ -3,13 +3,15 @@
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from simflow.errors import InputError
 from simflow.names import Algorithm, Average, Collective, Protocol
+from simflow.results.acceptance import PlannedTest
 
 # All limits are far above real use.
 MAX_FILE_MIB = 256
-MAX_FILES_IN_FOLDER = 10_000
+MAX_FILES_IN_FOLDER = 100_000
 MAX_LINES = 5_000_000
 MAX_ROWS = 100_000
 MAX_RUNS = 10_000
@@ -55,6 +57,16 @@ class InfoLine:
     is_warning: bool = False
 
 
+class Hop(NamedTuple):
+    """One step of a route, to a switch or to the last adapter."""
+
+    out_port: str
+    is_switch: bool
+    guid: str
+    in_port: str
+    description: str
+
+
 @dataclass(frozen=True)
 class Measurement:
     """The times of one ladder of sizes. A field is None or empty where the file does not tell."""
@@ -73,6 +85,13 @@ class Measurement:
     """Each rank's group, counted from 0, where `groups` is above 1."""
     host_of_rank: tuple[str, ...] = ()
     """Each rank's host, where the log lists all ranks."""
+    device_of_rank: tuple[tuple[int, str], ...] = ()
+    """Each rank's GPU, by its index and its PCI address."""
+    routes: tuple[Hop, ...] = ()
+    planned: PlannedTest | None = None
+    """Its row in the table of a scan."""
+    sharers: int = 1
+    """How many tests of its round were traced over the busiest link of its routes."""
     servers: int | None = None
     """Where the file gives their number, and not their names."""
     device_name: str | None = None

@@ -35,7 +35,7 @@ def find_ladders(runs: Iterable[Invocation]) -> list[Invocation]:
     for run in runs:
         ladders += _split(run)
         check_count(len(ladders), MAX_RUNS, "runs")
-    return _join_single_sizes(ladders)
+    return _join_single_sizes(ladders) if len(ladders) > 1 else ladders
 
 
 def best_times(sizes: Iterable[MeasuredSize]) -> tuple[MeasuredSize, ...]:
@@ -81,9 +81,11 @@ def _split(run: Invocation) -> list[Invocation]:
     """Part the ladders of `-d all`, `-o all` or `-r all`, and keep the cycles of `-N` together."""
     # Bare tables that were pasted one below the other may come from different runs.
     is_one_run = bool(run.ranks or run.options or run.program)
+    if len(passes := list(_passes(run.rows))) == 1:
+        return [run]
     ladders: list[_Ladder] = []
     latest: dict[object, _Ladder] = {}
-    for rows in _passes(run.rows):
+    for rows in passes:
         evidence = gather_evidence(rows)
         kind = _label(rows[0]) if is_one_run else _kind(rows, evidence)
         if kind not in latest or not (is_one_run or evidence.factor.overlaps(latest[kind].factor)):

@@ -29,7 +29,7 @@ from simflow.units import MAX_SIZE_BYTES, format_size
 _ANSI_ESCAPE = re.compile(r"\x1b(?:\[[0-9;?]{0,40}+[A-Za-z]|\(B)")
 _RANK = re.compile(
     r"\bRank\s++(\d{1,7})\s++(?:Group\s++(-?\d{1,10})\s++)?(?:Pid\s++(\d{1,10})\s++)?"
-    r".{0,80}?\bon\s++(\S{1,300}+)\s++device\s++\d++\s*+(?:\[[^\]]{0,40}+\])?(.*)"
+    r".{0,80}?\bon\s++(\S{1,300}+)\s++device\s++(\d{1,9})\d*+\s*+(?:\[([^\]]{0,40}+)\])?(.*)"
 )
 # What `simflow bench` prints in place of many rank lines.
 _RANKS_IN_ORDER = re.compile(
@@ -272,7 +272,9 @@ class _LogReader:
         number, host = int(match[1]), match[4]
         check_count(number + 1, MAX_GPUS, "ranks", self.line)
         group, pid = (None if text is None else int(text) for text in (match[2], match[3]))
-        self.run.add_rank(number, Rank(host, group, pid, match[5].strip()))
+        self.run.add_rank(
+            number, Rank(host, group, pid, match[7].strip(), (int(match[5]), match[6] or ""))
+        )
         self.hosts.add(host)
         if pid is not None:
             self.pids.add(pid)

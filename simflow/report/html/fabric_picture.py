@@ -1,12 +1,15 @@
 """Where the icons and wires of a fabric's picture go, and its labels."""
 
+from collections import defaultdict
 from typing import NamedTuple
 
 from simflow.report.text import total_speed
-from simflow.topology.summary import LAST_TIER, Bundle, OutlineLayer
+from simflow.topology.cabling.rails import LeafRow
+from simflow.topology.summary import LAST_TIER, Bundle, FabricSummary, OutlineLayer
 from simflow.units import counted
 
 _MOST_ICONS = 8
+_MOST_PLAIN_LEAVES = 64
 
 
 class Icon(NamedTuple):
@@ -29,6 +32,25 @@ def icons(count: int, networks: int | None = None) -> list[Icon]:
 
 def wires(upper: list[Icon], lower: list[Icon]) -> list[tuple[Icon, Icon]]:
     return [(top, end) for top in upper for end in lower if end.colour in (None, top.colour)]
+
+
+def marks(summary: FabricSummary) -> dict[int, list[int]]:
+    """The numbers of each switch's findings."""
+    numbers = defaultdict(list)
+    for number, finding in enumerate(summary.findings, 1):
+        for switch in finding.switches:
+            numbers[switch].append(number)
+    return dict(numbers)
+
+
+def leaf_rows(rows: list[LeafRow], marked: dict[int, list[int]]) -> list[LeafRow]:
+    """The first few, and all that have a finding."""
+    shown, leaves = [], 0
+    for row in rows:
+        leaves += len(row.leaves)
+        if leaves <= _MOST_PLAIN_LEAVES or any(leaf.node in marked for leaf in row.leaves):
+            shown.append(row)
+    return shown
 
 
 def switches_label(layer: OutlineLayer, tiers: int) -> str:

@@ -9,20 +9,29 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from simflow.report import comparison_text, training_text
-from simflow.report.html import fabric_picture
+from simflow.report.html import fabric_picture, heat_map
 from simflow.report.html.cases import CaseTable, case_plots
 from simflow.report.html.plotting import time_text
 from simflow.report.html.size_plots import SizeSeries, series_of_ops, size_plots
 from simflow.report.html.timeline import breakdown_plot, memory_plot, pipeline_timeline, timeline
 from simflow.report.origin import COMMAND_LINE
 from simflow.report.table import printable
-from simflow.report.text import fabric_rows, seeds_heading, total_speed
+from simflow.report.text import (
+    COST_REMARK,
+    cost_text,
+    fabric_rows,
+    findings_heading,
+    seeds_heading,
+    total_speed,
+)
 from simflow.results.base import Result
 from simflow.results.collectives import BenchResult, RunResult
 from simflow.results.measured import Comparison
 from simflow.results.network import ShareResult
 from simflow.results.study import SweepResult
 from simflow.results.training import TrainResult
+from simflow.topology.host_list import compressed
+from simflow.topology.naming import listed
 from simflow.topology.summary import COPPER_REACH_GPUS, FabricSummary
 from simflow.units import counted, format_seconds, format_size
 from simflow.version import __version__
@@ -42,7 +51,10 @@ def write_html(
     result: Result | FabricSummary, file: TextIO, cases: CaseTable | None = None
 ) -> None:
     """Write the page to a file that is open as UTF-8. `cases` are a sweep's."""
-    scripts = [] if isinstance(result, FabricSummary | ShareResult) else _plotting_scripts()
+    is_scan = isinstance(result, Comparison) and comparison_text.is_large_scan(result)
+    scripts = (
+        [] if is_scan or isinstance(result, FabricSummary | ShareResult) else _plotting_scripts()
+    )
     scripts += [_asset(__package__, "static/cases.js")] if cases else []
     template = _environment().get_template(_TEMPLATES[type(result)])
     file.write(
@@ -102,6 +114,12 @@ def _environment() -> Environment:
         breakdown_plot=breakdown_plot,
         memory_plot=memory_plot,
         picture=fabric_picture,
+        heat_map=heat_map,
+        compressed=compressed,
+        listed=listed,
+        cost_text=cost_text,
+        findings_heading=findings_heading,
+        cost_remark=COST_REMARK,
         fabric_rows=fabric_rows,
         total_speed=total_speed,
         copper_reach_gpus=COPPER_REACH_GPUS,

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from simflow.errors import InputError
-from simflow.topology.cabling.parts import Network, Nic, commonest
+from simflow.topology.cabling.parts import CabledNic, Cabling, commonest
 from simflow.topology.fabric import Cables, Fabric, Names, NodeKind
 from simflow.topology.formats.server_topo import ServerTopo
 from simflow.topology.generate import NETWORK_LATENCY_US, fabric_around, servers_of
@@ -18,11 +18,13 @@ from simflow.topology.wiring import gpus_of_nic, intra_cables
 
 _NUMBERED = re.compile(r"(?:mlx\d_|nic)(\d+)|hca-(\d+)", re.I)
 
-Slotted = list[tuple[int, Nic]]
+Slotted = list[tuple[int, CabledNic]]
 """A server's NICs, each with its place in the usual server."""
 
 
-def in_gpu_order(hosts: Mapping[str, list[Nic]], topo: ServerTopo | None) -> dict[str, list[Nic]]:
+def in_gpu_order(
+    hosts: Mapping[str, list[CabledNic]], topo: ServerTopo | None
+) -> dict[str, list[CabledNic]]:
     """By name, or as the server's topology pairs them with GPUs. That leaves out other NICs."""
     by_name = {
         host: sorted(own, key=lambda nic: natural_order(nic.label)) for host, own in hosts.items()
@@ -65,7 +67,7 @@ def _number(label: str) -> int | None:
     return found and (int(found[1]) if found[1] else int(found[2]) - 1)
 
 
-def slotted(hosts: Mapping[str, list[Nic]], usual: int) -> list[Slotted]:
+def slotted(hosts: Mapping[str, list[CabledNic]], usual: int) -> list[Slotted]:
     """A server that lacks a NIC gets a gap, which its names or else its leaves place."""
     whole = [own for own in hosts.values() if len(own) == usual]
     namings = Counter(tuple(nic.label for nic in own) for own in whole)
@@ -75,7 +77,7 @@ def slotted(hosts: Mapping[str, list[Nic]], usual: int) -> list[Slotted]:
             slots_at[nic.switch].append(slot)
     rail = {leaf: commonest(slots) for leaf, slots in slots_at.items()}
 
-    def slots_of(own: list[Nic]) -> Sequence[int]:
+    def slots_of(own: list[CabledNic]) -> Sequence[int]:
         if len(own) >= usual:
             return [index % usual for index in range(len(own))]
         # A device that vanishes from the bus shifts the numbers of those after it.
@@ -91,7 +93,7 @@ def slotted(hosts: Mapping[str, list[Nic]], usual: int) -> list[Slotted]:
     return [list(zip(slots_of(own), own, strict=True)) for own in hosts.values()]
 
 
-def assembled(network: Network, design: Design, domains: Sequence[int] | None) -> Fabric:
+def assembled(network: Cabling, design: Design, domains: Sequence[int] | None) -> Fabric:
     """`domains` gives each server's NVLink domain, where those span servers."""
     servers, gpus = servers_of(design), design.gpus
     inside, nvswitches = intra_cables(servers), design.servers * servers.nvswitches_each
@@ -134,7 +136,7 @@ def assembled(network: Network, design: Design, domains: Sequence[int] | None) -
 
 
 def _nic_rows(
-    network: Network, design: Design, node: Mapping[str, int]
+    network: Cabling, design: Design, node: Mapping[str, int]
 ) -> Iterator[tuple[int, int, float, str, str]]:
     size, usual = design.gpus_per_server, design.nics_per_server
     users = [gpus_of_nic(slot, usual, size) for slot in range(usual)]
@@ -145,7 +147,7 @@ def _nic_rows(
                 yield server * size + gpu, node[nic.switch], gbps, nic.label, nic.port
 
 
-def _tiers(network: Network) -> tuple[int, ...]:
+def _tiers(network: Cabling) -> tuple[int, ...]:
     """By distance from the leaves. A stray host makes no spine a leaf, and an empty leaf is one."""
     peers: dict[str, set[str]] = {name: set() for name in network.switches}
     for one, other in (trunk.switches for trunk in network.trunks):

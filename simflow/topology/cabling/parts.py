@@ -49,7 +49,7 @@ class Parts:
     warnings: list[str] = field(default_factory=list)
 
 
-class Nic(NamedTuple):
+class CabledNic(NamedTuple):
     label: str
     switch: str
     port: str
@@ -66,10 +66,10 @@ class Trunk(NamedTuple):
 
 
 @dataclass
-class Network:
+class Cabling:
     """By name."""
 
-    hosts: dict[str, list[Nic]]
+    hosts: dict[str, list[CabledNic]]
     switches: list[str]
     trunks: list[Trunk]
     adapters_at: Mapping[str, int]
@@ -89,10 +89,10 @@ def usual_count(counts: Sequence[int]) -> int:
     return sorted(counts, reverse=True)[(len(counts) - 1) // 4]
 
 
-def network_of(parts: Parts, chosen: Sequence[str] | None, nics: int | None) -> Network:
+def network_of(parts: Parts, chosen: Sequence[str] | None, nics: int | None) -> Cabling:
     """`chosen` are the GPU servers, if the user named them, and `nics` how many each has."""
     name = _switch_names(parts)
-    hosts: dict[str, list[Nic]] = defaultdict(list)
+    hosts: dict[str, list[CabledNic]] = defaultdict(list)
     trunks, inside_chassis, adapters_at = [], 0, Counter[str]()
     unnamed, aggregation, adapters, speeds = set(), set(), set(), []
     for wire in parts.wires:
@@ -115,7 +115,9 @@ def network_of(parts: Parts, chosen: Sequence[str] | None, nics: int | None) -> 
                 continue
             label = (rest[0] if rest else "nic") + f"/{low.number}" * (low.number > 1)
             lid = parts.lids.get(low, 0)
-            hosts[host].append(Nic(label, name[high.device], str(high.number), wire.gbps, lid))
+            hosts[host].append(
+                CabledNic(label, name[high.device], str(high.number), wire.gbps, lid)
+            )
     if not hosts:
         fix = "Set each adapter's description to its host's name, as rdma-ndd does"
         raise InputError("no adapter on a switch has a host name", fix)
@@ -162,25 +164,26 @@ def network_of(parts: Parts, chosen: Sequence[str] | None, nics: int | None) -> 
     warnings = [f"Set aside: {', '.join(said)}. --hosts names the GPU servers."] * bool(said)
     servers = _without_storage_nics({host: hosts[host] for host in kept}, warnings)
     switches = sorted(name.values(), key=natural_order)
-    return Network(servers, switches, trunks, adapters_at, parts.warnings + warnings, inventory)
+    return Cabling(servers, switches, trunks, adapters_at, parts.warnings + warnings, inventory)
+
+
+def switch_name(description: str) -> str:
+    """`leaf1` from `MF0;leaf1:MQM9700/U1`."""
+    found = _MANAGED.fullmatch(description)
+    return "_".join((found[1] + (found[2] or "") if found else description).split())
 
 
 def _switch_names(parts: Parts) -> dict[str, str]:
-    """From `MF0;leaf1:MQM9700/U1`. Unmanaged switches all say the same, and get their GUIDs."""
-    names = {}
-    for guid, device in parts.devices.items():
-        if device.is_switch:
-            found = _MANAGED.fullmatch(device.description)
-            names[guid] = "_".join(
-                (found[1] + (found[2] or "") if found else device.description).split()
-            )
+    """Unmanaged switches all say the same, and get their GUIDs."""
+    devices = parts.devices.items()
+    names = {guid: switch_name(device.description) for guid, device in devices if device.is_switch}
     counts = Counter(name.lower() for name in names.values())
     return {
         guid: name if name and counts[name.lower()] == 1 else guid for guid, name in names.items()
     }
 
 
-def _not_servers(hosts: Mapping[str, list[Nic]], nics: int | None) -> list[str]:
+def _not_servers(hosts: Mapping[str, list[CabledNic]], nics: int | None) -> list[str]:
     """Those with half the usual NICs or fewer. One that is named like a server has lost NICs."""
     if not hosts:
         return []
@@ -191,7 +194,7 @@ def _not_servers(hosts: Mapping[str, list[Nic]], nics: int | None) -> list[str]:
     return [host for host in hosts if like_servers and form[host] not in like_servers]
 
 
-def _chosen(hosts: Mapping[str, list[Nic]], chosen: Sequence[str]) -> list[str]:
+def _chosen(hosts: Mapping[str, list[CabledNic]], chosen: Sequence[str]) -> list[str]:
     known = {short_name(host): host for host in hosts} | {host.lower(): host for host in hosts}
     found = {host: known.get(host.lower()) or known.get(short_name(host)) for host in chosen}
     if absent := [host for host, own in found.items() if own is None]:
@@ -200,7 +203,9 @@ def _chosen(hosts: Mapping[str, list[Nic]], chosen: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(filter(None, found.values())))
 
 
-def _without_storage_nics(hosts: dict[str, list[Nic]], warnings: list[str]) -> dict[str, list[Nic]]:
+def _without_storage_nics(
+    hosts: dict[str, list[CabledNic]], warnings: list[str]
+) -> dict[str, list[CabledNic]]:
     """A NIC that is slower than most on nearly every host is so by design."""
     speeds = defaultdict(list)
     for nic in (nic for own in hosts.values() for nic in own):

@@ -106,4 +106,6 @@ def leaf_rows(fabric: Fabric, links: Links, regions: Regions, rails: Rails) -> l
             "", 0, [Leaf(node, namer.switch(node), None, 0, int(uplinks[node])) for node in idle]
         )
     )
+    for row in rows:
+        row.leaves.sort(key=lambda leaf: leaf.rail or 0)
     return [row for row in rows if row.leaves]

@@ -9,7 +9,7 @@ from simflow.errors import InputError, located, quoted
 from simflow.files import StrPath, read_text
 from simflow.names import Intra, flag
 from simflow.topology.cabling.assembly import assembled, in_gpu_order
-from simflow.topology.cabling.parts import Network, commonest, network_of, usual_count
+from simflow.topology.cabling.parts import Cabling, commonest, network_of, usual_count
 from simflow.topology.fabric import Fabric, Names
 from simflow.topology.formats.host_file import host_names
 from simflow.topology.formats.infiniband import reader_of
@@ -77,8 +77,10 @@ def read_topology(
     else:
         _refuse({"server_topo"} if topo else set(given), "describes the whole fabric")
         fabric = simai_fabric(text, path)
-        fabric = with_hosts(fabric, names) if names else fabric
-    return replace(fabric, path=str(path))
+        return replace(with_hosts(fabric, names) if names else fabric, path=str(path))
+    assert fabric.names
+    read_with = given | {"hosts": names, "server_topo": server_topo}
+    return replace(fabric, path=str(path), names=replace(fabric.names, read_with=read_with))
 
 
 def fabric_of_hosts(hosts: str | Sequence[str], gpus: int | None, options: FabricOptions) -> Fabric:
@@ -108,7 +110,7 @@ def _design(servers: int, given: dict[str, Any]) -> Design:
     return design_of(servers * size, cast(FabricOptions, given))
 
 
-def _from_dump(network: Network, topo: ServerTopo | None, given: dict[str, Any]) -> Fabric:
+def _from_dump(network: Cabling, topo: ServerTopo | None, given: dict[str, Any]) -> Fabric:
     network.hosts = in_gpu_order(network.hosts, topo)
     counts = [len(own) for own in network.hosts.values()]
     gbps = commonest(nic.gbps for own in network.hosts.values() for nic in own)
@@ -192,7 +194,7 @@ def _assumed_servers(design: Design, given: dict[str, Any]) -> Iterator[str]:
 
 
 def _with_assumptions(
-    network: Network, design: Design, domains: list[int] | None, assumed: list[str]
+    network: Cabling, design: Design, domains: list[int] | None, assumed: list[str]
 ) -> Fabric:
     if assumed:
         network.warnings.append(f"The file does not say, so this assumes: {'; '.join(assumed)}.")

@@ -6,7 +6,7 @@ from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple
 
 from simflow.errors import InputError, located, quoted
-from simflow.topology.cabling.parts import Network, Nic, Trunk
+from simflow.topology.cabling.parts import CabledNic, Cabling, Trunk
 from simflow.topology.host_list import MAX_HOSTS, expanded
 
 _ENTRY = re.compile(r"^[ \t]*+(SwitchName|BlockName)[ \t]*+=", re.I | re.M)
@@ -74,10 +74,10 @@ def read_tree(text: str) -> Tree:
     return Tree(leaves, {name: children[name] for name in order}, "blockname" in kinds, warnings)
 
 
-def network_of_tree(tree: Tree, nics: int, nic_gbps: float, oversubscription: float) -> Network:
+def network_of_tree(tree: Tree, nics: int, nic_gbps: float, oversubscription: float) -> Cabling:
     """One wide cable joins a switch to each parent. A host's NICs are dealt over its leaves."""
     hosts = {
-        host: [Nic("", own[index * len(own) // nics], "", nic_gbps) for index in range(nics)]
+        host: [CabledNic("", own[index * len(own) // nics], "", nic_gbps) for index in range(nics)]
         for host, own in tree.leaves.items()
     }
     adapters_at, parents = defaultdict[str, int](int), defaultdict(list)
@@ -93,4 +93,4 @@ def network_of_tree(tree: Tree, nics: int, nic_gbps: float, oversubscription: fl
             trunks.append(Trunk((name, parent), ("", ""), gbps[name] / len(parents[name])))
             gbps[parent] += trunks[-1].gbps
     switches = [name for name in tree.children if gbps[name]]
-    return Network(hosts, switches, trunks, adapters_at, tree.warnings)
+    return Cabling(hosts, switches, trunks, adapters_at, tree.warnings)

@@ -1,0 +1,1 @@
+"""Accepting a cluster: the tests to run, and the parts that their results point to."""
