@@ -9,7 +9,8 @@ from simflow.files import StrPath, atomic_write, check_outputs
 from simflow.measure.acceptance.plan import planned_tests
 from simflow.measure.acceptance.site import SiteMap
 from simflow.report.scan_files import script_lines, write_table
-from simflow.results.acceptance import SCAN_LOGS, SCAN_SCRIPT, SCAN_TABLE, Scan
+from simflow.results.acceptance import Scan
+from simflow.results.scan_plan import SCAN_LOGS, SCAN_SCRIPT, SCAN_TABLE
 from simflow.topology.fabric import Fabric
 from simflow.topology.formats.reading import fabric_of_hosts
 

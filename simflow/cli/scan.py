@@ -32,7 +32,7 @@ def main(
     It runs nothing. With --topo it tests each NIC and each leaf; with --hosts, pairs of servers.
     """
     from simflow.report.scan_files import scan_text
-    from simflow.results.acceptance import SCAN_SCRIPT, SCAN_TABLE
+    from simflow.results.scan_plan import SCAN_SCRIPT, SCAN_TABLE
 
     if output.is_dir():
         check_outputs([output / SCAN_TABLE, output / SCAN_SCRIPT], fabric_flags.inputs)

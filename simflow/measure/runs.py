@@ -19,11 +19,11 @@ from simflow.measure.setup import Setup, setup_of
 from simflow.names import Collective
 from simflow.topology.fabric import Fabric
 from simflow.topology.formats.reading import read_topology
-from simflow.topology.generate import fabric_of
-from simflow.topology.options import Design, FabricOptions
+from simflow.topology.options import FabricOptions
 from simflow.units import parse_size
 
 _MOST_SIMULATED_ON_THEIR_OWN_HOSTS = 200
+_OF_ONE_RUN = {"path", "line", "sizes", "host_of_rank", "device_of_rank", "routes", "planned"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +48,7 @@ class Judge:
     options: FabricOptions
     _curves: dict[Hashable, Curve] = field(default_factory=dict)
     _yardsticks: dict[Hashable, Yardstick] = field(default_factory=dict)
-    _fabrics: dict[str, Fabric] = field(default_factory=dict)
+    _setups: dict[Hashable, Setup] = field(default_factory=dict)
     _stand_ins: dict[Hashable, tuple[Setup, str]] | None = None
     site: SiteMap | None = None
     """Set by `runs`, for a fabric with names. It may serve as a map and not be simulated."""
@@ -59,12 +59,14 @@ class Judge:
             self.options | (more or {}),
         )
         with located(measurement.path, measurement.line):
-            setup = setup_of(measurement, self.fabric, self.gpus, options, namer, self._built)
+            key = None if namer else _likeness(measurement, options)
+            if (setup := self._setups.get(key)) is None:
+                setup = setup_of(measurement, self.fabric, self.gpus, options, namer)
+                self._setups |= {key: setup} if key else {}
             setup, stand_in = self._stood_in_for(setup, measurement)
             curve = curve_of(measurement, setup, self.settings, self._curves)
-        if (key := curve.key) not in self._yardsticks:
-            self._yardsticks[key] = yardstick_of(curve)
-        yardstick = self._yardsticks[key]
+        if (yardstick := self._yardsticks.get(curve.key)) is None:
+            yardstick = self._yardsticks[curve.key] = yardstick_of(curve)
         judgement = yardstick.judge(curve.measured_us)
         if (
             measurement.planned
@@ -90,11 +92,6 @@ class Judge:
             on_progress("Simulating", len(runs) / len(measurements))
         return runs
 
-    def _built(self, design: Design) -> Fabric:
-        if (key := repr(design)) not in self._fabrics:
-            self._fabrics[key] = fabric_of(design)
-        return self._fabrics[key]
-
     def _learn_servers(self, fabric: Fabric, measurements: Sequence[Measurement]) -> None:
         """A dump or a topology.conf does not say what is in the servers, but the logs do."""
         assert fabric.names
@@ -118,6 +115,15 @@ class Judge:
         key = setup.members.shape, self.site.shape_of(setup.members.ravel().tolist())
         first, path = self._stand_ins.setdefault(key, (setup, measurement.path))
         return replace(setup, members=first.members), None if path == measurement.path else path
+
+
+def _likeness(measurement: Measurement, options: FabricOptions) -> Hashable:
+    """Equal for runs that differ only in their times and their hosts. None with debug lines."""
+    if measurement.info_lines:
+        return None
+    order = {host: index for index, host in enumerate(dict.fromkeys(measurement.host_of_rank))}
+    stated = [value for name, value in vars(measurement).items() if name not in _OF_ONE_RUN]
+    return repr((stated, options)), *map(order.get, measurement.host_of_rank)
 
 
 def _logged_servers(fabric: Fabric, measurements: Sequence[Measurement]) -> dict[str, Any]:

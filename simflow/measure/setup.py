@@ -1,7 +1,6 @@
 """Works out what a measured run ran on, and records each assumption."""
 
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
@@ -66,7 +65,6 @@ def setup_of(
     gpus: int | None,
     options: FabricOptions,
     namer: Namer | None = None,
-    build: Callable[[Design], Fabric] = fabric_of,
 ) -> Setup:
     """Options override the log, and the log overrides the GPU type's usual server."""
     if measurement.collective is None:
@@ -82,7 +80,7 @@ def setup_of(
     built_from, assumed = None, set[str]()
     if fabric is None:
         design, built_from, assumed = _design(measurement, ranks, hosts, stated, assumptions)
-        fabric = build(design)
+        fabric = fabric_of(design)
     elif (gpu := gpu_type_of_device(measurement.device_name or "")) not in (None, fabric.gpu_type):
         assumptions.append(
             f"The log names {gpu and gpu.name} GPUs, but the fabric has {fabric.gpu_type.name}."

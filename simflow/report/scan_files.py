@@ -8,13 +8,8 @@ from itertools import groupby
 from typing import TextIO
 
 from simflow.report.table import printable, spreadsheet_text, table
-from simflow.results.acceptance import (
-    SCAN_FORMAT_VERSION,
-    SCAN_JOB_OUTPUT,
-    PlannedTest,
-    Scan,
-    ScanStage,
-)
+from simflow.results.acceptance import Scan
+from simflow.results.scan_plan import SCAN_FORMAT_VERSION, SCAN_JOB_OUTPUT, PlannedTest, ScanStage
 from simflow.topology.host_list import compressed
 from simflow.units import counted
 

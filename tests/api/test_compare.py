@@ -39,7 +39,8 @@ def test_a_pairwise_test_names_the_host(cli):
 def test_many_runs_get_an_overview(cli):
     write_pairs(["fir"])
     lines = cli("compare pairs").out.splitlines()
-    assert lines[:2] == ["6 runs: 3 healthy, 3 slow.", "Suspect host fir: slow in 3 of its 3 runs."]
+    assert lines[:2] == ["6 runs: 3 healthy, 3 slow.", "Suspect host fir:"]
+    assert lines[2].startswith("  Of its 3 runs, 3 ran at about")
     assert "measured us" not in "".join(lines)
     assert cli("compare pairs --details").out.count("measured us") == 6
 

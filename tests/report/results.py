@@ -99,8 +99,8 @@ def compared_run(number=1, fraction=0.98, sizes=SIZES, **changes):
     return ComparedRun(**fields | changes)
 
 
-def comparison(runs, suspect_hosts=(), warnings=()):
-    return Comparison(runs=runs, suspect_hosts=suspect_hosts, warnings=warnings)
+def comparison(runs, suspects=(), warnings=()):
+    return Comparison(runs=runs, suspect_hosts=[], suspects=suspects, warnings=warnings)
 
 
 def workload(layers):

@@ -9,8 +9,9 @@ from playwright.sync_api import sync_playwright
 import simflow
 from simflow.report.html.page import write_html
 from simflow.report.html.timeline import pipeline_timeline
+from simflow.results.acceptance import Suspect
 from simflow.results.collectives import TierLoad
-from simflow.results.measured import Cause, SuspectHost
+from simflow.results.measured import Cause
 from simflow.results.training import Activity, Pass
 from tests.report.results import (
     BOUND_BUSBW_GBS,
@@ -138,11 +139,11 @@ def test_control_characters_and_undecodable_bytes_in_a_path_are_spelled_out():
 
 def test_compare_gives_the_answer_and_then_the_curves(show):
     slow = compared_run(2, fraction=0.5)
-    suspect = SuspectHost(host="node-005", slow_runs=1, runs=1)
+    suspect = Suspect(kind="nic", name="node-005:3", evidence="It is slow.")
     page = show(comparison([compared_run(1), slow], [suspect], ["a warning"]))
     assert texts(page, "h1") == ["1 of 2 runs is slow"]
     assert texts(page, "#overview tbody tr:first-child td")[:3] == ["slow", "50%", slow.path]
-    assert texts(page, ".suspects li") == ["node-005: slow in 1 of its 1 run"]
+    assert texts(page, ".suspects li") == ["NIC node-005:3: It is slow."]
     assert texts(page, ".warnings li") == ["a warning"]
 
     cause = slow.causes[0]
@@ -211,7 +212,7 @@ def test_one_of_200_runs_is_drawn_when_opened_and_its_markup_stays_text(show):
         path=MARKUP, gpu_type=MARKUP, causes=[cause], rows=[compared_size(row, 1)], **fields
     )
     runs = [compared_run(n, sizes=SIZES[-1 - n % 3 :]) for n in range(1, 200)]
-    suspect = SuspectHost(host=MARKUP, slow_runs=1, runs=1)
+    suspect = Suspect(kind="host", name=MARKUP, evidence=MARKUP)
     page = show(comparison([*runs, run], [suspect], [MARKUP]))
     assert texts(page, ".js-plotly-plot") == []
     link = "a[href='#run-200']"

@@ -4,7 +4,6 @@ from hypothesis import given
 import simflow
 from simflow import InputError, Settings
 from simflow.engine.cluster import Cluster
-from simflow.topology.formats import host_file
 from simflow.topology.formats.host_file import read_hosts
 from simflow.workload.placement import place
 from tests.damage import QUICK, damaged, result_or_clear_error
@@ -65,21 +64,18 @@ def test_slots_and_counting_from_one(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("n1\nlogin", "hosts, line 2: 'login' does not end in a server's number"),
-        ("a1\nb1", "line 2: 'b1' and 'a1' on line 1 are both server 1"),
         ("n1\nn40", "hosts, line 2: there is no server 40"),
         ("n1 slots=9", "line 1: server 1 is given 9 slots"),
         ("n1 slots=0", "slots is '0'"),
         ("n1 gpus=4", "cannot read 'gpus=4'"),
         ("0-3", "may be a name or a range"),
         ("n[3-1]", "cannot read the range"),
-        ("n[0-999999999]", "over 100 hosts"),
+        ("n[0-999999999]", "over 1,048,576 hosts"),
         ("# none", "lists no host"),
         ("n1", "needs 16 GPUs, but the file has 8"),
     ],
 )
-def test_bad_host_files(cli, tmp_path, monkeypatch, text, message):
-    monkeypatch.setattr(host_file, "MAX_HOSTS", 100)
+def test_bad_host_files(cli, tmp_path, text, message):
     (tmp_path / "hosts").write_text(text)
     outcome = cli("bench allreduce --gpus 64 --job-gpus 16 --size 1M --placement hosts")
     assert outcome.code == 2
@@ -90,7 +86,7 @@ def test_bad_host_files(cli, tmp_path, monkeypatch, text, message):
 @given(damaged(HOSTS + "node[06-07]:4\n"))
 def test_a_damaged_host_file_gives_hosts_or_a_clear_error(tmp_path_factory, data):
     hosts = result_or_clear_error(read_hosts, tmp_path_factory.getbasetemp() / "hosts", data)
-    assert hosts is None or len({host.server for host in hosts.hosts}) == len(hosts.hosts)
+    assert hosts is None or len({host.name for host in hosts.hosts}) == len(hosts.hosts)
 
 
 def test_a_ring_follows_the_order_of_the_hosts(tmp_path):

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from simflow.measure.acceptance.site import Part
+from simflow.measure.acceptance.site import Part, Reach
 from simflow.measure.acceptance.trials import Trial
 from simflow_native.jit import Flags, Floats
 
 _SLOW_RUNS_PER_LUCKY_ONE = 4
 _LEAST_RUNS_FOR_A_MEAN, _LEAST_SHIFT, _LEAST_SIGMAS, _LEAST_NOISE = 8, 0.07, 6, 0.02
-_MOST_UNEXPLAINED, _LEAST_SCATTERED = 0.1, 3
+_MOST_UNEXPLAINED, LEAST_SCATTERED = 0.1, 3
 _FEW_HOSTS = 8
 
 
@@ -63,6 +63,8 @@ class _Search:
         self._part, self._run = np.array([(index[part], run) for part, run in crossings]).T
         self._share = np.array([each.trial.gbs / each.typical_gbs for each in standings])
         self._peers = np.array([each.peers for each in standings])
+        self._reach = np.array([each.trial.reach for each in standings])
+        self._is_in_a_host = np.array([part.host is not None for part in self._parts])
         self._is_slow = np.array([each.is_slow for each in standings])
         self._is_fast = np.array([each.is_fast for each in standings])
         self._accuses = self._is_slow & (
@@ -75,7 +77,7 @@ class _Search:
         is_left, scattered = self._is_open & self._is_slow, set(self._scattered)
         for peers in set(self._peers.tolist()):
             own = self._is_open & (self._peers == peers) & (self._share > 0)
-            if is_left[own].sum() >= max(_LEAST_SCATTERED, _MOST_UNEXPLAINED * own.sum()):
+            if is_left[own].sum() >= max(LEAST_SCATTERED, _MOST_UNEXPLAINED * own.sum()):
                 scattered.add(peers)
         hosts = sum(part.kind == "host" for part in self._parts)
         accused = [each for each in explanations if each.parts[0].kind == "host"]
@@ -130,5 +132,11 @@ class _Search:
             least = np.maximum(
                 _LEAST_SHIFT * usual, _LEAST_SIGMAS * np.sqrt(variance * (1 / runs + 1 / others))
             )
-            gain += (has_enough & (shift >= least)) * runs * shift**2
+            # A host's runs between leaves may all take one route, so only its nearest accuse it.
+            is_nearest = self._reach[own].min(initial=Reach.FABRIC) == self._reach.min()
+            gain += (
+                (has_enough & (shift >= least) & (is_nearest | ~self._is_in_a_host))
+                * runs
+                * shift**2
+            )
         return gain

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from simflow.errors import InputError
 from simflow.measure.acceptance.site import NicPlace, SiteMap
 from simflow.names import Collective
-from simflow.results.acceptance import SCAN_LOGS, PlannedTest, ScanStage
+from simflow.results.scan_plan import SCAN_LOGS, PlannedTest, ScanStage
 
 MAX_SCANNED_SERVERS = 4096
 MAX_TESTS = 90_000  # With a margin, what `compare` reads from one folder.

@@ -6,13 +6,15 @@ from typing import Literal
 
 from simflow.measure.acceptance.suspects import Isolation
 from simflow.measure.acceptance.trials import RunKind, Trial
-from simflow.results.acceptance import Coverage, HeatCell, HeatMap, PlannedTest, SignOff
+from simflow.results.acceptance import Coverage, HeatCell, HeatMap, SignOff
 from simflow.results.measured import ComparedRun
+from simflow.results.scan_plan import PlannedTest
 from simflow.topology.host_list import natural_order, short_name
 from simflow.topology.naming import listed
 from simflow.units import counted
 
 _MOST_KINDS_MAPPED = 3
+_MOST_STRAYS = 0.003
 
 
 def hosts_in_order(found: Isolation, roster: Iterable[str]) -> dict[str, str]:
@@ -88,12 +90,17 @@ def sign_off_of(
 ) -> SignOff:
     coverage, verdicts = list(coverage_of(found, list(hosts))), Counter(run.verdict for run in runs)
     groups = len(found.groups.groups) if found.groups and not found.site else 0
+    # Among thousands of runs, a few are slow by chance.
+    slow = [run for run in runs if run.verdict == "slow"]
+    are_strays = len(slow) <= _MOST_STRAYS * len(runs) and all(run.servers == 2 for run in slow)
+    are_strays &= not found.suspects
     faults = [
         (len(found.suspects), "suspect part"),
         (failures, "failed log"),
-        (verdicts["slow"], "slow run"),
+        (len(slow) * (not are_strays), "slow run"),
     ]
     doubts = [
+        (len(slow) * are_strays, "stray slow run"),
         (len(found.next_tests), "open question"),
         (groups, "separate group"),
         (verdicts["unknown"] + verdicts["faster"], "undecided run"),

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
-from simflow.measure.acceptance.cover import Cover, Explanation, Standing, cover_of
+from simflow.measure.acceptance.cover import LEAST_SCATTERED, Cover, Explanation, Standing, cover_of
 from simflow.measure.acceptance.peers import (
     CLEARLY_SLOWER,
     HostGroups,
@@ -28,12 +28,13 @@ from simflow.units import counted, first_few
 _MOST_TIED_HOSTS = 4
 _MOST_NAMED = 3
 _RUNS_OF = {
-    "host": "its runs",
-    "nic": "its runs",
-    "cable": "the runs traced over it",
-    "switch": "the runs through it",
-    "uplinks": "the runs over its uplinks",
+    "host": "its {}",
+    "nic": "its {}",
+    "cable": "the {} traced over it",
+    "switch": "the {} through it",
+    "uplinks": "the {} over its uplinks",
 }
+_BETWEEN_GROUPS = Part("cable", ("the links between the groups of hosts",))
 _ON_SPINES = (
     "Run simflow topo on a fresh ibnetdiscover, and read the spines' counters with ibqueryerrors. "
     "Then scan again with adaptive routing off and ibtracert at hand, so that each log has its "
@@ -75,7 +76,7 @@ class _Inquiry:
         self._found, self._explained = found, set[Trial]()
         self._with_part: dict[Part, list[Trial]] = defaultdict(list)
         for trial in found.trials:
-            for part in trial.parts:
+            for part in sorted(trial.parts, key=lambda part: part[:2]):
                 self._with_part[part].append(trial)
         self._doubted: list[str] = []
         self._one_offs: dict[Trial, None] = {}
@@ -129,12 +130,18 @@ class _Inquiry:
             for trial in peers.trials:
                 if trial.run and peers.is_slow(trial) and trial in self._explained:
                     found.behind_peers[trial.run] = trial.gbs / peers.typical_gbs
-            if index in cover.scattered:
+            left = sum(each.peers == index and each.trial.gbs > 0 for each in cover.unexplained)
+            is_far = peers.trials[0].reach > Reach.LEAF
+            if index in cover.scattered or (is_far and left >= LEAST_SCATTERED):
                 self._note_scatter(kind, peers)
-            elif peers.trials[0].reach > Reach.LEAF:
+            elif is_far:
                 self._note_slow_layer(peers, levels)
         if groups and not is_mapped:
-            self._explained.update(trial for peers in levels[1:] for trial in peers.trials)
+            between = [trial for peers in levels[1:] for trial in peers.trials]
+            for trial in between:
+                if trial.run and trial not in self._explained:
+                    found.blamed_on[trial.run] = _BETWEEN_GROUPS
+            self._explained.update(between)
 
     def _cover(self, standings: list[Standing], source: str, only_hosts: bool) -> Cover:
         self._found.slow.update(each.trial for each in standings if each.is_slow)
@@ -205,7 +212,7 @@ class _Inquiry:
             names.sort(key=natural_order)
             why = (
                 f"Any one of {listed(names)} could be at fault. "
-                f"{_figures(runs, 'their runs', source)}"
+                f"{_figures(runs, 'their {}', source)}"
             )
             test = self._test_between(parts, hosts, bool(slow and slow[0].trial.nics))
             found.next_tests.append(NextTest(between=names, why=why, test=test))
@@ -323,4 +330,7 @@ def _figures(runs: Sequence[Standing], whose: str, source: str) -> str:
         typical_gbs = median(each.typical_gbs for each in shown)
         said.append(f"{len(shown):,} ran at about {gbs:.3g} GB/s, where {source} {typical_gbs:.3g}")
     worst = min(runs, key=lambda each: each.trial.gbs / each.typical_gbs)
-    return f"Of {whose} ({len(runs):,}), {', and '.join(said)}. See {worst.trial.path}."
+    return (
+        f"Of {whose.format(counted(len(runs), 'run'))}, {', and '.join(said)}. See "
+        f"{worst.trial.path}."
+    )

@@ -12,7 +12,7 @@ from simflow.measure.logs.measurement import Hop, Measurement
 from simflow.measure.logs.reading import Crash
 from simflow.measure.runs import JudgedRun
 from simflow.names import Collective
-from simflow.results.acceptance import ScanStage
+from simflow.results.scan_plan import ScanStage
 from simflow.topology.cabling.parts import switch_name
 from simflow.units import counted, format_size
 
@@ -28,11 +28,11 @@ class RunKind(NamedTuple):
 
     def __str__(self) -> str:
         if self.hosts == self.gpus == 2:
-            return f"{self.collective} of {format_size(self.size_bytes)} on pairs of NICs"
+            return f"{self.collective} up to {format_size(self.size_bytes)} on pairs of NICs"
         where = {1: "single servers", 2: "pairs of servers"}.get(
             self.hosts, counted(self.hosts, "server")
         )
-        return f"{self.collective} of {format_size(self.size_bytes)} on {where}"
+        return f"{self.collective} up to {format_size(self.size_bytes)} on {where}"
 
 
 @dataclass(frozen=True, eq=False)

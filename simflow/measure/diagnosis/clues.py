@@ -202,7 +202,8 @@ def _read_nics(log: _Log, run: JudgedRun, clues: Clues) -> None:
 
 def _read_ports(log: _Log, curve: Curve, clues: Clues) -> None:
     """A slow port counts only where the host is short of fast ones; else it is for storage."""
-    speeds = port_gbps_by_host(log.measurement)
+    if not (speeds := port_gbps_by_host(log.measurement)):
+        return
     needed_gbps = 8 * curve.library.paths.nic_gbs * nics_per_server(curve)
     fastest = max((gbps for own in speeds.values() for gbps in own.values()), default=0)
     for host, own in speeds.items():

@@ -18,7 +18,7 @@ from simflow.measure.diagnosis.systems import Systems
 from simflow.measure.diagnosis.yardstick import Verdict
 from simflow.measure.runs import JudgedRun
 from simflow.names import Intra
-from simflow.results.acceptance import ScanStage
+from simflow.results.scan_plan import ScanStage
 from simflow.units import counted
 
 _BORDERLINE = 0.9

@@ -90,8 +90,7 @@ def gather_evidence(rows: Sequence[Row]) -> Evidence:
 def _factors(row: Row) -> Iterator[Interval]:
     for timing in row.timings:
         algbw, busbw = timing.algbw_gbs.interval, timing.busbw_gbs.interval
-        if timing.agrees_with(row.size_bytes):
-            rate = timing.rate_gbs(row.size_bytes)
+        if (rate := timing.rate_gbs(row.size_bytes)).overlaps(algbw):
             algbw = Interval(max(algbw.low, rate.low), min(algbw.high, rate.high))
         if algbw.low > 0 and busbw.high > 0 and algbw.low <= algbw.high:
             yield Interval(busbw.low / algbw.high, busbw.high / algbw.low)

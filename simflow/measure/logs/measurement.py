@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from simflow.errors import InputError
 from simflow.names import Algorithm, Average, Collective, Protocol
-from simflow.results.acceptance import PlannedTest
+from simflow.results.scan_plan import PlannedTest
 
 # All limits are far above real use.
 MAX_FILE_MIB = 256

@@ -26,7 +26,7 @@ from simflow.measure.logs.scan_table import plan_beside, routes_in
 from simflow.measure.logs.table import find_table, read_table
 from simflow.measure.logs.text_log import read_text_log
 from simflow.names import Collective
-from simflow.results.acceptance import SCAN_JOB_OUTPUT, SCAN_SCRIPT, PlannedTest
+from simflow.results.scan_plan import SCAN_JOB_OUTPUT, SCAN_SCRIPT, PlannedTest
 from simflow.topology.host_list import short_name
 from simflow.units import counted
 
@@ -141,7 +141,8 @@ def _read_folder(folder: str, logs: Logs) -> list[Measurement]:
             measurements += _read_file(str(file), logs, in_folder=True)
         except InputError as error:
             cause = f"line {error.line}: {error.cause}" if error.line else error.cause
-            skipped.append(f"Skipped {file} ({cause}).")
+            if len(logs.failures) == failures or not measurements:
+                skipped.append(f"Skipped {file} ({cause}).")
             # Notes and scripts may lie among the logs, but a log must hold a run.
             is_log = file.suffix.lower() in _LOG_SUFFIXES or error.line is not None
             if is_log and len(logs.failures) == failures and NOT_SIMULATED not in error.cause:

@@ -8,7 +8,7 @@ from simflow.errors import InputError, located, quoted
 from simflow.files import read_text
 from simflow.measure.logs.measurement import MAX_FILE_MIB, Hop
 from simflow.names import Collective
-from simflow.results.acceptance import (
+from simflow.results.scan_plan import (
     SCAN_FORMAT_VERSION,
     SCAN_LOGS,
     SCAN_TABLE,

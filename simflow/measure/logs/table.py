@@ -62,7 +62,7 @@ _RUN_KEYS = ("collective", "gpus", "servers", "gpus_per_server")
 _LABELS = ("gpu", "label", "settings", "nccl_version")
 _NUMBER_COLUMNS = ("size", *FIGURES)
 _COMMENT_KEYS = {folded(key): key for key in (*_RUN_KEYS, *_FABRIC_KEYS, "size")}
-_FIGURE_WORD = re.compile("time|bw|bandwidth|latency|duration|elapsed|throughput|tput", re.I)
+_FIGURE_WORD = re.compile("time|bw|bandwidth|latency|duration|elapsed|throughput|tput")
 _NCCL_TESTS_HEADER = re.compile(r"\btype\s[^|]*?\balgbw\s++busbw\b", re.I)
 _RULE = re.compile(r"[\s|:+=-]*+")
 _GAP = re.compile(r"\s{2,}+|\t")
@@ -116,7 +116,7 @@ class _RunKey(NamedTuple):
 def find_table(text: str) -> Table | None:
     """None unless a line near the top names a size, and a time or a bandwidth."""
     for number, line in top_lines(text):
-        if _FIGURE_WORD.search(line) and not _NCCL_TESTS_HEADER.search(line):
+        if _FIGURE_WORD.search(line.lower()) and not _NCCL_TESTS_HEADER.search(line):
             header = first_header([(number, line)], is_header)
             if header and header.delimiter != "|" and not _is_aligned(line, header):
                 return Table(text, header)
@@ -146,12 +146,12 @@ def _with_tabs(text: str, is_piped: bool) -> str:
             continue
         if is_piped:
             cells = [cell.strip("*` \t") for cell in line.strip().strip("|").split("|")]
-        elif _FIGURE_WORD.search(line):
+        elif _FIGURE_WORD.search(line.lower()):
             cells = _aligned_cells(line)
         else:
             cells = SPACE_BEFORE_UNIT.sub("", line).split()
             cells = cells if len(cells) == width else _GAP.split(line.strip())
-        if _FIGURE_WORD.search(line) and is_header(cells):
+        if _FIGURE_WORD.search(line.lower()) and is_header(cells):
             width, is_row = len(cells), True
         elif is_piped:
             is_row = "|" in line

@@ -49,6 +49,7 @@ _ROW_START = re.compile(
     rf"(?<![\d.])(\d{{1,20}}+)\s++(\d{{1,20}}+)\s++({_TYPE_PATTERN})(?![a-z_])", re.ASCII
 )
 _CELL = re.compile(rf"{_NUMBER_PATTERN}%?|N/A|{_REDUCTION_PATTERN}", re.ASCII)
+_PLAIN_CELLS = re.compile(rf"(?: ++(?:{_CELL.pattern})(?!\S))++ *+", re.ASCII)
 _REDUCTION = re.compile(_REDUCTION_PATTERN)
 _TIMESTAMP = re.compile(r"(?:\d{4}-\d\d-\d\d[ T])?(?<!\d)\d\d:\d\d:\d\d(?:[.,]\d{1,9})?Z?")
 _LAUNCHER_TAG = re.compile(r"(?:\[[^\[\]]{0,200}+\]|<std(?:out|err)>|\([^()]{0,200}+\)):?")
@@ -119,6 +120,8 @@ class _RowText:
 
     def _cleaned(self, text: str) -> tuple[str, bool]:
         """The cells that `text` starts with, and whether there is nothing after them."""
+        if not self.prefix and _PLAIN_CELLS.fullmatch(text):
+            return " " + " ".join(text.split()), True
         text = _TIMESTAMP.sub(" ", text)
         label = _TIMESTAMP.sub(" ", self.prefix).strip()
         if label.endswith((":", "]", "|", ">", ")")):
@@ -436,12 +439,14 @@ def _is_root(cell: str, shape: _TableShape) -> bool:
 
 def _timing(names: tuple[str, ...], cells: list[str]) -> MeasuredTime:
     cell = dict(zip(names, cells, strict=True))
-    check = next((cell[name] for name in _CHECK_COLUMNS if name in cell), "N/A")
+    check = cell.get("#wrong") or next(
+        (cell[name] for name in _CHECK_COLUMNS if name in cell), "N/A"
+    )
     return MeasuredTime(
         Rounded.parse(cells[0]),
         Rounded.parse(cell["algbw"]),
         Rounded.parse(cell["busbw"]),
-        None if check == "N/A" else Rounded.parse(check).value,
+        None if check == "N/A" else 0.0 if check == "0" else Rounded.parse(check).value,
     )
 
 

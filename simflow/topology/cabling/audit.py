@@ -284,7 +284,7 @@ class Audit:
             if not (short := model - own) or not (own.total() < usual or is_uneven):
                 continue
             detail = ", ".join(
-                f"{own[peer]} of {model[peer]} to {peer}" for peer in list(short)[:6]
+                f"{own[peer]} of {model[peer]} to {peer}" for peer in sorted(short)[:6]
             )
             detail += f", and {len(short) - 6} more" * (len(short) > 6)
             state = (
@@ -301,7 +301,7 @@ class Audit:
                 [low],
                 gpus,
                 self._cables_to(low, (own - model).elements()) if is_uneven else [],
-                [(low, near[peer], gbps) for peer in short.elements()][
+                [(low, near[peer], gbps) for peer in sorted(short.elements())][
                     : None if is_uneven else usual - own.total()
                 ],
                 (own.total(), usual, len(gpus)),
