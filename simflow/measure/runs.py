@@ -106,6 +106,8 @@ class Judge:
             # No run is called slow beside NICs that were only assumed.
             others = ("hosts", "server_topo")
             options = {name: value for name, value in given.items() if name not in others}
+            if "nics_per_server" in given:  # Or a test of one GPU would get them all.
+                options["gpus_per_server"] = fabric.gpus_per_server
             self.fabric, self.options = None, cast(FabricOptions, options)
 
     def _stood_in_for(self, setup: Setup, measurement: Measurement) -> tuple[Setup, str | None]:

@@ -124,6 +124,7 @@ def _suspects(result: Comparison) -> Iterator[str]:
         if each.untested and not (index and each.untested == coverage[0].untested)
     ]
     yield from _items("Never tested", gaps)
+    yield from _items("Cabling", result.sign_off.cabling if result.sign_off else [])
     if result.changes is not None:
         changes = [change.summary for change in result.changes]
         yield from _items("Since the baseline", changes or ["Nothing changed beyond the noise."])

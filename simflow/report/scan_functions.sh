@@ -8,7 +8,8 @@ export SLURM_MPI_TYPE=${SLURM_MPI_TYPE:-pmix}
 
 step() {
     printf '%s\n' "${settings[@]}"
-    env "${settings[@]}" srun --overlap --kill-on-bad-exit --time="${TEST_MINUTES:-10}" "$@"
+    env "${settings[@]}" srun --overlap --cpu-bind=none --kill-on-bad-exit \
+        --time="${TEST_MINUTES:-10}" "$@"
 }
 
 # servers LOG PROGRAM HOST...

@@ -74,5 +74,7 @@ class SignOff(Result):
     headline: str
     hosts: int
     coverage: list[Coverage]
+    cabling: list[str]
+    """What the audit of the fabric found."""
     heat_maps: list[HeatMap] = Field(exclude=True, repr=False)
     """For the page; not public."""

@@ -90,6 +90,9 @@ def sign_off_of(
 ) -> SignOff:
     coverage, verdicts = list(coverage_of(found, list(hosts))), Counter(run.verdict for run in runs)
     groups = len(found.groups.groups) if found.groups and not found.site else 0
+    cabling = found.site.cabling_findings() if found.site else []
+    # Large runs beat the simulation wherever routing is adaptive.
+    faster = sum(run.verdict == "faster" and run.servers <= 2 for run in runs)
     # Among thousands of runs, a few are slow by chance.
     slow = [run for run in runs if run.verdict == "slow"]
     are_strays = len(slow) <= _MOST_STRAYS * len(runs) and all(run.servers == 2 for run in slow)
@@ -97,25 +100,30 @@ def sign_off_of(
     faults = [
         (len(found.suspects), "suspect part"),
         (failures, "failed log"),
+        (len(cabling), "cabling finding"),
         (len(slow) * (not are_strays), "slow run"),
     ]
     doubts = [
         (len(slow) * are_strays, "stray slow run"),
         (len(found.next_tests), "open question"),
         (groups, "separate group"),
-        (verdicts["unknown"] + verdicts["faster"], "undecided run"),
+        (verdicts["unknown"] + faster, "undecided run"),
         (max(each.total - each.tested for each in coverage), "untested part"),
     ]
     said = ", ".join(counted(count, noun) for count, noun in faults + doubts if count)
     scope = f"{counted(len(runs), 'run')} on {counted(len(hosts), 'host')}"
     verdict: Literal["passed", "open", "failed"] = "passed"
-    headline = f"PASSED: all {scope} are healthy, and no part stands out."
+    headline = f"PASSED: of {scope}, none is slow, and no part stands out."
     if any(count for count, _ in faults):
         verdict, headline = "failed", f"NOT ACCEPTED: {said}, from {scope}."
     elif said:
         verdict, headline = (
             "open",
             f"UNDECIDED: no part is shown to be at fault, but {scope} leave {said}.",
+        )
+    if any(run.healthy_if for run in runs):
+        headline += (
+            " Undecided runs are healthy on other hardware; give --nic and --nics-per-server."
         )
     kinds = [kind for kind in found.peers if kind.hosts == 2 and found.peers[kind]]
     kinds.sort(key=lambda kind: -sum(len(peers.trials) for peers in found.peers[kind]))
@@ -124,6 +132,7 @@ def sign_off_of(
         headline=headline,
         hosts=len(hosts),
         coverage=coverage,
+        cabling=cabling,
         heat_maps=[
             each for kind in kinds[:_MOST_KINDS_MAPPED] for each in _heat_maps(found, kind, hosts)
         ],

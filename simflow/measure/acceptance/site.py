@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from simflow.topology.cabling.audit import MAX_AUDITED_GPUS, Audit
 from simflow.topology.cabling.parts import usual_count
 from simflow.topology.cabling.rails import leaf_groups, rails_of
 from simflow.topology.connectivity import SPINE_TIER, nvlink_domains, regions_of
@@ -91,6 +92,13 @@ class SiteMap:
             if self._rails.leaf.size
             else [0] * self.fabric.servers
         )
+
+    def cabling_findings(self) -> list[str]:
+        """No test shows a NIC that is not there."""
+        if self.fabric.path is None or self.fabric.gpus > MAX_AUDITED_GPUS:
+            return []
+        audit = Audit(self.fabric, self._links, self._regions, self._rails)
+        return [defect.summary for defect in audit.defects()]
 
     @cached_property
     def nvlink_domain(self) -> list[int]:

@@ -65,7 +65,10 @@ def _test(cells: Sequence[str]) -> PlannedTest:
             return test
     except ValueError:
         pass
-    raise InputError("this test is cut off or damaged", "Run the same simflow scan again")
+    raise InputError(
+        f"this test, {quoted(','.join(cells))}, is not as scan wrote it",
+        "Run the same simflow scan again",
+    )
 
 
 def routes_in(text: str) -> tuple[Hop, ...]:

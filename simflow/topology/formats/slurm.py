@@ -45,6 +45,10 @@ def read_tree(text: str) -> Tree:
         if not (name := values.pop(entry[1].lower())) or lines.setdefault(name, number) != number:
             cause = f"{quoted(name)} is on line {lines[name]} too" if name else "the name is empty"
             raise InputError(cause, "Give each its own name", line=number)
+        if "blockname" not in kinds and not values.keys() & {"nodes", "switches"}:
+            raise InputError(
+                "this switch has nothing below it", "Give it Nodes= or Switches=", line=number
+            )
         with located(None, number):
             hosts, children[name] = (expanded(values.pop(key, "")) for key in ("nodes", "switches"))
             if (listed := listed + len(hosts) + len(children[name])) > MAX_HOSTS:

@@ -139,6 +139,14 @@ def test_a_scan_names_exactly_the_planted_faults(tmp_path, kinds):
     assert all(each.tested == each.total for each in result.sign_off.coverage)
 
 
+def test_a_healthy_scan_passes_unless_the_dump_lacks_a_cable(tmp_path):
+    fabric = scanned(tmp_path, site := small_site(), noise=0.01)
+    assert simflow.compare(tmp_path / "scan", fabric).sign_off.verdict == "passed"
+    fabric = read_dump(tmp_path, [each for each in site.cables() if each[0] != ("leaf02-1", 5)])
+    headline = simflow.compare(tmp_path / "scan", fabric).sign_off.headline
+    assert headline.startswith("NOT ACCEPTED: 1 cabling finding")
+
+
 def test_without_routes_a_slow_spine_is_a_question_and_no_suspect(tmp_path):
     fabric = scanned(tmp_path, larger_site(speed={"spine03": 0.4}), traces=False)
     result = simflow.compare(tmp_path / "scan", fabric)

@@ -44,6 +44,10 @@ def test_a_block_is_an_nvlink_domain(tmp_path):
         (TREE.replace("leaf2 ", "leaf1 "), "line 3: 'leaf1' is on line 2 too"),
         (TREE.replace("leaf[1-2]", "leaf1,top"), "line 4: 'top' is below itself"),
         (TREE.replace("1202]", "1202"), "line 3: the brackets"),
+        (
+            TREE.replace("=leaf1 Nodes=srv[1101-1102]", '="leaf1 Nodes=a"'),
+            "line 2: .* nothing below",
+        ),
         (BLOCKS.replace("4-5", "3-5"), "line 2: 'n3' is in a too"),
     ],
 )
