@@ -121,7 +121,7 @@ class _Loader(Composer, yaml.CBaseLoader):
         event: Any = self.peek_event()
         before = self._characters
         if isinstance(event, yaml.AliasEvent):
-            if not hasattr(self.anchors.get(event.anchor), "characters"):
+            if not hasattr(self.anchors.get(str(event.anchor)), "characters"):
                 cause = f"the alias {quoted(event.anchor)} has no anchor above it"
                 raise _error(event, cause, "Define it first, or put the text in quotes")
             node: Any = super().compose_node(parent, index)
