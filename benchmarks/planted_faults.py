@@ -10,7 +10,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-NIC_GBS, NVLINK_GBS, RING_GBS, ALLTOALL_GBS = 47.5, 475.0, 370.0, 82.0
+NIC_GBS, NVLINK_GBS, NVLS_GBS = 47.5, 340.0, 475.0
+RING_GBS, ALLTOALL_GBS = 370.0, 82.0  # With eight NICs.
 FAULT_KINDS = ("host", "nic", "uplinks", "spine")
 
 
@@ -113,7 +114,7 @@ class Site:
         servers, ends = test["servers"], test["ends"]
         left = [self.speed.get(self.host(server), 1) for server in servers]
         if len(servers) == 1:  # A slow host is slow on the network alone, which is harder to find.
-            return NVLINK_GBS * (left[0] > 0)
+            return (NVLS_GBS if self.nics == 8 else NVLINK_GBS) * (left[0] > 0)
         nics = ends or [(server, nic) for server in servers for nic in range(self.nics)]
         left += [self.speed.get(self.nic(*end), 1) for end in nics]
         if ends:
@@ -121,7 +122,8 @@ class Site:
             return NIC_GBS * min(left + shares)
         if len({self.leaf(server, 0) for server in servers}) > 1 and not self.is_adaptive:
             left += [self.speed.get(self.leaf(*end), 1) for end in nics]
-        return min(left) * (RING_GBS if test["collective"] == "allreduce" else ALLTOALL_GBS)
+        whole_gbs = RING_GBS if test["collective"] == "allreduce" else ALLTOALL_GBS
+        return min(left) * whole_gbs * self.nics / 8
 
     def _trace(self, source, target):
         """As ibtracert prints it: the static route, even where routing is adaptive."""

@@ -73,7 +73,7 @@ def test_links_and_their_anchors_exist(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_source_paths_that_a_page_names_exist(page):
-    paths = re.findall(rf"(?<![\w/.])(?:{SOURCE_FOLDERS})/[\w/.-]*[\w/]", page.read_text())
+    paths = re.findall(rf"(?<![\w/.-])(?:{SOURCE_FOLDERS})/[\w/.-]*[\w/]", page.read_text())
     assert [path for path in paths if not (ROOT / path).exists()] == []
 
 
