@@ -15,7 +15,7 @@ from simflow.names import Group
 from simflow.results.network import HotLink
 from simflow.results.training import Activity, Pass, Span, StageMemory, TrainMessage, TrainResult
 from simflow.training.model.actions import Message
-from simflow.training.model.layers import model_flops, parameters
+from simflow.training.model.counts import model_flops, parameters
 from simflow.training.options import Precision
 from simflow.training.pipeline.memory import GIB, held_bytes
 from simflow.training.pipeline.passes import SLOWED_BY_DP
@@ -70,6 +70,8 @@ def train_result(setup: TrainingSetup, step: TrainingStep) -> TrainResult:
         tflops_per_gpu=tflops,
         mfu=tflops / gpu.bf16_tflops,
         breakdown_s={name: time_us / 1e6 for name, time_us in _breakdown_us(step, stage).items()},
+        peak_tflops=gpu.bf16_tflops,
+        compute_s={},
         busiest_stage=stage,
         peak_memory_gb=max(per_stage_gb),
         memory_per_stage_gb=per_stage_gb,

@@ -96,9 +96,14 @@ class TrainResult(ResultWithNotes):
     tflops_per_gpu: float
     """The model's FLOPs: no recompute or dropped tokens, and half of causal attention."""
     mfu: float
-    """That over the GPU's dense bf16 peak, under fp8 too."""
+    """That over `peak_tflops`."""
+    peak_tflops: float
+    """The GPU's dense bf16 peak, under fp8 and fp4 too."""
     breakdown_s: dict[str, float]
     """Compute, bubble and exposed tp, cp, ep, pp and dp, which add up to the step."""
+    compute_s: dict[str, float]
+    """The compute, as attention, gemms, recompute, optimizer, host (the GPU waits for launches or
+    for copies to and from the host) and other (norms, activations, casts and the loss)."""
     busiest_stage: int
     """The stage whose time that is."""
     peak_memory_gb: float

@@ -1,17 +1,19 @@
 """A training job: its options checked, and those that follow from the others filled in."""
 
 import math
+import re
 from collections.abc import Mapping
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass, fields, replace
 from functools import cache, cached_property
+from itertools import chain, islice
 from math import lcm
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 from pydantic import BeforeValidator, Field, create_model
 
 from simflow.errors import InputError
 from simflow.hardware.validation import Record
-from simflow.names import Name
+from simflow.names import Name, flag
 from simflow.training.checks import (
     MismatchError,
     as_divisor,
@@ -30,7 +32,9 @@ from simflow.training.options import (
     ContextAlgorithm,
     DataParallel,
     Dispatcher,
+    Fp8Scaling,
     Kernels,
+    Mlp,
     Model,
     Norm,
     Parallel,
@@ -39,10 +43,12 @@ from simflow.training.options import (
     Positions,
     Precision,
     Recompute,
+    RecomputedModule,
     Sharding,
     SplitStrategy,
     Stack,
 )
+from simflow.training.shapes import LayerShape, layer_shapes
 from simflow.workload.groups import ParallelLayout
 
 Values = dict[str, Any]
@@ -50,10 +56,14 @@ Values = dict[str, Any]
 _STATIC = {name: each.default for name, each in JOB_OPTIONS.items() if each.default is not MISSING}
 _LEAST_SPLIT_EXPERT = 1024  # Narrower GEMMs are slow, so recipes leave such experts whole.
 _DEEPSPEED_BUCKET = 500_000_000
+_DISPATCH_SMS = {Dispatcher.HYBRIDEP: 32}
+_USUAL_DISPATCH_SMS = 20
 
 
 def completed(given: Values, gpus: int | None) -> tuple[Values, ParallelLayout, list[str]]:
     values = _STATIC | given
+    if given.get("recompute_modules") and "recompute" not in given:
+        values["recompute"] = Recompute.SELECTIVE
     if missing := [f"--{name}" for name in ("layers", "hidden", "heads") if name not in values]:
         raise InputError("no model was given", f"Give --model NAME, or {' '.join(missing)}")
     if "seq" not in values:
@@ -63,7 +73,12 @@ def completed(given: Values, gpus: int | None) -> tuple[Values, ParallelLayout, 
     layout = _layout(values, gpus, notes)
     _batch(values, notes)
     _pipeline(values, notes)
+    _kernels(values)
     _data_parallel(values)
+    return values, replace(layout, replicas=values["dp_replicate"]), notes
+
+
+def _kernels(values: Values) -> None:
     is_eager, is_tuned = values["stack"] is Stack.EAGER, values["stack"] is Stack.TUNED
     for name in (
         "fused_norm",
@@ -74,9 +89,17 @@ def completed(given: Values, gpus: int | None) -> tuple[Values, ParallelLayout, 
         "parallel_loss",
     ):
         values.setdefault(name, not is_eager)
-    _fill(values, fused_loss=is_tuned, fused_permute=is_tuned)
+    _fill(values, fused_loss=is_tuned, fused_permute=is_tuned, fused_router=is_tuned)
     _fill(values, dispatcher=Dispatcher.DEEPEP if is_tuned else Dispatcher.ALLTOALL)
-    return values, layout, notes
+    _fill(
+        values,
+        dispatch_sms=_DISPATCH_SMS.get(values["dispatcher"], _USUAL_DISPATCH_SMS),
+        fp8_scaling=Fp8Scaling.DELAYED if is_tuned else Fp8Scaling.TENSORWISE,
+    )
+    if values["recompute"] is not Recompute.SELECTIVE:
+        values["recompute_modules"] = ()
+    elif not values["recompute_modules"]:
+        values["recompute_modules"] = (RecomputedModule.CORE_ATTN,)
 
 
 def _fill(values: Values, **defaults: object) -> None:
@@ -98,6 +121,7 @@ def _model(values: Values) -> None:
         dropout=not gated and values["attention"] is Attention.UNFUSED,
     )
     _fill(values, dense_ffn=values["ffn"], v_dim=values["head_dim"])
+    _fill(values, group_topk=values["expert_groups"])
 
 
 def _layout(values: Values, gpus: int | None, notes: list[str]) -> ParallelLayout:
@@ -172,12 +196,14 @@ def _pipeline(values: Values, notes: list[str]) -> None:
             )
         values["vpp"] = layers // (pp * each)
     by_list = len(values["chunk_layers"]) // pp
-    _fill(values, vpp=by_list or (2 if asked is PipelineSchedule.INTERLEAVED else 1))
+    has_two = asked in (PipelineSchedule.INTERLEAVED, PipelineSchedule.DUALPIPE_V)
+    _fill(values, vpp=by_list or (2 if has_two else 1))
     _fill(values, sp_splits=4 if asked is PipelineSchedule.SEQ1F1B else 1)
     if asked in (None, PipelineSchedule.ONE_F_ONE_B, PipelineSchedule.INTERLEAVED):
         plain = PipelineSchedule.INTERLEAVED if values["vpp"] > 1 else PipelineSchedule.ONE_F_ONE_B
         values["schedule"] = PipelineSchedule.SEQ1F1B if values["sp_splits"] > 1 else plain
     _fill(values, p2p_overlap=values["vpp"] > 1 or values["schedule"].is_zero_bubble)
+    _group_micro_batches(values, notes)
     redoes = values["recompute"] is Recompute.FULL or values["recompute_activation"] > 0
     values["recompute_early"] &= redoes and pp > 1
     values["recompute_in_bubble"] &= values["schedule"] is PipelineSchedule.INTERLEAVED
@@ -189,6 +215,21 @@ def _pipeline(values: Values, notes: list[str]) -> None:
                 f"{layers} layers do not divide over {len(counts)} chunks, so those at the ends "
                 f"hold {min(counts)} and the others {max(counts)} (--chunk-layers)."
             )
+
+
+def _group_micro_batches(values: Values, notes: list[str]) -> None:
+    """Megatron lets the last group be short, but not shorter than the pipeline."""
+    pp, batches = values["pp"], values["micro_batches"]
+    if "micro_batch_group" in values:
+        return
+    values["micro_batch_group"] = pp
+    if values["schedule"] is PipelineSchedule.INTERLEAVED and batches > pp and batches % pp:
+        size = next(n for n in range(pp, batches + 1) if not 0 < batches % n < pp)
+        values["micro_batch_group"] = size
+        notes.append(
+            f"PP = {pp} does not divide {batches} micro-batches, so each chunk takes {size} in a "
+            "row (--micro-batch-group)."
+        )
 
 
 def _check_chunk_count(pp: int, vpp: int, layers: int) -> None:
@@ -210,6 +251,7 @@ def _spread(layers: int, chunks: int) -> tuple[int, ...]:
 
 def _data_parallel(values: Values) -> None:
     _fill(values, sharding=Sharding.FSDP if values["zero"] > 1 else Sharding.MEGATRON)
+    is_fp16 = values["precision"] is Precision.FP16
     keeps_fp32 = values["sharding"] is Sharding.MEGATRON and values["precision"] is Precision.BF16
     is_deepspeed = values["sharding"] is Sharding.DEEPSPEED
     _fill(
@@ -218,7 +260,38 @@ def _data_parallel(values: Values) -> None:
         gradient_bytes=4 if keeps_fp32 and values["stack"] is not Stack.EAGER else 2,
         bucket=_DEEPSPEED_BUCKET if is_deepspeed else 1_000_000 * max(40, values["dp"]),
     )
-    _fill(values, param_overlap=values["dp_overlap"] and not is_deepspeed)
+    is_delayed = (
+        values["precision"] is Precision.FP8 and values["fp8_scaling"] is Fp8Scaling.DELAYED
+    )
+    has_bf16_weights = not is_fp16 and (is_delayed or not values["precision"].is_quantized)
+    is_fsdp = values["sharding"] is Sharding.FSDP and values["zero"] > 1
+    _fill(
+        values,
+        param_overlap=values["dp_overlap"] and not is_deepspeed,
+        accumulation_bytes=values["gradient_bytes"],
+        master_bytes=2 if values["precision_aware"] and has_bf16_weights else 4,
+        defer_sync=values["pp"] > 1,
+    )
+    values["defer_sync"] &= is_fsdp
+    _replicas(values)
+
+
+def _replicas(values: Values) -> None:
+    copies = values["dp"] * values["cp"]
+    for name in ("dp_shard", "dp_replicate"):
+        if copies % values.get(name, 1):
+            raise MismatchError(
+                f"{flag(name)} = {values[name]} does not divide DP x CP = {copies}",
+                **{name: as_divisor(values[name], copies)},
+            )
+    _fill(values, dp_replicate=copies // values.get("dp_shard", copies))
+    _fill(values, dp_shard=copies // values["dp_replicate"])
+    if (shard := values["dp_shard"]) * (replicas := values["dp_replicate"]) != copies:
+        raise MismatchError(
+            f"--dp-shard x --dp-replicate = {shard} x {replicas}, but DP x CP = {copies}",
+            dp_shard=(shard, [copies // replicas]),
+            dp_replicate=(replicas, [copies // shard]),
+        )
 
 
 @dataclass(frozen=True)
@@ -256,8 +329,13 @@ class Job:
         multiple = self.parallel.cp * (self.parallel.tp if self.parallel.sequence_parallel else 1)
         return _slice_tokens(self.model, self.batch.seq, self.pipeline, multiple)
 
+    @cached_property
+    def shapes(self) -> list[LayerShape]:
+        """By layer."""
+        return layer_shapes(self.model)
+
     def is_moe(self, layer: int) -> bool:
-        return self.model.experts > 0 and layer >= self.model.dense_layers
+        return self.shapes[layer].mlp is Mlp.MOE
 
 
 def job_of(options: Mapping[str, Any], gpus: int | None) -> tuple[Job, list[str]]:
@@ -303,9 +381,11 @@ def _record_type() -> type[Record]:
         kind: Any = option.type
         if kind in (int, float):
             kind = Annotated[kind, Field(ge=option.metadata["least"], le=option.metadata["most"])]
-        elif kind == tuple[int, ...]:
-            count = Annotated[int, Field(ge=0, le=MAX_LAYERS)]
-            kind = Annotated[tuple[count, ...], BeforeValidator(_listed)]
+        elif items := get_args(kind):
+            item: Any = Annotated[int, Field(ge=0, le=option.metadata["most"])]
+            if items[0] is not int:
+                item = Annotated[items[0], BeforeValidator(items[0].parse)]
+            kind = Annotated[tuple[item, ...], BeforeValidator(_listed)]
         elif issubclass(kind, Name):
             kind = Annotated[kind, BeforeValidator(kind.parse)]
         definitions[name] = (kind, None)
@@ -313,7 +393,17 @@ def _record_type() -> type[Record]:
 
 
 def _listed(value: object) -> object:
-    return str(value).replace(",", " ").split() if isinstance(value, str | int) else value
+    """In text, `a*3` stands for `a,a,a`."""
+    if isinstance(value, str | int):
+        terms = (word.partition("*") for word in str(value).replace(",", " ").split())
+        items = (
+            [item] * int(count) if re.fullmatch(r"[0-9]{1,4}", count) else [item + star + count]
+            for item, star, count in terms
+        )
+        value = [*islice(chain.from_iterable(items), MAX_LAYERS + 3)]
+    if isinstance(value, list | tuple) and len(value) > MAX_LAYERS + 2:
+        raise InputError(f"a list has over {MAX_LAYERS:,} entries", "Give one for each layer")
+    return value
 
 
 def _slice_tokens(model: Model, seq: int, pipeline: Pipeline, multiple: int) -> list[int]:

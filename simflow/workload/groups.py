@@ -29,6 +29,8 @@ class ParallelLayout:
     expert_tp: int | None = None
     """None is `tp`."""
     pp_before_dp: bool = False
+    replicas: int = 1
+    """Under HSDP, the copies of the sharded state."""
 
     def __post_init__(self) -> None:
         if self.pp > MAX_STAGES:

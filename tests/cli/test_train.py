@@ -25,7 +25,7 @@ def test_help_has_every_job_option_with_the_usual_ones_first(cli, command):
     listed = re.findall(r"^  (--\S+)", text.replace("[no-]", ""), re.MULTILINE)
     assert {*map(flag, JOB_OPTIONS), "--model", "--from", "--deepspeed"} <= set(listed)
     assert listed.index("--recompute") < listed.index("--kv-rank") > listed.index("--gpus")
-    assert "bf16, fp16 or fp8 (bf16)." in text
+    assert "bf16, fp16, fp8, mxfp8 or nvfp4 (bf16)." in text
     assert text.splitlines()[-1].strip().startswith(f"simflow {command}")
 
 

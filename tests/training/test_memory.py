@@ -4,7 +4,8 @@ import pytest
 
 import simflow
 from simflow.names import Group
-from simflow.training.model.layers import LayerKind, model_flops, parameters
+from simflow.training.model.counts import model_flops, parameters
+from simflow.training.model.layers import LayerKind
 from simflow.training.pipeline.memory import GIB
 from tests.jobs import HIDDEN, LAYERS, SEQ, VOCAB, chunks_of, trained
 

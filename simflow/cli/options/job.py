@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import MISSING, Field, dataclass, fields, make_dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 from typer import Option
 
@@ -71,7 +71,7 @@ def _annotation(field: Field[Any], section: str) -> Any:
         return Annotated[bool | None, declared]
     # Names and lists stay text, so that the library checks them as it does a caller's.
     parsed = kind if kind in (int, float) else str
-    metavar = _METAVARS.get(kind, "NAME")
+    metavar = _METAVARS.get(kind, "NAME,NAME..." if get_args(kind) else "NAME")
     declared = Option(name, metavar=metavar, help=text, show_default=False, rich_help_panel=section)
     return Annotated[parsed | None, declared]
 
@@ -81,8 +81,9 @@ def _help(field: Field[Any]) -> str:
     text, bracket, default = field.metadata["help"].removesuffix(".").rpartition("(")
     if not (bracket and default.endswith(")")):
         text, default = text + bracket + default, ""
-    if isinstance(field.type, type) and issubclass(field.type, Name):
-        *others, last = field.type
+    kind = next(iter(get_args(field.type)), field.type)
+    if isinstance(kind, type) and issubclass(kind, Name):
+        *others, last = kind
         text = f"{text.rstrip()}: {', '.join(others)} or {last}".removeprefix(": ")
     if not default and field.default is not MISSING and field.default is not False:
         default = "on)" if field.default is True else f"{field.default or 0})"

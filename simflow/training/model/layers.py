@@ -1,4 +1,4 @@
-"""A model's layers as lists of operators, and its parameters and FLOPs however it is laid out."""
+"""A model's layers as lists of operators."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -6,12 +6,11 @@ from functools import cached_property
 from itertools import pairwise
 
 from simflow.names import Collective, Group
-from simflow.training.job import Job
 from simflow.training.model.actions import ELEMENT_BYTES, Action, Operator, message
 from simflow.training.model.attention import attention
 from simflow.training.model.experts import experts
 from simflow.training.model.operators import ACTIVATION, Operators, Traffic
-from simflow.training.options import Model, Norm, Positions, Stack
+from simflow.training.options import Positions, Stack
 
 _LOOKUP = Traffic(8, 12, 4, 6)
 # For each logit. Unfused, it is cast to fp32 and passed over five times.
@@ -110,48 +109,3 @@ def _mask(make: Operators) -> list[Action]:
     size = (make.job.batch.micro_batch, "sequences"), (make.length, "queries"), (make.end, "keys")
     mask = message("attention mask", Collective.BROADCAST, Group.TP, *size)
     return [mask] if make.job.parallel.mask_broadcast else []
-
-
-def parameters(job: Job) -> int:
-    """Without biases or the vocabulary's padding."""
-    model = job.model
-    norm = model.hidden * (2 if model.norm is Norm.LAYER else 1)
-    layers = (_layer_weights(job, layer, model.experts) + 2 * norm for layer in _layers(job))
-    rows = model.vocab * (1 + model.untied_embeddings)
-    rows += job.batch.seq * (model.positions is Positions.LEARNED)
-    return round(sum(layers)) + rows * model.hidden + norm
-
-
-def model_flops(job: Job) -> float:
-    """Of one step: with no recompute, and with half of attention under a causal mask."""
-    model, seq = job.model, job.batch.seq
-    widths = model.head_dim + (model.rope_dim + model.v_dim if model.kv_rank else model.head_dim)
-    attention = 2 * seq * model.heads * widths * (0.5 if model.causal else 1)
-    # A capacity under the mean load drops tokens.
-    experts = model.topk * min(job.parallel.capacity_factor or 1, 1)
-    layers = sum(2 * _layer_weights(job, layer, experts) + attention for layer in _layers(job))
-    return 3 * job.batch.global_batch * seq * (layers + 2 * model.hidden * model.vocab)
-
-
-def _layers(job: Job) -> list[int]:
-    return [layer for chunk in job.chunks for layer in chunk]
-
-
-def _layer_weights(job: Job, layer: int, experts: float) -> float:
-    model = job.model
-    width, router = float(model.dense_ffn), 0
-    if job.is_moe(layer):
-        width, router = experts * model.ffn + model.shared_ffn, model.hidden * model.experts
-    return _attention_weights(model) + (2 + model.gated_mlp) * model.hidden * width + router
-
-
-def _attention_weights(model: Model) -> int:
-    hidden, heads = model.hidden, model.heads
-    if not model.kv_rank:
-        return 2 * hidden * (heads + model.kv_heads) * model.head_dim
-    queries = heads * (model.head_dim + model.rope_dim)
-    return (
-        (model.q_rank * (hidden + queries) or hidden * queries)
-        + model.kv_rank * (hidden + heads * (model.head_dim + model.v_dim))
-        + hidden * (model.rope_dim + heads * model.v_dim)
-    )
