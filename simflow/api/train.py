@@ -30,6 +30,8 @@ def train(
     settings, seeds, on_progress : As for `bench`.
     **options : The job options of `simflow train --help`, with `_` for `-` and `script` for
         `--from`. `model`, `script`, `megatron_args` and `deepspeed` supply those left out.
+        `script_args` (text or a list) and `env` (a mapping, or a list of `NAME=VALUE`) are the
+        arguments and variables with which the script would be started.
 
     Returns
     -------

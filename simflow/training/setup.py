@@ -38,7 +38,7 @@ _OVERRULED_BY = {
     "schedule": "--vpp or --sp-splits",
     "imbalance": "what EP and top-k allow",
 }
-SOURCES = ("gpus", "model", "script", "megatron_args", "deepspeed")
+SOURCES = ("gpus", "model", "script", "script_args", "env", "megatron_args", "deepspeed")
 
 
 def unused_notes(job: Job, given: Mapping[str, Any]) -> list[str]:

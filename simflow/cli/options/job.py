@@ -39,6 +39,12 @@ class _Sources:
         Path | None,
         option("FILE", "A Megatron, MindSpeed or torchrun launch script. It is not run.", "--from"),
     ] = None
+    script_args: Annotated[
+        str | None, option("TEXT", "The script's own arguments ($1, $2...), in quotes.")
+    ] = None
+    env: Annotated[
+        list[str] | None, option("NAME=VALUE", "A variable that the script reads. May repeat.")
+    ] = None
     megatron_args: Annotated[
         str | None, option("TEXT", "Megatron's or MindSpeed's arguments, in quotes.")
     ] = None

@@ -33,6 +33,7 @@ from simflow.topology.formats.sidecar import sidecar_path
 from simflow.topology.options import Design, FabricOptions, design_of
 from simflow.training.job import checked_options, job_of
 from simflow.training.launch.catalogue import model_request
+from simflow.training.launch.launch_command import variables_of
 from simflow.training.launch.reading import launch_request
 from simflow.training.options import JOB_OPTIONS
 from simflow.training.setup import read_job_inputs, unused_notes
@@ -72,6 +73,8 @@ def filled(own: Values, options: Values) -> tuple[Values, Values]:
     if "megatron_args" in own and "megatron_args" in options:
         used["megatron_args"] = options["megatron_args"]
         values["megatron_args"] = f"{options['megatron_args']} {own['megatron_args']}"
+    if "env" in own and "env" in options:
+        used["env"], values["env"] = options["env"], _environment(own, options)
     if used.keys() & _LAUNCH_KEYS:  # These would override the case's script or model.
         values = imported | values
     for key, said in (("nccl", variables), ("simai", _variables(own, "simai"))):
@@ -92,13 +95,14 @@ def _imported(own: Values, options: Values) -> Values:
         given = checked_options({key: both[key] for key in both.keys() & JOB_OPTIONS.keys()})
         given |= {"model": model, "gpu_type": both.get("gpu_type")}
         given["gpus"] = count_of("gpus", both["gpus"]) if "gpus" in both else None
+        started = both.get("script_args"), _environment(own, options)
         try:
-            launch = launch_request(script, arguments, deepspeed, given)
+            launch = launch_request(script, arguments, deepspeed, given, *started)
         except InputError:
             if "model" not in options:
                 raise
             given["model"] = options["model"]  # The launch needs one.
-            launch = launch_request(script, arguments, deepspeed, given)
+            launch = launch_request(script, arguments, deepspeed, given, *started)
         stated = {k: v for k, v in launch.options.items() if k not in launch.assumed}
         around = {"gpus": launch.gpus, "gpus_per_server": launch.gpus_per_server}
         stated |= {key: value for key, value in (around | {"nccl": launch.nccl}).items() if value}
@@ -106,6 +110,10 @@ def _imported(own: Values, options: Values) -> Values:
     if model:  # Its sequence is only the usual one.
         stated = {k: v for k, v in model_request(model).options.items() if k != "seq"} | stated
     return stated
+
+
+def _environment(own: Values, options: Values) -> dict[str, str]:
+    return variables_of(options.get("env", ())) | variables_of(own.get("env", ()))
 
 
 def _variables(values: Values, key: str) -> dict[str, str]:

@@ -6,16 +6,26 @@ The launcher may be torchrun, deepspeed, accelerate, Slurm or MPI.
 import json
 import os
 import re
+import shlex
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from simflow.errors import InputError, located, quoted
 from simflow.files import StrPath
 from simflow.training.launch.catalogue import find_model, model_request
-from simflow.training.launch.flags import MEGATRON, TRAINER, Draft, Flag, Flags, parse_flags
+from simflow.training.launch.flags import (
+    MAX_ARGUMENT_CHARACTERS,
+    MEGATRON,
+    TRAINER,
+    Draft,
+    Flag,
+    Flags,
+    parse_flags,
+)
 from simflow.training.launch.json_file import Section, parse_json, read_json
+from simflow.training.launch.request import Env, Words
 from simflow.training.launch.shell.interpreter import Command, Script, Written, find_beside
 from simflow.training.launch.shell.state import (
     first_mark,
@@ -44,6 +54,11 @@ _SPAWNERS = {
     "llamafactory-cli": "llamafactory",
 }
 _ENTRY = re.compile(r".*\.py|llamafactory-cli")
+# These start the program that follows them.
+_STARTERS = ("deepy.py", "deepy")
+_CONFIG = re.compile(r".*\.(ya?ml|toml)|--config[-_](path|name|file|dir)(=.*)?|-c[pn]", re.DOTALL)
+_OVERRIDE = re.compile(r"[+~]{0,2}[A-Za-z_][\w/@]*+(\.[\w.]++)?=")
+_LAUNCHERS = (*_SPAWNERS, *_STARTERS, "composer", "srun", "mpirun", "mpiexec")
 _VISIBLE = ("CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES")
 _JSON_TOKEN = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|[^\s,:{}\[\]"]++')
 
@@ -56,6 +71,10 @@ class Launch:
     written: dict[str, Written] = field(default_factory=dict)
     inputs: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    program: str = ""
+    """As written: a path, a module such as `torchtitan.train`, or `llamafactory-cli`."""
+    arguments: list[str] = field(default_factory=list)
+    """The words after the program. Those that are not known hold marks."""
 
 
 @dataclass(frozen=True)
@@ -64,15 +83,17 @@ class Ranks:
     per_server: int | None = None
 
 
-def find_launch(path: StrPath) -> Launch:
+def find_launch(path: StrPath, script_args: Words | None = None, env: Env | None = None) -> Launch:
+    """As if the script were started with those arguments and variables."""
     finder = _LaunchFinder()
     script = Script(path, finder.see)
+    script.state.arguments = _words(script_args or (), "--script-args")
     text = script.read(path)
     if _ONLY_FLAGS.match(text):
         text = "python pretrain.py " + re.sub(r"(?<!\S)#.*|\\[ \t]*$", "", text, flags=re.MULTILINE)
         text = text.replace("\n", " \\\n")
     slurm = _slurm_flags(text)
-    for name, value in _slurm_variables(slurm).items():
+    for name, value in (_slurm_variables(slurm) | variables_of(env or ())).items():
         script.state.set(name, value)
         script.state.exported.add(name)
     try:
@@ -90,7 +111,32 @@ def find_launch(path: StrPath) -> Launch:
     warnings += finder.warnings.values()
     flags = _placed(finder.command, script.texts)
     warnings += _unread(finder.command, flags)
-    return Launch(flags, finder.command, slurm, script.written, list(script.texts), warnings[:20])
+    program, *arguments = finder.command.words[_entry_index(finder.command.words) :]
+    inputs = list(script.texts)
+    return Launch(
+        flags, finder.command, slurm, script.written, inputs, warnings[:20], program, arguments
+    )
+
+
+def _words(given: Words, option: str) -> list[str]:
+    is_text = isinstance(given, str) or not isinstance(given, Iterable)
+    words = [str(given)] if is_text else [str(word) for word in given]
+    if sum(map(len, words)) > MAX_ARGUMENT_CHARACTERS or not is_known("".join(words)):
+        cause = f"{option} holds a NUL or over {MAX_ARGUMENT_CHARACTERS:,} characters"
+        raise InputError(cause, "Give only what the script needs")
+    try:
+        return shlex.split(words[0]) if is_text else words
+    except ValueError:
+        raise InputError(f"a quote in {option} is never closed", "Close it") from None
+
+
+def variables_of(env: Env) -> dict[str, str]:
+    pairs = [f"{name}={value}" for name, value in env.items()] if isinstance(env, Mapping) else env
+    words = _words(pairs, "--env")
+    for word in words:
+        if not re.match(r"[A-Za-z_]\w*=", word, re.ASCII):
+            raise InputError(f"--env is {quoted(word)}", "Write it like TP=4")
+    return dict(word.split("=", 1) for word in words)
 
 
 class _LaunchFinder:
@@ -113,6 +159,7 @@ class _LaunchFinder:
         flags = parse_flags(command.words[entry + 1 :])
         signature = {name: flags[name].values for name in flags.keys() & (MEGATRON | TRAINER)}
         is_training = "train" in " ".join(command.words[entry : entry + 2]).rpartition("/")[2]
+        signature |= _configuration(command.words, entry)
         if not signature or (_OTHER_TASK.search(program) and not is_training):
             return
         launcher = parse_flags(command.words[:entry])
@@ -126,11 +173,26 @@ class _LaunchFinder:
             raise InputError(cause, _SWEEP_FIX, command.path, command.line)
 
 
+def _configuration(words: list[str], entry: int) -> dict[str, list[str]]:
+    """The arguments of a training program that takes files or `key=value` in place of flags."""
+    program, *arguments = map(known_part, words[entry:])
+    name = program.rpartition("/")[2]
+    is_training = "train" in " ".join([name, *arguments[:1]]) or "finetun" in name
+    is_launched = any(word.rpartition("/")[2] in _LAUNCHERS for word in words[:entry])
+    if "torchtitan" in program and is_training:
+        return {"": [program, *arguments]}
+    if name == "llamafactory-cli" and arguments[:1] != ["train"]:
+        return {}
+    named = [word for word in arguments if _CONFIG.fullmatch(word) or _OVERRIDE.match(word)]
+    return {"": named} if named and (is_training or is_launched) else {}
+
+
 def _entry_index(words: list[str]) -> int | None:
     """Where the program stands: its launchers are before it and its own arguments after."""
     for index, word in enumerate(words):
         is_module = index > 0 and words[index - 1] in ("-m", "--module") and word not in _SPAWNERS
-        if is_module or _ENTRY.fullmatch(word.rpartition("/")[2]):
+        name = word.rpartition("/")[2]
+        if (is_module or _ENTRY.fullmatch(name)) and name not in _STARTERS:
             return index
     return None
 

@@ -32,7 +32,7 @@ from simflow.training.launch.launch_command import (
     shown_path,
 )
 from simflow.training.launch.megatron import assume_megatron, read_megatron
-from simflow.training.launch.request import Request
+from simflow.training.launch.request import Env, Request, Words
 from simflow.training.launch.shell.state import is_known, known_part, without_unset
 from simflow.training.launch.trainer import assume_trainer, read_trainer
 from simflow.training.options import Sharding
@@ -53,6 +53,8 @@ def launch_request(
     megatron_args: str | None,
     deepspeed: StrPath | None,
     given: Mapping[str, Any],
+    script_args: Words | None = None,
+    env: Env | None = None,
 ) -> Request:
     """What the three sources say. `megatron_args` override the script, and `deepspeed` its file.
 
@@ -60,7 +62,7 @@ def launch_request(
     They decide what is needed here, and are for the caller to lay over the result.
     """
     given = {name: value for name, value in given.items() if value is not None}
-    launch = Launch() if script is None else find_launch(script)
+    launch = Launch() if script is None else find_launch(script, script_args, env)
     typed = parse_flags(split_arguments(megatron_args or ""))
     draft = Draft(Flags(launch.flags | typed, given))
     request = draft.request
@@ -177,6 +179,8 @@ def request_of(
     megatron_args: str | None = None,
     deepspeed: StrPath | None = None,
     gpu_type: StrPath | None = None,
+    script_args: Words | None = None,
+    env: Env | None = None,
 ) -> Request:
     given, launch = checked_options(options), Request()
     if script is not None or megatron_args is not None or deepspeed is not None:
@@ -184,7 +188,9 @@ def request_of(
 
         named = {"model": model, "gpus": gpus, "gpu_type": gpu_type}
         named = {name: value for name, value in named.items() if value}
-        launch = launch_request(script, megatron_args, deepspeed, given | named)
+        launch = launch_request(script, megatron_args, deepspeed, given | named, script_args, env)
+    if script is None and (script_args or env):
+        launch.warnings.append("--script-args and --env have no effect without --from.")
     name = launch.model if model is None else str(model)
     shape = Request() if name is None else model_request(name)
     dropped = {old for new, old in _REPLACES if new in given}

@@ -1,7 +1,13 @@
 """What a source of options says about a job."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+Words = str | Iterable[object]
+"""A list, or one text that is split as a shell would."""
+Env = Mapping[str, object] | Words
+"""Variables by name, or as words like `TP=4`."""
 
 
 @dataclass
