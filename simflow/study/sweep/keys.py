@@ -86,7 +86,9 @@ def without_mindspeed_keys(values: dict[str, Any], gpus_per_server: object) -> d
         per_node = count_of("gpus_per_server", gpus_per_server or _DEVICES_PER_NODE)
         rest.setdefault("gpus", count_of("nnodes", own.pop("nnodes")) * per_node)
     if own:
-        rest["megatron_args"] = f"{rest.get('megatron_args', '')} {_arguments(own)}".strip()
+        # These keys are for a Megatron from before Transformer Engine was its default.
+        era = "" if "script" in rest else "--use-legacy-models "
+        rest["megatron_args"] = f"{rest.get('megatron_args', '')} {era}{_arguments(own)}".strip()
     return rest
 
 

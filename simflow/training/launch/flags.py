@@ -28,19 +28,50 @@ def _names(table: str) -> frozenset[str]:
     return frozenset(" ".join(_TABLES[table].values()).split())
 
 
-MINDSPEED = frozenset(_TABLES["megatron"]["mindspeed"].split())
-SHAPE = frozenset(_TABLES["megatron"]["shape"].split())
+def _group(table: str, group: str) -> frozenset[str]:
+    return frozenset(_TABLES[table][group].split())
+
+
+REFUSED = {name: kind for kind, names in _TABLES["refused"].items() for name in names.split()}
+"""By flag, the kind of model that it makes."""
+USUAL: dict[str, str] = _TABLES["usual"]
+"""By flag that is not modelled, the values at which it has no effect."""
+MINDSPEED = _group("megatron", "mindspeed")
+OLD = _group("megatron", "old")
+SHAPE = _group("megatron", "shape") | REFUSED.keys()
 MEGATRON = _names("megatron")
 TRAINER = _names("trainer")
-NOT_MODELLED = _names("not_modelled")
+# A log of any model lists these sizes, so they must not be taken from it.
+NOT_MODELLED = _names("not_modelled") | (REFUSED.keys() - {"img-h", "img-w", "patch-dim"})
 NO_EFFECT = _names("no_effect")
+_SMALL = _group("not_modelled", "small")
 _FAMILIES = re.compile("|".join(translate(name) for name in sorted(NO_EFFECT) if "*" in name))
+DTYPE_BYTES = {
+    spelling: size
+    for size, names in ((4, "fp32 float32"), (2, "bf16 fp16 bfloat16 float16"), (1, "fp8 uint8"))
+    for name in names.split()
+    for spelling in (name, f"torch.{name}")
+}
 
 
 def has_no_effect(name: str) -> bool:
-    if name in MEGATRON or name in TRAINER or name in NOT_MODELLED:
+    if name in MEGATRON or name in TRAINER or name in NOT_MODELLED or name in REFUSED:
         return False
     return name in NO_EFFECT or _FAMILIES.match(name) is not None
+
+
+def by_importance(entries: list[str]) -> list[str]:
+    """Entries of `not_modelled`: large effects, then small ones, then unknown flags and keys."""
+
+    def rank(entry: str) -> int:
+        first, _, rest = entry.partition(" ")
+        name = first.rpartition(".")[2].lstrip("-").replace("_", "-")
+        if name in _SMALL:
+            return 1
+        # A reader adds a value or words of its own only to what it knows to matter.
+        return 0 if rest or name in NOT_MODELLED or name in MEGATRON or name in TRAINER else 2
+
+    return sorted(entries, key=rank)
 
 
 @dataclass(frozen=True)
@@ -212,6 +243,13 @@ class Draft:
         if self.flags.on(*names):
             self.state(**{option: to})
 
+    def read(self, counts: Mapping[str, str], switches: Mapping[str, str]) -> None:
+        """From tables of each option's flags."""
+        for option, names in counts.items():
+            self.count(option, *names.split())
+        for option, names in switches.items():
+            self.switch(option, *names.split())
+
     def value(self, option: str, default: Any = None) -> Any:
         """What the job will have, as far as is known yet."""
         sources = (self.given, self.request.options, self.model_shape)
@@ -221,4 +259,4 @@ class Draft:
         """Report a flag that is known, but whose effect here is not simulated."""
         flag = self.flags.by_name[name]
         value = " ".join(self.flags.words(name))[:60] if with_value else ""
-        self.request.not_modelled.append(f"{flag.shown} {value}".strip())
+        self.request.not_modelled.append(f"{flag.shown} {ascii(value)[1:-1]}".strip())

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from itertools import groupby
 from typing import Any
 
-from simflow.training.launch.megatron import CP_TYPES, DISPATCHERS, FSDP_STAGES
+from simflow.training.launch.megatron.data_parallel import FSDP_STAGES
+from simflow.training.launch.megatron.parallel import CP_TYPES, DISPATCHERS
 from simflow.training.options import (
     Attention,
     ContextAlgorithm,

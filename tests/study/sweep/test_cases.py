@@ -36,7 +36,7 @@ def test_mindspeeds_keys_are_megatrons_arguments(cli, gpu_type):
         **{"gpus": 8, "layers": 8, "hidden": 512, "heads": 8, "seq": 1024, "gpu_type": gpu_type},
         megatron_args="--micro-batch-size 2 --global-batch-size 32 --fp16 --sequence-parallel "
         "--tensor-model-parallel-size 2 --pipeline-model-parallel-size 2 "
-        "--num-layers-per-virtual-pipeline-stage 1",
+        "--num-layers-per-virtual-pipeline-stage 1 --use-legacy-models",
     )
     assert float(first["step_time_s"]) == step.step_time_s
 

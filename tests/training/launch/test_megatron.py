@@ -68,15 +68,21 @@ def test_every_flag_that_is_listed_as_modelled_is_looked_up(monkeypatch):
     read(f"{DEEPSPEED_MOE} --use-pipe-experts --ampipe-degree 2 --use-ascend-coc {FULL} block")
     read("--num-experts 2 --swiglu --group-query-attention --multi-latent-attention --deepspeed")
     read("--recompute-activations --recompute-activation-function --enable-zero-bubble")
-    read("--checkpoint-activations")
     read("--use-custom-fsdp --num-virtual-stages-per-pipeline-rank 2")
+    read("--checkpoint-activations --use-torch-fsdp2 --use-precision-aware-optimizer")
+    read("--fp8-format e4m3 --first-last-layers-bf16 --optimizer muon --optimizer-cpu-offload")
+    read("--fine-grained-activation-offloading --enable-cuda-graph --lora-target-modules dense")
+    read("--hybrid-layer-pattern MDE --num-experts 2 --topk-group 1 --dsa-indexer-topk 8")
+    read("--linear-attention-type gdn --linear-attention-freq 2 --window-size 8,0")
+    for backend in ("deepep", "hybridep"):
+        read(f"--moe-flex-dispatcher-backend {backend}")
     assert MEGATRON - asked == set()
 
 
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
-        ("", {"attention": "unfused", "dropout": True, "mask_broadcast": True, "micro_batches": 1}),
+        ("", {"attention": "flash", "dropout": True, "mask_broadcast": True, "micro_batches": 1}),
         ("--swiglu", {"gated_mlp": True, "norm": "layer", "positions": "learned"}),
         ("--attention-dropout 0.0", {"dropout": True}),
         ("--attention-dropout=0 --hidden_dropout 0", {"dropout": False}),
@@ -91,7 +97,7 @@ def test_every_flag_that_is_listed_as_modelled_is_looked_up(monkeypatch):
         ("--tokenizer-model /m/Meta-Llama-3-8B/tokenizer.model", {"vocab": 128256}),
         (
             "--num-experts 8 --tensor-model-parallel-size 2 --ffn-hidden-size 96",
-            {"dispatcher": "allgather", "expert_tp": 2, "topk": 2, "ffn": 96},
+            {"dispatcher": "alltoall", "expert_tp": 2, "topk": 2, "ffn": 96},
         ),
         (
             "--num-experts 8 --ffn-hidden-size 96 --moe-ffn-hidden-size 32 --n-shared-experts 2"
@@ -144,9 +150,9 @@ def test_flags_become_options(arguments, expected):
 
 
 def test_defaults_leave_a_named_model_alone():
-    options = read('"--sequence-parallel --num-layers 4"', model="deepseek-v3").options
+    options = read('"--micro-batch-size 1 --num-layers 4"', model="deepseek-v3").options
     assert not {"norm", "positions", "topk", "dropout", "vocab"} & options.keys()
-    assert (options["layers"], options["dispatcher"]) == (4, "allgather")
+    assert (options["layers"], options["dispatcher"]) == (4, "alltoall")
 
 
 def test_a_named_model_replaces_a_whole_one():

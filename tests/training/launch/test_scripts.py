@@ -175,7 +175,7 @@ def test_an_option_stands_in_for_an_unknown_value(read):
 
 def test_flags_that_the_program_would_not_get_are_warned_of(read):
     request = read(f"{RUN} $EXTRA \\\n  # --swiglu \\\n  --use-flash-attn")
-    assert request.options["attention"] == "unfused"
+    assert "attention" in request.assumed
     assert "Line 3 starts with '--use-flash-attn'" in request.warnings[0]
     assert "$EXTRA" in request.warnings[1]
 
