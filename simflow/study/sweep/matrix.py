@@ -12,29 +12,25 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
-from yaml.composer import Composer
 
 from simflow.errors import InputError, located, quoted
 from simflow.files import StrPath, read_text
 from simflow.names import folded, unknown_name
 from simflow.study.sweep.keys import LABELS, SECTIONS, SIZE_RANGE, UNUSED, key_named, known_key
 from simflow.units import BENCH_SIZE_RANGE, size_ladder
+from simflow.yaml_nodes import error_at, is_null, line_at, line_of, root_node, scalar_text
 
 MATRIX_FORMAT_VERSION = 1
 MAX_MATRIX_MIB = 4
 MAX_CASES = 1_000_000
 MAX_ROWS = 50_000
-MAX_DEPTH = 16
 MAX_VALUE_CHARACTERS = 1 << 16
-MAX_EXPANDED_CHARACTERS = 1 << 23
 LAYOUTS = ("seq1f1b",)
 
 Axes = dict[str, list[str]]
 
 _SECTION_NAMED = {folded(name): name for name in SECTIONS}
-_NULLS = ("", "~", "null", "Null", "NULL")
 _TOP_KEY = re.compile(r"""^["']?([A-Za-z][\w-]{0,63})["']?[ \t]*:(?=\s|\Z)""", re.M | re.A)
 _HOLDS_MORE = re.compile(r"[ \t]*+(?:[&{]|(?:#.*)?\n\s*?^(?:[ \t]+\S|- ))", re.M)
 _PROSE = re.compile(r"""^(?![\s#{}\[\]-])(?![\w"'-]++[ \t]*+:(?:\s|$)).+""", re.M | re.A)
@@ -61,10 +57,10 @@ class Matrix:
 def read_matrix(path: StrPath) -> Matrix:
     text, warnings = _without_prose(read_text(path, MAX_MATRIX_MIB))
     with located(path):
-        sections = _sections(_root(text))
+        sections = _sections(root_node(text))
         layout = None
         if node := sections.get("layout"):
-            with located(None, _line(node)):
+            with located(None, line_of(node)):
                 layout = layout_named(_text(node))
         rows = _rows(sections.get("spec"), sections.get("products"))
     notes = [f"{path}: {each}" for each in warnings]
@@ -93,7 +89,7 @@ def _without_prose(text: str) -> tuple[str, list[str]]:
     if prose and not _MORE_YAML.search(text, prose.start()):
         end = prose.start()
         if not prose[0].startswith(("```", "...")):
-            line = _line_at(text, end)
+            line = line_at(text, end)
             warnings.append(f"the text from line {line} on is not part of the matrix.")
     return "\n" * text.count("\n", 0, start) + text[start:end], warnings
 
@@ -105,82 +101,11 @@ def _is_meant(key: re.Match[str], text: str) -> bool:
     return bool(is_section or is_option or _HOLDS_MORE.match(text, key.end()))
 
 
-def _line_at(text: str, position: int) -> int:
-    return text.count("\n", 0, position) + 1
-
-
-class _Loader(Composer, yaml.CBaseLoader):
-    """PyYAML's composer over libyaml's parser, within limits of depth and size."""
-
-    def __init__(self, text: str) -> None:
-        yaml.CBaseLoader.__init__(self, text)
-        self.anchors, self._depth, self._characters = {}, 0, 0
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        """Gives each node its `anchor`, and its `characters` with every alias spelt out."""
-        event: Any = self.peek_event()
-        before = self._characters
-        if isinstance(event, yaml.AliasEvent):
-            if not hasattr(self.anchors.get(str(event.anchor)), "characters"):
-                cause = f"the alias {quoted(event.anchor)} has no anchor above it"
-                raise _error(event, cause, "Define it first, or put the text in quotes")
-            node: Any = super().compose_node(parent, index)
-        elif self._depth >= MAX_DEPTH and isinstance(event, yaml.CollectionStartEvent):
-            cause = f"its values are nested over {MAX_DEPTH} deep"
-            raise _error(event, cause, "A value is text or a list")
-        else:
-            self.anchors.pop(event.anchor, None)  # YAML allows an anchor to be used again.
-            self._depth += 1
-            node = super().compose_node(parent, index)
-            self._depth, node.anchor = self._depth - 1, event.anchor
-            node.characters = self._characters - before + 1 + len(getattr(event, "value", ""))
-        self._characters = before + node.characters
-        if self._characters > MAX_EXPANDED_CHARACTERS:
-            cause = f"its aliases expand to over {MAX_EXPANDED_CHARACTERS:,} characters"
-            raise _error(event, cause, "Put what rows share in spec")
-        return node
-
-
-def _root(text: str) -> Node | None:
-    try:
-        documents = [each for each in yaml.compose_all(text, _Loader) if not _is_null(each)]
-    except yaml.reader.ReaderError as error:
-        line = _line_at(text, max(text.find(chr(error.character)), 0))
-        raise InputError("this line has a control character", "Remove it", line=line) from None
-    except yaml.MarkedYAMLError as error:
-        raise _syntax_error(error) from None
-    if documents[1:]:
-        raise _error(documents[1], "a second document starts here", "Join the two")
-    return documents[0] if documents else None
-
-
-def _syntax_error(error: yaml.MarkedYAMLError) -> InputError:
-    """An unclosed bracket or quote shows only on a later line, so both are named."""
-    found, opened = error.problem_mark, error.context_mark
-    cause = f"this is not YAML: {repr(error.problem)[1:-1][:100]}"
-    if found and opened and opened.line < found.line and "block" not in str(error.context):
-        cause += f", for what begins on line {opened.line + 1}"
-    line = found.line + 1 if found else None
-    return InputError(cause, "Check its indents, brackets and quotes", line=line)
-
-
-def _error(node: Node | yaml.Event, cause: str, fix: str) -> InputError:
-    return InputError(cause, fix, line=_line(node))
-
-
-def _line(node: Any) -> int:
-    return int(node.start_mark.line) + 1
-
-
 def _text(node: Node) -> str:
     """Empty for a null."""
     if not isinstance(node, ScalarNode):
-        raise _error(node, "a plain value is needed here", "Remove a level of brackets")
-    return "" if not node.style and node.value in _NULLS else str(node.value).strip()
-
-
-def _is_null(node: Node) -> bool:
-    return isinstance(node, ScalarNode) and not _text(node)
+        raise error_at(node, "a plain value is needed here", "Remove a level of brackets")
+    return scalar_text(node)
 
 
 def _pairs(node: Node | None) -> list[tuple[Node, Any]]:
@@ -199,7 +124,7 @@ def _sections(root: Node | None) -> dict[str, Node]:
     sections: dict[str, Node] = {}
     for key, value in pairs:
         name = _SECTION_NAMED.get(folded(_text(key)))
-        with located(None, _line(key)):
+        with located(None, line_of(key)):
             if name in sections:
                 raise InputError(f"{name} is here twice", "Join the two")
             if name:
@@ -210,7 +135,7 @@ def _sections(root: Node | None) -> dict[str, Node]:
                 raise InputError(f"{quoted(_text(key))} is in no section", "Indent it under spec")
             else:
                 raise unknown_name("section", _text(key), SECTIONS)
-    if not any(not _is_null(sections[name]) for name in sections.keys() & {"spec", "products"}):
+    if not any(not is_null(sections[name]) for name in sections.keys() & {"spec", "products"}):
         raise InputError("it has no spec or products", "Add a row, like products: [{tp: [1, 2]}]")
     return sections
 
@@ -218,20 +143,20 @@ def _sections(root: Node | None) -> dict[str, Node]:
 def _check_version(node: Node) -> None:
     if _text(node).removesuffix(".0") not in map(str, range(1, MATRIX_FORMAT_VERSION + 1)):
         cause = f"format_version is {quoted(_text(node))}; this simflow reads up to "
-        raise _error(node, f"{cause}{MATRIX_FORMAT_VERSION}", "Correct it, or upgrade simflow")
+        raise error_at(node, f"{cause}{MATRIX_FORMAT_VERSION}", "Correct it, or upgrade simflow")
 
 
 def _rows(spec: Node | None, products: Node | None) -> list[Axes]:
     if products and not (isinstance(products, SequenceNode) and products.value):
-        raise _error(products, "products is not a list of rows", "Start each row with -")
+        raise error_at(products, "products is not a list of rows", "Start each row with -")
     nodes: list[Any] = products.value if products else [spec]
     if len(nodes) > MAX_ROWS:
         cause = f"products is over the limit of {MAX_ROWS:,} rows"
-        raise _error(nodes[MAX_ROWS], cause, "Join rows with lists of values")
+        raise error_at(nodes[MAX_ROWS], cause, "Join rows with lists of values")
     common, rows, count = _axes(spec) if spec else {}, [], 0
     for node in nodes:
         own = _axes(node)
-        with located(None, _line(node)):
+        with located(None, line_of(node)):
             rows.append(_with_sizes({key: common[key] for key in common if key not in own} | own))
             if (count := count + _count(rows[-1])) > MAX_CASES:
                 raise InputError(f"it is over the limit of {MAX_CASES:,} cases", "Split the sweep")
@@ -243,13 +168,13 @@ def _count(row: Axes) -> int:
 
 
 def _axes(node: Node) -> Axes:
-    if not isinstance(node, MappingNode) and not _is_null(node):
-        raise _error(node, "this is not a set of keys", "Write it like {tp: [1, 2]}")
+    if not isinstance(node, MappingNode) and not is_null(node):
+        raise error_at(node, "this is not a set of keys", "Write it like {tp: [1, 2]}")
     axes: Axes = {}
     merged: Axes = {}
     for name, value in _pairs(node):
         items = _items(value)
-        with located(None, _line(name)):
+        with located(None, line_of(name)):
             if _text(name) == "<<":
                 for each in items:
                     merged = _axes(each) | merged
