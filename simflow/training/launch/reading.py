@@ -35,7 +35,7 @@ from simflow.training.launch.megatron import assume_megatron, read_megatron
 from simflow.training.launch.request import Env, Request, Words
 from simflow.training.launch.shell.state import is_known, known_part, without_unset
 from simflow.training.launch.trainer import assume_trainer, read_trainer
-from simflow.training.options import Sharding
+from simflow.training.options import Precision, Recompute, Sharding
 
 _DIMENSIONS = {"layers": "num-layers", "hidden": "hidden-size", "heads": "num-attention-heads"}
 _ONLY_MEGATRON = ("num-layers", "micro-batch-size", "tensor-model-parallel-size")
@@ -44,7 +44,10 @@ _MOST_NOT_MODELLED = 100
 _REPLACES = (
     ("micro_batches", "global_batch"),
     ("layers_per_chunk", "vpp"),
-    *((name, "chunk_layers") for name in ("pp", "vpp", "layers", "layers_per_chunk")),
+    ("layers_per_chunk", "chunk_layers"),
+    ("recompute", "recompute_interval"),
+    ("dp_shard", "dp_replicate"),
+    ("dp_replicate", "dp_shard"),
 )
 
 
@@ -184,8 +187,6 @@ def request_of(
 ) -> Request:
     given, launch = checked_options(options), Request()
     if script is not None or megatron_args is not None or deepspeed is not None:
-        from simflow.training.launch.reading import launch_request
-
         named = {"model": model, "gpus": gpus, "gpu_type": gpu_type}
         named = {name: value for name, value in named.items() if value}
         launch = launch_request(script, megatron_args, deepspeed, given | named, script_args, env)
@@ -193,7 +194,10 @@ def request_of(
         launch.warnings.append("--script-args and --env have no effect without --from.")
     name = launch.model if model is None else str(model)
     shape = Request() if name is None else model_request(name)
-    dropped = {old for new, old in _REPLACES if new in given}
+    is_mxfp8 = launch.options.get("precision") is Precision.MXFP8 and "fp8_scaling" not in given
+    if is_mxfp8 and given.get("precision") is Precision.FP8:
+        given["precision"] = Precision.MXFP8  # It is a kind of fp8.
+    dropped = _overruled(shape.options | launch.options, given)
     imported = {key: value for key, value in launch.options.items() if key not in dropped}
     return replace(
         launch,
@@ -205,3 +209,16 @@ def request_of(
         warnings=[*launch.warnings, *shape.warnings],
         inputs=[*launch.inputs, *shape.inputs],
     )
+
+
+def _overruled(imported: Mapping[str, Any], given: Mapping[str, Any]) -> set[str]:
+    """The imported options that make no sense beside the given ones."""
+    dropped = {old for new, old in _REPLACES if new in given}
+    if given.get("recompute", Recompute.SELECTIVE) is not Recompute.SELECTIVE:
+        dropped.add("recompute_modules")
+    if (chunks := imported.get("chunk_layers")) and given.keys() & {"pp", "vpp", "layers"}:
+        job = {"pp": 1, **imported, **given}
+        vpp = job.get("vpp", len(chunks) // imported.get("pp", job["pp"]))
+        if (sum(chunks), len(chunks)) != (job.get("layers"), job["pp"] * vpp):
+            dropped.add("chunk_layers")
+    return dropped
