@@ -10,6 +10,8 @@ class NoteKind(Enum):
     """Which of the fabric's GPUs a job ran on."""
     APPROXIMATION = auto()
     """The case was too large for the usual model, so a coarser one gave the answer."""
+    UNCOUNTED = auto()
+    """A script's launcher has no GPU count. It becomes an error if nothing else gives one."""
 
 
 class Note(str):

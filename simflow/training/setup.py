@@ -8,7 +8,7 @@ from simflow.engine.cluster import Cluster
 from simflow.engine.settings import OnProgress, Settings, ignore_progress
 from simflow.errors import InputError
 from simflow.names import Group, flag
-from simflow.notes import Note, NoteKind
+from simflow.notes import Note, NoteKind, kind_of_note
 from simflow.topology.fabric import Fabric
 from simflow.topology.generate import fabric_of
 from simflow.topology.options import Design, FabricOptions, design_of
@@ -199,11 +199,24 @@ def read_job_inputs(
     if settings.job_gpus:
         fabric_gpus, sources["gpus"] = sources.get("gpus"), settings.job_gpus
     request = request_of(given, gpu_type=gpu_type, **sources)
+    _check_count(request, "script" in sources, has_fabric=fabric is not None)
     if request.nccl:
         settings = settings.replace(nccl=request.nccl | dict(settings.nccl))
     if request.gpus_per_server:
         hardware.setdefault("gpus_per_server", request.gpus_per_server)
     return JobInputs(request, fabric, cast(FabricOptions, hardware), settings, fabric_gpus)
+
+
+def _check_count(request: Request, is_imported: bool, has_fabric: bool) -> None:
+    """A launcher's GPUs are never taken to be just those of one replica."""
+    uncounted = [note for note in request.warnings if kind_of_note(note) is NoteKind.UNCOUNTED]
+    request.warnings = [note for note in request.warnings if note not in uncounted]
+    if has_fabric or request.gpus or "dp" in request.options:
+        return
+    if uncounted:
+        raise InputError(uncounted[0], "Give --gpus")
+    if is_imported:
+        request.warnings.append("No --gpus was given or found, so the job has one replica.")
 
 
 def training_setup(

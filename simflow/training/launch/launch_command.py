@@ -8,12 +8,14 @@ import os
 import re
 import shlex
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import pairwise, takewhile
 from pathlib import Path
 
 from simflow.errors import InputError, located, quoted
 from simflow.files import StrPath
+from simflow.notes import Note, NoteKind
 from simflow.training.launch.catalogue import find_model, model_request
 from simflow.training.launch.flags import (
     MAX_ARGUMENT_CHARACTERS,
@@ -25,16 +27,21 @@ from simflow.training.launch.flags import (
     parse_flags,
 )
 from simflow.training.launch.json_file import Section, parse_json, read_json
+from simflow.training.launch.programs import check_program
 from simflow.training.launch.request import Env, Words
 from simflow.training.launch.shell.interpreter import Command, Script, Written, find_beside
 from simflow.training.launch.shell.state import (
+    ONLY_ELSEWHERE,
     first_mark,
+    first_unset,
     is_known,
     known_part,
     origin,
     require_known,
     unknown,
+    without_unset,
 )
+from simflow.training.launch.shell.wrappers import is_count, long_options, slurm_options, tool
 
 _OTHER_TASK = re.compile(r"convert|preprocess|eval|generat|infer|merge|export|ckpt|checkpoint")
 _SET_UP = re.compile(r"activate|env|conda|bashrc|profile|module|setup", re.IGNORECASE)
@@ -42,8 +49,6 @@ _ONLY_FLAGS = re.compile(r"(?:\s*+#[^\n]*+)*+\s*+--[a-z]")
 _SIZES = ("nproc-per-node", "nnodes", "num-gpus", "num-nodes", "num-processes", "nodes", "ntasks")
 _SWEEP_FIX = "Keep one launch, or list the cases in a matrix for `simflow sweep`"
 
-_DIRECTIVE = re.compile(r"^#SBATCH[ \t]+([^#\n]*)", re.MULTILINE)
-_SHORT = {"-N": "--nodes", "-n": "--ntasks", "-np": "--ntasks", "-G": "--gpus"}
 _SPAWNERS = {
     "torchrun": "torchrun",
     "torch.distributed.run": "torchrun",
@@ -59,6 +64,20 @@ _STARTERS = ("deepy.py", "deepy")
 _CONFIG = re.compile(r".*\.(ya?ml|toml)|--config[-_](path|name|file|dir)(=.*)?|-c[pn]", re.DOTALL)
 _OVERRIDE = re.compile(r"[+~]{0,2}[A-Za-z_][\w/@]*+(\.[\w.]++)?=")
 _LAUNCHERS = (*_SPAWNERS, *_STARTERS, "composer", "srun", "mpirun", "mpiexec")
+_OTHER_WRAPPERS = (
+    "docker",
+    "podman",
+    "singularity",
+    "apptainer",
+    "enroot",
+    "numactl",
+    "nice",
+    "nsys",
+    "sbatch",
+    "tmux",
+)
+_INTERPRETER = re.compile(r"python[\d.]*|torchrun|deepspeed|accelerate|composer")
+_READ_BY_PROGRAMS = ("NCCL_", "CUDA_", "NVTE_", "ASCEND_", "HCCL_", "PYTORCH_", "NNODES", "NPROC_")
 _VISIBLE = ("CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES")
 _JSON_TOKEN = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|[^\s,:{}\[\]"]++')
 
@@ -92,10 +111,9 @@ def find_launch(path: StrPath, script_args: Words | None = None, env: Env | None
     if _ONLY_FLAGS.match(text):
         text = "python pretrain.py " + re.sub(r"(?<!\S)#.*|\\[ \t]*$", "", text, flags=re.MULTILINE)
         text = text.replace("\n", " \\\n")
-    slurm = _slurm_flags(text)
-    for name, value in (_slurm_variables(slurm) | variables_of(env or ())).items():
-        script.state.set(name, value)
-        script.state.exported.add(name)
+    given = variables_of(env or ())
+    script.allocate(slurm_options(text, []))
+    script.export(given)
     try:
         with located(path):
             script.start(text)
@@ -108,14 +126,71 @@ def find_launch(path: StrPath, script_args: Words | None = None, env: Env | None
         raise _no_launch(script.missing, path)
     absent = {each.words[0] for each in script.missing if not _SET_UP.search(each.words[0])}
     warnings = [f"The script calls {quoted(name)}, which is not here." for name in sorted(absent)]
-    warnings += finder.warnings.values()
-    flags = _placed(finder.command, script.texts)
-    warnings += _unread(finder.command, flags)
-    program, *arguments = finder.command.words[_entry_index(finder.command.words) :]
+    command = finder.command
+    flags, slurm = _placed(command, script), parse_flags(command.slurm)
+    program, *arguments = command.words[_entry_index(command.words) :]
+    check_program(program, flags, command.path, command.line)
+    warnings += [*finder.warnings.values(), *script.notes, *_unread(command, flags)]
+    warnings += [*_comment_notes(flags), *_start_notes(script, bool(script_args), given)]
+    warnings[20:] = _uncounted(command, slurm)
+    flags = {name: replace(flag, values=_passed(flag.values)) for name, flag in flags.items()}
     inputs = list(script.texts)
-    return Launch(
-        flags, finder.command, slurm, script.written, inputs, warnings[:20], program, arguments
+    return Launch(flags, command, slurm, script.written, inputs, warnings, program, arguments)
+
+
+def _passed(values: list[str]) -> list[str]:
+    """A flag's own values: an unset variable gives no word, and a `#` is not meant as one."""
+    own = list(takewhile(lambda value: not _is_comment(value), values))
+    return [value for value in own if without_unset(value) or not value] or own
+
+
+def _is_comment(word: str) -> bool:
+    return re.fullmatch(r"#+|#+--\S*", word) is not None
+
+
+def _comment_notes(flags: dict[str, Flag]) -> Iterator[str]:
+    for flag in flags.values():
+        if any(map(_is_comment, flag.values)):
+            yield (
+                f"The # after {flag.shown} is inside a string, where it starts no comment. Bash"
+                " passes it on with all that follows, so Megatron would refuse to start, and a flag"
+                " after `# ` is read here. Delete the text."
+            )
+
+
+def _start_notes(script: Script, has_arguments: bool, env: dict[str, str]) -> Iterator[str]:
+    """On arguments that were needed and not given, and on what was given to no effect."""
+    text = "\n".join(script.texts.values())
+    if listed := _arguments_in(script.state.trail.tested):
+        yield f"The script tests {listed}, taken here as empty. Give them with --script-args."
+    if has_arguments and not re.search(r"\$\{?[1-9@*]|getopts|for \w+\s*(;|do)", text):
+        yield "--script-args has no effect: the script reads no arguments."
+    for name, value in env.items():
+        if value not in (script.state.value(name) or ""):
+            yield f"The script changes {name} after --env sets it."
+        elif name not in text and not name.startswith(_READ_BY_PROGRAMS):
+            yield f"The script does not name {name}, which --env sets."
+
+
+def _uncounted(command: Command, slurm: Mapping[str, Flag]) -> list[str]:
+    """An error, unless an option, a fabric or a configuration file gives the count."""
+    launcher = next(filter(_LAUNCHERS.__contains__, map(tool, _launcher_words(command))), None)
+    if launcher is None or count_ranks(command, slurm, {"gpus": True}).gpus:
+        return []
+    text = (
+        f"{Path(command.path).name}, line {command.line}: the script does not say how many GPUs"
+        f" {launcher} starts"
     )
+    return [Note(text, NoteKind.UNCOUNTED)]
+
+
+def _launcher_words(command: Command) -> list[str]:
+    """Up to the program, without the options of other wrappers, such as `numactl -N 0`."""
+    words, is_kept = [], True
+    for word in command.words[: (_entry_index(command.words) or 0) + 1]:
+        is_kept = tool(word) in _LAUNCHERS or (is_kept and tool(word) not in _OTHER_WRAPPERS)
+        words += [word] * is_kept
+    return words
 
 
 def _words(given: Words, option: str) -> list[str]:
@@ -189,24 +264,28 @@ def _configuration(words: list[str], entry: int) -> dict[str, list[str]]:
 
 def _entry_index(words: list[str]) -> int | None:
     """Where the program stands: its launchers are before it and its own arguments after."""
+    takes_module = words[0] == "-m"  # To docker, srun and numactl, it means other things.
     for index, word in enumerate(words):
-        is_module = index > 0 and words[index - 1] in ("-m", "--module") and word not in _SPAWNERS
-        name = word.rpartition("/")[2]
+        follows_switch = index > 0 and words[index - 1] in ("-m", "--module")
+        name, is_module = tool(word), takes_module and follows_switch and word not in _SPAWNERS
+        takes_module |= bool(_INTERPRETER.fullmatch(name)) or not known_part(name)
         if (is_module or _ENTRY.fullmatch(name)) and name not in _STARTERS:
             return index
     return None
 
 
-def _placed(command: Command, texts: dict[str, str]) -> dict[str, Flag]:
-    """The program's flags, each with the line on which it is written."""
-    places: dict[str, tuple[StrPath, int]] = {}
-    for path, text in texts.items():
+def _placed(command: Command, script: Script) -> dict[str, Flag]:
+    """The program's flags, each with its line: the last that was reached, where several have it."""
+    places: dict[str, tuple[bool, StrPath, int]] = {}
+    reached = {(path, n) for path, first, last in script.followed for n in range(first, last + 1)}
+    for path, text in script.texts.items():
         for number, line in enumerate(text.split("\n"), start=1):
             for name in re.findall(r"--[\w-]+", line.partition(" #")[0] * (line[:1] != "#")):
-                places[name] = path, number
+                if (path, number) in reached or not places.get(name, [False])[0]:
+                    places[name] = (path, number) in reached, path, number
     flags = parse_flags(command.words[(_entry_index(command.words) or 0) + 1 :])
     for name, flag in flags.items():
-        path_of_flag, number = places.get(flag.shown, (command.path, command.line))
+        _, path_of_flag, number = places.get(flag.shown, (False, command.path, command.line))
         flags[name] = replace(flag, path=path_of_flag, line=number)
     return flags
 
@@ -221,6 +300,7 @@ def _unread(command: Command, flags: dict[str, Flag]) -> list[str]:
     return [
         f"Line {line} of {Path(path).name} passes {cause}; any flags in it are not read."
         for cause, path, line in origins
+        if not cause.endswith(ONLY_ELSEWHERE)
     ]
 
 
@@ -244,36 +324,33 @@ def _no_launch(missing: list[Command], path: StrPath) -> InputError:
     )
 
 
-def _slurm_flags(text: str) -> dict[str, Flag]:
-    return parse_flags(_long(" ".join(_DIRECTIVE.findall(text)).split()))
-
-
-def _slurm_variables(directives: Mapping[str, Flag]) -> dict[str, str]:
-    """What Slurm would export for the script's `#SBATCH` lines."""
-    values = {name: flag.values[0] for name, flag in directives.items() if flag.values}
-    per_node = (values.get("gpus-per-node") or values.get("gres", "")).rpartition(":")[2]
-    nodes, tasks = values.get("nodes", "1" if values else ""), values.get("ntasks-per-node", "")
-    total = str(int(nodes) * int(tasks)) if _is_count(nodes) and _is_count(tasks) else ""
-    variables = {
-        "SLURM_NNODES": nodes,
-        "SLURM_JOB_NUM_NODES": nodes,
-        "SLURM_GPUS_ON_NODE": per_node,
-        "SLURM_GPUS_PER_NODE": per_node,
-        "SLURM_NTASKS_PER_NODE": tasks,
-        "SLURM_NTASKS": values.get("ntasks", total),
-        "SLURM_GPUS": values.get("gpus", "").rpartition(":")[2],
-    }
-    return {name: value for name, value in variables.items() if _is_count(value)}
-
-
 def count_ranks(command: Command, slurm: Mapping[str, Flag], given: Mapping[str, object]) -> Ranks:
     """A count that is not known is an error, unless the user gave the job's size."""
-    words = command.words[: (_entry_index(command.words) or 0) + 1]
+    try:
+        return _ranks(command, slurm, given)
+    except InputError as error:
+        # This is read first, so it names what would be the next error too.
+        listed = _arguments_in(command.words)
+        if not listed or "--script-args" in (error.fix or ""):
+            raise
+        fix = f"{error.fix}. The launch also depends on {listed}: give them with --script-args"
+        raise InputError(error.cause, fix, error.path, error.line) from None
+
+
+def _arguments_in(texts: Iterable[str]) -> str:
+    """The script's arguments that were not given and left a mark in the texts, like `$1, $3`."""
+    causes = (origin(mark)[0] for mark in set(map(first_unset, texts)) if mark)
+    numbers = {int(found[1]) for each in causes if (found := re.match(r"\$(\d+),", each))}
+    return ", ".join(f"${number}" for number in sorted(numbers)[:30])
+
+
+def _ranks(command: Command, slurm: Mapping[str, Flag], given: Mapping[str, object]) -> Ranks:
+    words = _launcher_words(command)
     names = [word.rpartition("/")[2] for word in words]
     spawner = next((_SPAWNERS[name] for name in names if name in _SPAWNERS), None)
     by_name = {
         name: replace(flag, path=command.path, line=command.line)
-        for name, flag in (dict(slurm) | parse_flags(_long(words))).items()
+        for name, flag in (dict(slurm) | parse_flags(long_options(words))).items()
     }
     visible = next((command.environment[key] for key in _VISIBLE if key in command.environment), "")
     devices = len(visible.split(",")) if visible and is_known(visible) else None
@@ -290,9 +367,14 @@ def count_ranks(command: Command, slurm: Mapping[str, Flag], given: Mapping[str,
     nodes = count(*nodes_flags) if flags.find(*nodes_flags) else 1
     total = None
     if spawner == "torchrun":
-        has_count = "nproc-per-node" in flags
-        per_server = count("nproc-per-node") if has_count else 1
-        nodes = nodes if "nnodes" in flags else 1
+        # Its defaults hold only if no word that is not known could be one of the two flags.
+        own = words[names.index(next(name for name in names if name in _SPAWNERS)) :]
+        loose = [word for before, word in pairwise(own) if not re.fullmatch("--[^=]+", before)]
+        marks = "".join(word for word in loose if not known_part(word))
+        per_server = count("nproc-per-node") if "nproc-per-node" in flags else None if marks else 1
+        nodes = nodes if "nnodes" in flags else None if without_unset(marks) else 1
+        if per_server is None and "nproc-per-node" not in flags and not flags.given:
+            require_known(marks, "the number of GPUs", "gpus")
     elif spawner is not None:
         total = count("num-processes")
         per_server = count("nproc-per-node", "num-gpus", "include", "gpus-per-node", "gres")
@@ -302,6 +384,8 @@ def count_ranks(command: Command, slurm: Mapping[str, Flag], given: Mapping[str,
     elif {"srun", "mpirun", "mpiexec"} & set(names):
         total = count("ntasks", "np")
         per_server = count("ntasks-per-node", "npernode") or count("gpus-per-node", "gres")
+        if not (total or per_server):
+            total = count("gpus")
     else:
         return Ranks()
     total = total or (nodes * per_server if nodes and per_server else None)
@@ -317,9 +401,9 @@ def _simplify(by_name: dict[str, Flag], devices: int | None, command: Command) -
         value = flag.values[0] if flag.values else ""
         if not value or first_mark(value):
             continue
-        if name in ("nnodes", "gres", "gpus-per-node", "nodes"):
+        if name in ("nnodes", "gres", "gpus-per-node", "gpus", "nodes"):
             value = re.split(r"[:-]", value)[-1]
-            if name == "gres" and not _is_count(value):
+            if name == "gres" and not is_count(value):
                 del by_name[name]
                 continue
         elif name == "include":
@@ -334,18 +418,6 @@ def _simplify(by_name: dict[str, Flag], devices: int | None, command: Command) -
             cause = "the GPUs of the machine that runs the script"
             value = str(devices) if devices else unknown(cause, command.path, command.line)
         by_name[name] = replace(flag, values=[value])
-
-
-def _long(words: list[str]) -> list[str]:
-    spelt: list[str] = []
-    for word in words:
-        joined = re.fullmatch(r"(-[NnG])(\d+)", word)
-        spelt += [_SHORT[joined[1]], joined[2]] if joined else [_SHORT.get(word, word)]
-    return spelt
-
-
-def _is_count(text: str) -> bool:
-    return re.fullmatch(r"[0-9]{1,9}", text) is not None
 
 
 def named_json(flag: Flag, launch: Launch, draft: Draft) -> Section | None:

@@ -18,6 +18,20 @@ launch a 'b c' "d e" f\ g '' "" a'b'"c"
 launch "a\"b" 'a\b' "a\b" a\\b "\$A" '$A' "it's" $ "$" a#b # comment
 launch $'a\tb' $'a\nb' $'it\'s' $'a\\nb'
 launch $"a b"
+launch $(echo a b) "`echo c  d`" "$(printf '%s-%d\n' a 1 b 2)" $(expr 7 \* 3 / 2)
+launch "$(echo -e 'a\tb')"
+A=$(cat <<END
+    x $((1 + 1))
+    END
+    ); launch "$A"
+f() { echo -n a; echo b >&2; echo c 2>/dev/null; }; launch $(f) $(f > /dev/null)
+echo 'a.a a' > t; echo 'b a' >> t; launch "$(sed 's/a/x/' t)" "$(sed -e s,a,x/,g -e 's/^b.*/y/' <t)"
+echo 'a.a aba' | tee t | sed 's/a.a/1/g; s/ 1$/\/2/' > u; sed -i 's|a\.a|3|g' t; launch $(cat u t)
+{ echo 1; echo 2; } > t; cp t u; echo 3 > t; launch $(cat u)
+echo 'launch $1' > job; bash job a; echo launch b | sh; bash <<< 'launch c'
+export A=1; B=2; bash -s -- x <<END
+    launch \$A $B \${B:-3} \$1
+    END
 launch a \
     b "c\
     d"
@@ -199,15 +213,18 @@ A=1; printf -v A %d 2; launch $A
 A=1; mapfile -t A < /dev/null; launch ${#A[@]}
 A=1; while read A; do :; done < /dev/null; launch "$A"
 set -- -t 4; T=1; while getopts t: o; do T=$OPTARG; done; launch $T
-launch $(echo a b) "`echo c`" x
+launch $(uname) "`uname`" x
+launch $(echo aab | sed 's/a*/x/') $(echo a | sed 's/a/&&/') $(echo a | sed -n 's/a/b/')
+launch $([ -f absent ] && echo a) $(printf %03d 7) $(echo a | cat -n)
+echo a > t; uname > t; launch $(cat t)
 launch ${#UNSET} "$UNSET" x$UNSET
-A=$(echo 1); launch ${A:-2} $((A + 1)) ${A%1} ${#A}
+A=$(seq 1); launch ${A:-2} $((A + 1)) ${A%1} ${#A}
 A=$(true); launch ${A:-2}
 A=$(true); launch ${A:+2}
-A=($(echo a b)); launch ${#A[@]}
-A=($(echo a b) c); launch ${A[1]}
-N=0; for i in $(echo a b); do N=$((N + 1)); done; launch $N
-A=(a b); A[$(echo 0)]=c; launch ${A[0]}
+A=($(seq 2)); launch ${#A[@]}
+A=($(seq 2) c); launch ${A[1]}
+N=0; for i in $(seq 2); do N=$((N + 1)); done; launch $N
+A=(a b); A[$(seq 0 0)]=c; launch ${A[0]}
 A=1; [ -f absent ] && A=2; launch $A
 A=1; [ -f child.sh ] && A=2; launch $A
 set -- a; [ -f absent ] || shift; launch ${1:-none}

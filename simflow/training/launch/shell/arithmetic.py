@@ -4,7 +4,7 @@ import operator
 import re
 from collections.abc import Callable
 
-from simflow.training.launch.shell.state import State, first_mark, is_known, unknown, unset
+from simflow.training.launch.shell.state import State, first_mark, is_known, unknown
 
 _TOKEN = re.compile(r"\w+|\+\+|--|\*\*|&&|\|\||<<|>>|[-+*/%<>=!]=|\S")
 _NUMBER = re.compile(r"0[xX][0-9a-fA-F]{1,16}|0[0-7]{0,21}|[1-9][0-9]{0,18}")
@@ -132,7 +132,7 @@ class _Expression:
             self._expect("]")
         text = self._state.variables.get(name, {}).get(key)
         if text is None:
-            raise _UnknownError(unset(name, self._state.path, self._line))
+            raise _UnknownError(self._state.unset(name, self._line))
         return _Expression(text, self._state, self._line).whole()
 
     def _store(self, name: str, value: int) -> int:

@@ -54,6 +54,7 @@ def decide(command: Simple, name: str, state: State) -> Truth:
             words.append(joined(word, state, as_pattern=bool(words) and words[-1] in _EQUALITIES))
     else:
         words = fields(command.words[1 : -1 if name == "[" else None], state)
+    state.trail.test("".join(words))
     return _Test(state, command.line, has_patterns=name == "[[").truth(words)
 
 

@@ -15,7 +15,6 @@ from simflow.training.launch.shell.state import (
     is_known,
     may_be_empty,
     unknown,
-    unset,
     without_unset,
 )
 from simflow.training.launch.shell.syntax import Arithmetic, Parameter, Substitution, Text, Word
@@ -141,7 +140,11 @@ def _pieces(word: Word, state: State) -> Iterator[_Piece]:
             case Text():
                 yield part.text, part.quoted
             case Substitution():
-                yield unknown(part.cause, state.path, part.line), True
+                text = state.trail.output_of(part.body) if part.body else None
+                if text is None:
+                    yield unknown(part.cause, state.path, part.line), True
+                else:
+                    yield text.rstrip("\n"), part.quoted
             case Arithmetic():
                 yield evaluate(joined(part.expression, state), state, part.line), True
             case Parameter():
@@ -174,7 +177,7 @@ def _parameter(part: Parameter, state: State) -> Iterator[_Piece]:
             text = without_unset("".join(values))
             values = [first_mark(text) or str(len(text))]
     elif not values and not is_list:
-        values = [unset(part.name, state.path, part.line)]
+        values = [state.unset(part.name, part.line)]
     elif part.operator == ":":
         values = _slice(values, is_list, part, state)
     elif kind not in ("-", "=", "?") and (kind or part.argument):

@@ -19,7 +19,9 @@ from simflow.training.launch.shell.syntax import (
     Node,
     Not,
     Parameter,
+    Pipeline,
     Redirect,
+    Redirected,
     Simple,
     Substitution,
     Text,
@@ -45,7 +47,7 @@ _BACKQUOTED = re.compile(r"`(?:[^`\\]|\\.)*+`", re.DOTALL)
 DECLARATIONS = ("export", "declare", "typeset", "local", "readonly")
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*+)(?:\[([^\]\n]{0,200}+)\])?(\+?)=", re.ASCII)
 _KEY = re.compile(r"\[([^\]\n]{0,200}+)\]=")
-_REDIRECT = re.compile(r"\d{0,3}(<<<|<<-?|&>>?|>>|[<>]&|>\||[<>])(?!\()")
+_REDIRECT = re.compile(r"(\d{0,3})(<<<|<<-?|&>>?|>>|[<>]&|>\||[<>])(?!\()")
 _PROCESS = re.compile(r"[<>]\(")
 _TEST_OPERATOR = re.compile(r"&&|\|\||[()<>|;&]")
 _LINE = re.compile(r"([^\n]*)\n?")
@@ -58,11 +60,13 @@ _PIPE = re.compile(r"\|(?!\|)&?")
 _JOIN = re.compile(r"&&|\|\|")
 _END = re.compile(r";(?![;&])|&")
 _END_OF_ARM = re.compile(r";;&?|;&")
+_BEFORE_FLAG = re.compile(r"\n(?:\s|\\\n|#[^\n]*+)*+(?=--[a-z])")
 _VARIABLE = re.compile(r"\w*")
 
 
-def parse(text: str, first_line: int = 1) -> Block:
-    parser = _Parser(text, first_line)
+def parse(text: str, first_line: int = 1, joins_flags: bool = False) -> Block:
+    """With `joins_flags`, a line that starts with a `--flag` goes on with the command above it."""
+    parser = _Parser(text, first_line, joins_flags)
     script = parser.block()
     if not parser.at_end:
         raise parser.unexpected()
@@ -79,7 +83,8 @@ def _unclosed(opener: str, closer: str, line: int) -> InputError:
 
 
 class _Parser:
-    def __init__(self, text: str, first_line: int = 1) -> None:
+    def __init__(self, text: str, first_line: int = 1, joins_flags: bool = False) -> None:
+        self._joins_flags = joins_flags
         self.text, self.position, self._first_line = text, 0, first_line
         self._budget = Budget()
         self._open_documents: list[Redirect] = []
@@ -154,7 +159,7 @@ class _Parser:
         while self._match(_PIPE):
             self._skip_lines()
             nodes.append(self._command())
-        return nodes[0] if len(nodes) == 1 else Block([Block([node], True) for node in nodes])
+        return nodes[0] if len(nodes) == 1 else Pipeline(nodes)
 
     def _command(self) -> Node:
         self._skip_blanks()
@@ -166,8 +171,8 @@ class _Parser:
         node = self._compound(opener[0], line) if opener and opener[0] else self._simple()
         if self.position == start:
             raise self.unexpected()
-        self._redirects()
-        return node
+        redirects = self._redirects()
+        return Redirected(line, node, redirects) if redirects else node
 
     def _compound(self, opener: str, line: int) -> Node:
         match opener:
@@ -267,7 +272,10 @@ class _Parser:
                 command.assignments.append(self._assignment(found))
             elif word := self._argument():
                 command.words.append(word)
+            elif self._joins_flags and not self._open_documents and self._match(_BEFORE_FLAG):
+                command.is_rejoined = True
             else:
+                command.last_line = self.line
                 return command
 
     def _redirects(self) -> list[Redirect]:
@@ -275,8 +283,8 @@ class _Parser:
         self._skip_blanks()
         while found := self._match(_REDIRECT):
             self._skip_blanks()
-            redirects.append(Redirect(found[1], self._argument(), self.line))
-            if found[1] in ("<<", "<<-"):
+            redirects.append(Redirect(found[2], self._argument(), self.line, found[1]))
+            if found[2] in ("<<", "<<-"):
                 self._open_documents.append(redirects[-1])
             self._skip_blanks()
         return redirects
@@ -341,8 +349,7 @@ class _Parser:
             elif character == "$":
                 parts += self._dollar(quoted)
             elif character == "`":
-                self._enclosed(_BACKQUOTED, "`")
-                parts.append(Substitution(line))
+                parts.append(Substitution(line, body=self._backquoted(), quoted=quoted))
             elif character == "'" and not quoted:
                 parts.append(Text(self._enclosed(_SINGLE_QUOTED, "'")[1], True))
             elif has_quotes and self._take('"'):
@@ -351,6 +358,13 @@ class _Parser:
             elif found := self._match(_CHARACTER if "/" in ends else _PLAIN):
                 parts.append(Text(found[0], quoted))
         return parts
+
+    def _backquoted(self) -> Node | None:
+        line, text = self.line, self._enclosed(_BACKQUOTED, "`")[0][1:-1]
+        try:
+            return parse(re.sub(r"\\([$`\\])", r"\1", text), line)
+        except InputError:  # Bash too goes on.
+            return None
 
     def _arithmetic(self, ends: str = "") -> Word:
         """An expression, up to a parenthesis that it did not open or one of `ends`."""
@@ -386,9 +400,7 @@ class _Parser:
             self._close("]", "$[", line)
             return [Arithmetic(expression, line)]
         if self._take("("):
-            self.block()
-            self._close(")", "$(", line)
-            return [Substitution(line)]
+            return [Substitution(line, body=self._block_to(")", "$(", line), quoted=quoted)]
         if self._take("{"):
             return [self._braced(quoted, line)]
         if not quoted and self._sees("'"):

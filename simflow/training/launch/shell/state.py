@@ -6,6 +6,7 @@ the mark spells its origin in hexadecimal so that it holds nothing special to th
 """
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 
@@ -15,7 +16,8 @@ from simflow.names import flag
 from simflow.training.launch.shell.syntax import Node
 
 UNDECIDED = "a condition that only running the script would decide"
-_MARK = re.compile(r"\0[uv][0-9a-f]*\0")
+ONLY_ELSEWHERE = "which is set only in a branch that is not taken"
+MARK = re.compile(r"\0[uv][0-9a-f]*\0")
 _UNSET = re.compile(r"\0v[0-9a-f]*\0")
 BLANKS = " \t\n"
 MAX_SCRIPT_MIB = 1
@@ -34,7 +36,13 @@ def unknown(cause: str, path: StrPath, line: int, kind: str = "u") -> str:
 
 def unset(name: str, path: StrPath, line: int) -> str:
     """Counts as empty in tests and defaults, as for a run with no arguments or environment."""
-    return unknown(f"${name[:40]}, which the script does not set", path, line, "v")
+    what = "an argument that was not given" if name.isdigit() else "which the script does not set"
+    return unknown(f"${name[:40]}, {what}", path, line, "v")
+
+
+def first_unset(text: str) -> str:
+    found = _UNSET.search(text)
+    return found[0] if found else ""
 
 
 def is_known(text: str) -> bool:
@@ -46,12 +54,12 @@ def without_unset(text: str) -> str:
 
 
 def first_mark(text: str) -> str:
-    found = _MARK.search(text)
+    found = MARK.search(text)
     return found[0] if found else ""
 
 
 def known_part(text: str, filler: str = "") -> str:
-    return _MARK.sub(filler, text).replace("\0", "")
+    return MARK.sub(filler, text).replace("\0", "")
 
 
 def origin(text: str) -> tuple[str, str, int]:
@@ -72,8 +80,18 @@ def require_known(text: str, subject: str, option: str | None = None) -> str:
         return text
     cause, path, line = origin(text)
     other_way = f", or give {flag(option)}" if option else ""
-    fix = f"Write the value in the script{other_way}"
-    raise InputError(f"{subject} depends on {cause}", fix, path, line)
+    raise InputError(f"{subject} depends on {cause}", how_to_give(text) + other_way, path, line)
+
+
+def how_to_give(text: str) -> str:
+    """The value of the first mark."""
+    mark = first_mark(text)
+    named = re.match(r"\$(\w+)", origin(mark)[0]) if first_unset(mark) else None
+    if named is None:
+        return "Write the value in the script"
+    if named[1].isdigit():
+        return 'Give the script\'s arguments with --script-args "..."'
+    return f"Give it with --env {named[1]}=VALUE"
 
 
 def either(first: str, second: str, mark: str) -> str:
@@ -104,6 +122,21 @@ class Budget:
 
 
 @dataclass
+class Trail:
+    """What all the shells of one reading share."""
+
+    output_of: Callable[[Node], str | None] = lambda node: None
+    skipped: dict[str, str] = field(default_factory=dict)
+    """Variables of branches not taken, each with the mark of any unset one that decided that."""
+    tested: list[str] = field(default_factory=list)
+    """The marks of the unset variables that conditions took as empty."""
+
+    def test(self, text: str) -> None:
+        if mark := first_unset(text):
+            self.tested.append(mark)
+
+
+@dataclass
 class State:
     """Copies share `attributes`, `functions` and `hidden`, so these never change in place."""
 
@@ -118,6 +151,14 @@ class State:
     """Inside a function, the values and attributes that its local variables hide."""
     arguments: list[str] = field(default_factory=list)
     exports_all: bool = False
+    trail: Trail = field(default_factory=Trail, compare=False)
+
+    def unset(self, name: str, line: int) -> str:
+        """The mark of a variable with no value, or of the one that kept it from getting one."""
+        if name not in self.trail.skipped:
+            return unset(name, self.path, line)
+        cause = f"${name[:40]}, {ONLY_ELSEWHERE}"
+        return self.trail.skipped[name] or unknown(cause, self.path, line, "v")
 
     def copy(self) -> "State":
         self.budget.spend((len(self.variables) + len(self.attributes) + len(self.functions)) // 16)

@@ -1,5 +1,6 @@
 """The tree of a shell script."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 
@@ -32,10 +33,12 @@ class Arithmetic:
 
 @dataclass
 class Substitution:
-    """Text that only a run would give."""
+    """Text that only a run would give, unless its `body` merely prints text."""
 
     line: int
     cause: str = "the output of a command"
+    body: "Node | None" = None
+    quoted: bool = False
 
 
 Word = list[Text | Parameter | Arithmetic | Substitution]
@@ -57,6 +60,7 @@ class Redirect:
     word: Word
     """The file, or the body of a here-document."""
     line: int
+    descriptor: str = ""
 
 
 @dataclass
@@ -65,12 +69,29 @@ class Simple:
     words: list[Word] = field(default_factory=list)
     assignments: list[Assignment] = field(default_factory=list)
     redirects: list[Redirect] = field(default_factory=list)
+    last_line: int = 0
+    is_rejoined: bool = False
+    """Whether it goes on over a line break at which Bash would end it."""
 
 
 @dataclass
 class Block:
     nodes: list["Node"]
     is_subshell: bool = False
+
+
+@dataclass
+class Pipeline:
+    nodes: list["Node"]
+
+
+@dataclass
+class Redirected:
+    """A compound command, such as `{ ...; } > file`."""
+
+    line: int
+    node: "Node"
+    redirects: list[Redirect]
 
 
 @dataclass
@@ -117,4 +138,19 @@ class Function:
     body: "Node"
 
 
-Node = Simple | Block | If | Not | For | While | CaseStatement | Function
+Node = Simple | Block | Pipeline | Redirected | If | Not | For | While | CaseStatement | Function
+
+
+def simple_commands(node: Node | None) -> Iterator[Simple]:
+    """Those of a branch, with the branches inside it."""
+    waiting = [node]
+    while waiting:
+        match each := waiting.pop():
+            case Simple():
+                yield each
+            case Block():
+                waiting += each.nodes
+            case If():
+                waiting += [each.then, each.otherwise]
+            case CaseStatement():
+                waiting += [body for _, body in each.arms]
