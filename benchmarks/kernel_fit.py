@@ -16,7 +16,7 @@ from scipy.optimize import least_squares
 from training_runs import Run
 
 from simflow.hardware.profiles import flattened
-from simflow.training.model.operators import Constants
+from simflow.training.model.roofline import Constants
 from simflow.training.setup import training_setup
 from simflow.training.step import simulate_step
 

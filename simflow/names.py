@@ -102,6 +102,12 @@ class Group(Name):
     """Those that hold one copy of the experts."""
     EMBEDDING = "embedding"
     """A rank of the first stage and its counterpart in the last."""
+    DP_SHARD = "dp-shard"
+    """Under HSDP, the DP ranks that share one copy of the state."""
+    DP_REPLICA = "dp-replica"
+    """Those that hold the same shard."""
+    DP_EP_SHARD = "dp-ep-shard"
+    DP_EP_REPLICA = "dp-ep-replica"
 
 
 class Phase(Name):

@@ -14,11 +14,11 @@ from simflow.hardware.gpus import Architecture
 from simflow.names import Group
 from simflow.results.network import HotLink
 from simflow.results.training import Activity, Pass, Span, StageMemory, TrainMessage, TrainResult
-from simflow.training.model.actions import Message
+from simflow.training.model.actions import Message, Part
 from simflow.training.model.counts import model_flops, parameters
-from simflow.training.options import Precision
+from simflow.training.options import Attention, Mixer, PipelineSchedule, Precision, Stack
 from simflow.training.pipeline.memory import GIB, held_bytes
-from simflow.training.pipeline.passes import SLOWED_BY_DP
+from simflow.training.pipeline.rows import SLOWED_BY_DP, Work
 from simflow.training.pipeline.schedules import PassKind
 from simflow.training.setup import TrainingSetup
 from simflow.training.step import TrainingStep, estimated_us
@@ -35,15 +35,13 @@ _CHARGED_TO = {
     Group.EP: "ep",
     Group.TP_EP: "ep",
     Group.PP: "pp",
-    Group.DP: "dp",
-    Group.DP_EP: "dp",
-    Group.EMBEDDING: "dp",
+    **dict.fromkeys(ACROSS_REPLICAS, "dp"),
 }
 _ROUNDING = 1e-9
 
 
 _MOST_MEASURED_GPUS = 3072
-_MEASURED_GPU_TYPES = ("A100", "A100-40", "H100", "H200", "B200", "GB200", "910B")
+_MEASURED_GPU_TYPES = ("A100", "A100-40", "H100", "H200", "B200", "GB200", "GB300", "910B")
 
 
 def train_result(setup: TrainingSetup, step: TrainingStep) -> TrainResult:
@@ -59,7 +57,9 @@ def train_result(setup: TrainingSetup, step: TrainingStep) -> TrainResult:
     notes += _beyond_measured(job.layout.gpus, gpu.name)
     if gpu.architecture is Architecture.VOLTA and job.kernels.precision is Precision.BF16:
         notes.append(f"The {gpu.name} has no bf16, so this is the time of --precision fp16.")
+    notes += _unchecked_notes(step)
     stage = _busiest_stage(step)
+    parts_us, compute_us = _breakdown_us(step, stage)
     return TrainResult(
         model=request.model,
         gpus=job.layout.gpus,
@@ -69,9 +69,9 @@ def train_result(setup: TrainingSetup, step: TrainingStep) -> TrainResult:
         tokens_per_s=job.batch.global_batch * job.batch.seq / time_s,
         tflops_per_gpu=tflops,
         mfu=tflops / gpu.bf16_tflops,
-        breakdown_s={name: time_us / 1e6 for name, time_us in _breakdown_us(step, stage).items()},
+        breakdown_s={name: time_us / 1e6 for name, time_us in parts_us.items()},
         peak_tflops=gpu.bf16_tflops,
-        compute_s={},
+        compute_s={each.name.lower(): compute_us[each] / 1e6 for each in Part},
         busiest_stage=stage,
         peak_memory_gb=max(per_stage_gb),
         memory_per_stage_gb=per_stage_gb,
@@ -103,20 +103,60 @@ def _beyond_measured(gpus: int, gpu_type: str) -> list[str]:
     return [note] if gaps else []
 
 
+def _unchecked_notes(step: TrainingStep) -> Iterator[str]:
+    """On mechanisms that no published run has put to the test."""
+    job, gpu = step.job, step.cluster.fabric.gpu_type
+    mixers, data = {shape.mixer for shape in job.shapes}, job.data
+    unchecked = {
+        "Mamba layers": Mixer.MAMBA in mixers,
+        "linear attention": Mixer.LINEAR in mixers,
+        "sparse attention": Mixer.SPARSE in mixers,
+        "DualPipeV": job.pipeline.schedule is PipelineSchedule.DUALPIPE_V,
+        "LoRA": data.lora_rank,
+        "an optimizer or weights on the host": data.offload_optimizer or data.offload_weights,
+    }
+    if listed := ", ".join(name for name, is_used in unchecked.items() if is_used):
+        yield f"No published run checks the time of {listed}; it follows from FLOPs and bytes."
+    is_flash = job.kernels.attention is Attention.FLASH
+    if (
+        gpu.architecture is Architecture.BLACKWELL
+        and job.kernels.stack is not Stack.TUNED
+        and is_flash
+    ):
+        yield (
+            f"Attention on the {gpu.name} has cuDNN's published rate, as in PyTorch's SDPA. The "
+            "published runs on Blackwell are all of --stack tuned, and FlashAttention-2 is slower."
+        )
+
+
 def _busiest_stage(step: TrainingStep) -> int:
     in_front_us = step.simulation.timeline.time_us * (step.graph.lane == Lane.FOREGROUND)
     return int(np.bincount(step.graph.stage, in_front_us).argmax())
 
 
-def _breakdown_us(step: TrainingStep, stage: int) -> dict[str, float]:
-    """Of the stage's waiting for others, DP is charged what the step would gain if DP cost nothing,
-    and PP what it would then gain if sends took no time. The rest is the bubble."""
-    graph, timeline, probe = step.graph, step.simulation.timeline, step.probe
-    spelled = _by_part(step, graph, exposed_per_task(graph, timeline, stage))
-    once_us = exposed_per_task(probe, step.probed.timeline, stage)
-    folded = _by_part(step, probe, once_us * step.uses_of_probe)
+def _breakdown_us(step: TrainingStep, stage: int) -> tuple[dict[str, float], list[float]]:
+    """With the compute by `Part`."""
+    graph, probe, labels = step.graph, step.probe, step.programs.writer.labels
+    spelled_us = exposed_per_task(graph, step.simulation.timeline, stage)
+    folded_us = exposed_per_task(probe, step.probed.timeline, stage) * step.uses_of_probe
+    spelled, folded = _by_part(step, graph, spelled_us), _by_part(step, probe, folded_us)
     parts = {name: spelled[name] + folded[name] for name in _PARTS}
     parts["compute"] -= sum(folded.values())  # In the step, a folded pass is one computation.
+    shares = np.zeros((len(labels) + 1, len(Part)))  # The spare row is that of NONE.
+    for each, label in labels.items():
+        if isinstance(each, Work) and each != SLOWED_BY_DP:
+            shares[label + 1] = each.shares
+    by_label_us = sum(
+        np.bincount(own.tasks.label + 1, task_us, len(shares))
+        for own, task_us in ((graph, spelled_us), (probe, folded_us))
+    )
+    return _with_waits(step, parts, spelled["dp"]), (by_label_us @ shares).tolist()
+
+
+def _with_waits(step: TrainingStep, parts: dict[str, float], own_dp_us: float) -> dict[str, float]:
+    """Of the stage's waiting for others, DP is charged what the step would gain if DP cost nothing,
+    and PP what it would then gain if sends took no time. The rest is the bubble."""
+    graph, timeline = step.graph, step.simulation.timeline
     idle_us = step.time_us - sum(parts.values())
     if idle_us <= _ROUNDING * step.time_us:
         return parts
@@ -128,7 +168,7 @@ def _breakdown_us(step: TrainingStep, stage: int) -> dict[str, float]:
     without_dp_us = without_us(is_dp) if is_dp.any() else step.time_us
     without_both_us = without_us(is_dp | (graph.lane >= Lane.SEND_FORWARD))
     for name, gain_us in (
-        ("dp", step.time_us - without_dp_us - spelled["dp"]),
+        ("dp", step.time_us - without_dp_us - own_dp_us),
         ("pp", without_dp_us - without_both_us),
     ):
         charged_us = min(max(gain_us, 0.0), idle_us)
@@ -193,9 +233,7 @@ def _activity(step: TrainingStep) -> Activity:
     pass_of, folded = step.pass_of, step.folded
     order, graph, timeline = step.order, step.graph, step.simulation.timeline
     probe, probed = step.probe, step.probed.timeline
-    titles = [
-        each.name if isinstance(each, Message) else each for each in step.programs.writer.labels
-    ]
+    titles = [each.name for each in step.programs.writer.labels]
 
     def passes() -> Iterator[Pass]:
         kinds = (PassKind(kind).title for kind in order.kind.tolist())
@@ -203,9 +241,10 @@ def _activity(step: TrainingStep) -> Activity:
         places = zip(order.chunk.tolist(), order.slice.tolist(), strict=True)
         has_chunks, has_slices = step.job.pipeline.vpp > 1, step.job.pipeline.sp_splits > 1
         for each, (chunk, piece) in zip(passes_of(graph, timeline, listed), places, strict=True):
-            yield each._replace(
-                chunk=chunk if has_chunks else None, slice=piece if has_slices else None
-            )
+            if each.kind != PassKind.PAIRED_BACKWARD.title:
+                yield each._replace(
+                    chunk=chunk if has_chunks else None, slice=piece if has_slices else None
+                )
 
     def spans() -> Iterator[Span]:
         spelled = np.flatnonzero(graph.tasks.label != NONE)

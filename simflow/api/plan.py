@@ -11,7 +11,7 @@ from simflow.study.plan.layouts import Space, Values
 from simflow.study.plan.search import LayoutSearch, gpus_needed
 from simflow.topology.fabric import Fabric
 from simflow.training.job import checked_options, job_of
-from simflow.training.model.operators import built_in_constants
+from simflow.training.model.roofline import built_in_constants
 from simflow.training.setup import TrainingSetup, read_job_inputs, unused_notes
 from simflow.workload.placement import place
 

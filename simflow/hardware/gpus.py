@@ -56,8 +56,11 @@ class GpuType(Record):
     nic: SpeedGbps = 400.0
     nic_kind: NicKind = NicKind.IB
     bf16_tflops: float | None = Field(default=None, ge=1e-3, le=1e6)
-    """The dense peak. Only training needs this and the next five."""
+    """The dense peak. Only training needs this and the next seven."""
     fp8_tflops: float | None = Field(default=None, ge=1e-3, le=1e6)
+    fp4_tflops: float | None = Field(default=None, ge=1e-3, le=1e6)
+    ultra: bool = False
+    """Blackwell Ultra, whose attention is faster than Blackwell's."""
     best_gemm_share: float = Field(default=0.8, ge=1e-3, le=1)
     """Of that peak, in the fastest GEMM that was measured. NVIDIA's GPUs reach 0.73 to 0.87."""
     multiprocessors: int = Field(default=128, ge=1, le=1 << 16)

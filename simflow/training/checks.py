@@ -1,6 +1,6 @@
 """Refuses a job that cannot run, with the numbers that clash and the nearest values that work."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 
 from simflow.errors import InputError
@@ -8,16 +8,30 @@ from simflow.names import flag
 from simflow.training.options import (
     JOB_OPTIONS,
     Batch,
+    DataParallel,
     Dispatcher,
+    Mixer,
+    Mlp,
     Model,
+    Optimizer,
     Parallel,
     Pipeline,
     PipelineSchedule,
 )
+from simflow.training.shapes import LayerShape, layer_shapes
 from simflow.units import counted
 from simflow.workload.groups import divisors
 
 _MOST_TRIED = 32  # On each side of a value.
+
+_STATE = ("state_heads", "state_head_dim", "state_groups", "state_size")
+_NEEDED = {
+    Mixer.WINDOW: ("window",),
+    Mixer.CHUNKED: ("window",),
+    Mixer.SPARSE: ("index_topk",),
+    Mixer.LINEAR: _STATE,
+    Mixer.MAMBA: _STATE,
+}
 
 _MOST_PASSES = 2_000_000
 # These are built one by one in Python, so they have lower limits than the engine's.
@@ -106,29 +120,78 @@ def check_expert_ranks(gpus: int, pp: int, ep: int, expert_tp: int) -> None:
         )
 
 
-def check_job(model: Model, batch: Batch, parallel: Parallel, pipeline: Pipeline) -> None:
-    _check_widths(model, parallel)
+def check_job(
+    model: Model,
+    batch: Batch,
+    parallel: Parallel,
+    pipeline: Pipeline,
+    data: DataParallel,
+) -> None:
+    for shape in dict.fromkeys(layer_shapes(model)):
+        _check_layer(model, shape, parallel)
     if model.experts:
         _check_experts(model, parallel)
     _check_sequence(model, batch, parallel)
     _check_chunks(model, parallel.pp, pipeline)
     _check_schedule(batch, parallel, pipeline)
+    for is_wrong, cause, fix in _clashes(parallel, pipeline, data):
+        if is_wrong:
+            raise InputError(cause, fix)
     _check_size(model, batch, parallel, pipeline)
 
 
-def _check_widths(model: Model, parallel: Parallel) -> None:
+def _check_layer(model: Model, shape: LayerShape, parallel: Parallel) -> None:
     tp, ulysses = parallel.tp, parallel.ulysses
-    check_divides("kv_heads", model.kv_heads, "heads", model.heads)
-    check_divides("tp", tp, "heads", model.heads)
-    check_divides("tp", tp, "kv_heads", model.kv_heads)
-    if model.heads % (tp * ulysses):
+    needed = [*_NEEDED.get(shape.mixer, ()), *["experts"] * (shape.mlp is Mlp.MOE)]
+    if missing := " ".join(flag(name) for name in needed if not getattr(model, name)):
+        kind = shape.mlp if missing == "--experts" else shape.mixer
+        raise InputError(f"the model has {kind} layers, but not their sizes", f"Give {missing}")
+    if shape.mixer is Mixer.NONE and shape.mlp is Mlp.NONE:
+        raise InputError("a layer has no mixer and no MLP", "Leave it out, or use --noop-layers")
+    if shape.mlp is Mlp.DENSE:
+        check_divides("tp", tp, "dense_ffn" if model.experts else "ffn", shape.ffn)
+    if shape.mixer.is_recurrent:
+        check_divides("tp", tp, "state_groups", model.state_groups)
+        check_divides("tp", tp, "state_heads", model.state_heads)
+        check_divides("cp", parallel.cp, "state_heads", model.state_heads // tp)
+    if not shape.mixer.is_attention:
+        return
+    check_divides("kv_heads", shape.kv_heads, "heads", shape.heads)
+    check_divides("tp", tp, "heads", shape.heads)
+    if tp % shape.kv_heads:  # Several ranks may share one KV head.
+        check_divides("tp", tp, "kv_heads", shape.kv_heads)
+    if shape.heads % (tp * ulysses):
         raise MismatchError(
-            f"TP x Ulysses ranks = {tp} x {ulysses} does not divide --heads = {model.heads}",
-            tp=as_divisor(tp, model.heads),
-            **{"ulysses" if ulysses < parallel.cp else "cp": as_divisor(ulysses, model.heads)},
+            f"TP x Ulysses ranks = {tp} x {ulysses} does not divide --heads = {shape.heads}",
+            tp=as_divisor(tp, shape.heads),
+            **{"ulysses" if ulysses < parallel.cp else "cp": as_divisor(ulysses, shape.heads)},
         )
-    if not model.experts or model.dense_layers:
-        check_divides("tp", tp, "dense_ffn" if model.experts else "ffn", model.dense_ffn)
+
+
+def _clashes(
+    parallel: Parallel, pipeline: Pipeline, data: DataParallel
+) -> Iterator[tuple[object, str, str]]:
+    """Whether two options cannot go together, the cause and the fix."""
+    schedule, is_v = pipeline.schedule, pipeline.schedule is PipelineSchedule.DUALPIPE_V
+    pairing = "--schedule dualpipe-v" if is_v else "--ep-overlap" if parallel.ep_overlap else None
+    yield (
+        parallel.ep_overlap
+        and schedule
+        is not (PipelineSchedule.INTERLEAVED if parallel.pp > 1 else PipelineSchedule.ONE_F_ONE_B),
+        f"--ep-overlap cannot go with {schedule} on {counted(parallel.pp, 'stage')}",
+        "Use --vpp 2 or more under a pipeline, and 1f1b without one",
+    )
+    for name in ("nanopipe", "recompute_early"):
+        yield (
+            pairing and getattr(pipeline, name),
+            f"{pairing} cannot go with {flag(name)}",
+            "Drop one",
+        )
+    yield (
+        data.lora_rank and data.optimizer is Optimizer.MUON,
+        "--optimizer muon on LoRA's adapters is not modelled",
+        "Use --optimizer adam",
+    )
 
 
 def _check_sequence(model: Model, batch: Batch, parallel: Parallel) -> None:
@@ -152,6 +215,17 @@ def _check_experts(model: Model, parallel: Parallel) -> None:
     if model.topk > model.experts:
         cause = f"--topk = {model.topk} is more than --experts = {model.experts}"
         raise InputError(cause, f"Use {model.experts} or fewer")
+    check_divides("expert_groups", model.expert_groups, "experts", model.experts)
+    if (
+        not model.topk * model.expert_groups / model.experts
+        <= model.group_topk
+        <= model.expert_groups
+    ):
+        raise InputError(
+            f"--group-topk = {model.group_topk} of {counted(model.expert_groups, 'group')} cannot "
+            f"hold --topk = {model.topk}",
+            f"Use {-(-model.topk * model.expert_groups // model.experts)} to {model.expert_groups}",
+        )
     if parallel.pad_to_capacity and not parallel.capacity_factor:
         raise InputError("--pad-to-capacity needs a capacity", "Give --capacity-factor, such as 1")
     if parallel.dispatcher is Dispatcher.ALLTOALL_SEQ and parallel.expert_tp != parallel.tp:
@@ -172,38 +246,57 @@ def _check_chunks(model: Model, pp: int, pipeline: Pipeline) -> None:
             f"--chunk-layers has {found}",
             f"List PP x VPP = {chunks} counts that add up to {model.layers}",
         )
-    if 0 in listed[1:-1]:
+    if 0 in listed[1 : -2 if model.mtp_layers and pipeline.mtp_before_head else -1]:
         cause = f"--chunk-layers leaves chunk {listed.index(0, 1)} with no layers"
-        raise InputError(cause, "Only the first and the last may have none")
+        raise InputError(cause, "Only the first, the last and that of MTP may have none")
     if (beyond := max(pipeline.noop_layers, default=0)) >= model.layers:
         raise InputError(f"--noop-layers has {beyond}", f"Use 0 to {model.layers - 1}")
 
 
 def _check_schedule(batch: Batch, parallel: Parallel, pipeline: Pipeline) -> None:
     pp, vpp, splits, schedule = parallel.pp, pipeline.vpp, pipeline.sp_splits, pipeline.schedule
+    if splits > 1 and schedule is not PipelineSchedule.SEQ1F1B:
+        raise InputError(f"--sp-splits = {splits} cannot go with {schedule}", "Use seq1f1b")
+    if schedule is PipelineSchedule.DUALPIPE_V:
+        _check_dualpipe(batch, parallel, vpp)
+        return
     if vpp > 1 and (
         pp == 1 or schedule not in (PipelineSchedule.INTERLEAVED, PipelineSchedule.SEQ1F1B)
     ):
         fix = "Make --pp 2 or more" if pp == 1 else "Use interleaved or seq1f1b"
         cause = f"--vpp = {vpp} cannot go with {'--pp = 1' if pp == 1 else schedule}"
         raise InputError(cause, f"{fix}, or --vpp 1")
-    if splits > 1 and schedule is not PipelineSchedule.SEQ1F1B:
-        raise InputError(f"--sp-splits = {splits} cannot go with {schedule}", "Use seq1f1b")
-    if vpp > 1:
-        check_divides("sp_splits", splits, "pp", pp)
-        if batch.micro_batches * splits % pp:
-            unit = parallel.dp * batch.micro_batch * pp // splits
-            raise MismatchError(
-                f"interleaving needs micro-batches in multiples of {pp // splits}, but there are "
-                f"{batch.micro_batches}",
-                global_batch=as_multiple(batch.global_batch, unit),
-            )
+    if vpp == 1:
+        return
+    check_divides("sp_splits", splits, "pp", pp)
+    group, items = pipeline.micro_batch_group, batch.micro_batches * splits
+    if group < pp or (splits > 1 and group > pp):
+        raise InputError(f"--micro-batch-group is {group}, with {pp} stages", f"Use {pp}")
+    if 0 < items % group < pp or items < group:
+        raise MismatchError(
+            f"interleaving needs micro-batches in multiples of {group // splits}, but there are "
+            f"{batch.micro_batches}",
+            global_batch=as_multiple(
+                batch.global_batch, parallel.dp * batch.micro_batch * group // splits
+            ),
+        )
+
+
+def _check_dualpipe(batch: Batch, parallel: Parallel, vpp: int) -> None:
+    if vpp != 2 or parallel.pp == 1:
+        raise InputError("dualpipe-v has two chunks a stage", "Use --vpp 2, and --pp 2 or more")
+    if batch.micro_batches < 2 * parallel.pp:
+        raise MismatchError(
+            f"dualpipe-v needs 2 x PP = {2 * parallel.pp} micro-batches, but there are "
+            f"{batch.micro_batches}",
+            global_batch=(batch.global_batch, [2 * parallel.pp * parallel.dp * batch.micro_batch]),
+        )
 
 
 def _check_size(model: Model, batch: Batch, parallel: Parallel, pipeline: Pipeline) -> None:
     splits, chunks = pipeline.sp_splits, parallel.pp * pipeline.vpp
     passes, most_passes = 2 * chunks * splits * batch.micro_batches, _MOST_PASSES
-    if pipeline.schedule.is_zero_bubble:
+    if pipeline.schedule.is_zero_bubble or pipeline.schedule is PipelineSchedule.DUALPIPE_V:
         passes, most_passes = passes * 3 // 2, _MOST_ZERO_BUBBLE_PASSES
     ring_steps = parallel.cp // parallel.ulysses * splits
     for count, most, noun, fewer in (

@@ -34,7 +34,6 @@ from simflow.training.options import (
     Dispatcher,
     Fp8Scaling,
     Kernels,
-    Mlp,
     Model,
     Norm,
     Parallel,
@@ -202,6 +201,9 @@ def _pipeline(values: Values, notes: list[str]) -> None:
     if asked in (None, PipelineSchedule.ONE_F_ONE_B, PipelineSchedule.INTERLEAVED):
         plain = PipelineSchedule.INTERLEAVED if values["vpp"] > 1 else PipelineSchedule.ONE_F_ONE_B
         values["schedule"] = PipelineSchedule.SEQ1F1B if values["sp_splits"] > 1 else plain
+    values["ep_overlap"] &= (
+        values["ep"] > 1 and values["schedule"] is not PipelineSchedule.DUALPIPE_V
+    )
     _fill(values, p2p_overlap=values["vpp"] > 1 or values["schedule"].is_zero_bubble)
     _group_micro_batches(values, notes)
     redoes = values["recompute"] is Recompute.FULL or values["recompute_activation"] > 0
@@ -273,6 +275,8 @@ def _data_parallel(values: Values) -> None:
         defer_sync=values["pp"] > 1,
     )
     values["defer_sync"] &= is_fsdp
+    values["quantized_weights"] &= values["precision"].is_quantized
+    values["offload_weights"] &= values["zero"] == 3 and not values["defer_sync"]
     _replicas(values)
 
 
@@ -316,7 +320,7 @@ class Job:
 
     @cached_property
     def chunks(self) -> list[list[int]]:
-        """The layers of each chunk, in the model's order. Chunk c is on stage c % pp."""
+        """The layers of each chunk, in the model's order."""
         noop, chunks, first = set(self.pipeline.noop_layers), [], 0
         for count in self.pipeline.chunk_layers:
             chunks.append([layer for layer in range(first, first + count) if layer not in noop])
@@ -334,8 +338,33 @@ class Job:
         """By layer."""
         return layer_shapes(self.model)
 
-    def is_moe(self, layer: int) -> bool:
-        return self.shapes[layer].mlp is Mlp.MOE
+    @cached_property
+    def chunks_by_stage(self) -> list[list[int]]:
+        by_stage: list[list[int]] = [[] for _ in range(self.parallel.pp)]
+        for chunk in range(len(self.chunks)):
+            by_stage[self.stage_of(chunk)].append(chunk)
+        return by_stage
+
+    def stage_of(self, chunk: int) -> int:
+        """Chunks go round the stages, or under DualPipeV there and back."""
+        turn, stage = divmod(chunk, self.parallel.pp)
+        comes_back = turn and self.pipeline.schedule is PipelineSchedule.DUALPIPE_V
+        return self.parallel.pp - 1 - stage if comes_back else stage
+
+    @property
+    def mtp_chunk(self) -> int:
+        return max(len(self.chunks) - 1 - self.pipeline.mtp_before_head, 0)
+
+    @property
+    def copies_embedding(self) -> bool:
+        """Whether a later stage needs the embedding too: for a tied head, or for MTP."""
+        is_needed = not self.model.untied_embeddings or self.model.mtp_layers > 0
+        return is_needed and self.stage_of(len(self.chunks) - 1) > 0
+
+    @property
+    def runs_pairs(self) -> bool:
+        """Whether a forward and a backward pass run as one, to hide their all-to-alls."""
+        return self.parallel.ep_overlap or self.pipeline.schedule is PipelineSchedule.DUALPIPE_V
 
 
 def job_of(options: Mapping[str, Any], gpus: int | None) -> tuple[Job, list[str]]:
@@ -361,7 +390,7 @@ def _job_of(given: dict[str, Any], gpus: int | None) -> tuple[Job, list[str]]:
     topics: list[Any] = [
         topic(**{each.name: values[each.name] for each in fields(topic)}) for topic in TOPICS
     ]
-    check_job(*topics[:4])
+    check_job(*topics[:5])
     job = Job(layout, *topics)
     _check_slices(job.slices, job.batch.seq)
     return job, notes

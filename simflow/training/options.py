@@ -300,6 +300,11 @@ class Parallel:
     overlap_permute: bool = _option("The dispatch overlaps the local shuffle of tokens.", False)
     mask_broadcast: bool = _option("Broadcast a seq x seq mask over TP.", False)
 
+    @property
+    def has_fixed_loads(self) -> bool:
+        """Whether the host can launch the experts without learning how many tokens each gets."""
+        return self.pad_to_capacity or self.paged_stash
+
 
 @dataclass(frozen=True, kw_only=True)
 class Pipeline:

@@ -15,7 +15,7 @@ from simflow.topology.options import Design, FabricOptions, design_of
 from simflow.training.job import Job, job_of
 from simflow.training.launch.reading import request_of
 from simflow.training.launch.request import Request
-from simflow.training.model.operators import Constants, built_in_constants
+from simflow.training.model.roofline import Constants, built_in_constants
 from simflow.training.options import (
     JOB_OPTIONS,
     ContextAlgorithm,

@@ -21,6 +21,8 @@ class LayerShape(NamedTuple):
     ffn: int
     """Of a dense MLP."""
     compression: int
+    stays_bf16: bool = False
+    """Whether a quantized job leaves it out."""
 
     def __str__(self) -> str:
         mixer = {Mixer.FULL: "", Mixer.NONE: "", Mixer.MAMBA: "Mamba"}.get(self.mixer, self.mixer)

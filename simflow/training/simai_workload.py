@@ -6,9 +6,10 @@ from itertools import zip_longest
 from simflow.errors import InputError
 from simflow.names import Collective, Group
 from simflow.training.model.actions import Action, Compute, Message, Start
+from simflow.training.model.layers import COPY_GROUPS, OuterLayer
 from simflow.training.options import PipelineSchedule
 from simflow.training.pipeline.chunks import Chunks, Slot
-from simflow.training.pipeline.data_parallel import COPY_GROUPS, Around, DataParallelActions
+from simflow.training.pipeline.data_parallel import Around, DataParallelActions
 from simflow.training.pipeline.passes import redone_actions
 from simflow.workload.simai.file import MAX_ROWS
 from simflow.workload.simai.layers import GroupCollective, RowPhase, Workload, WorkloadRow
@@ -62,8 +63,12 @@ def _lost(chunks: Chunks, stage: int) -> Iterator[str]:
             yield f"it has no {job.pipeline.schedule} schedule, so simflow runs it as 1f1b"
         if job.batch.micro_batches == 1:
             yield "the optimizer counts as part of the only micro-batch"
-        if not job.model.untied_embeddings:
+        if job.copies_embedding:
             yield "the tied embedding's allreduce between the first and last stage is left out"
+    if job.parallel.ep_overlap:
+        yield "all-to-alls are not hidden behind another micro-batch"
+    if job.kernels.offload_layers or job.kernels.offload_modules:
+        yield "copies of activations to the host are left out"
     if job.parallel.pp_before_dp:
         yield "its ranks are always in the order tp-dp-pp"
     if job.data.dp_overlap and job.data.zero < 2 and job.layout.size(Group.DP) > 1:
@@ -90,15 +95,15 @@ class _Rows:
     def once(self, stage: int) -> Iterator[WorkloadRow]:
         """The backward pass meets these last, from the bottom up. Nothing can wait for a DP
         collective, so the optimizer goes forward, where it stands for that of the step before."""
-        update, *gathers = self._data.update(stage)
-        yield from self._rows("optimizer", [update], [])
-        yield from self._rows("param_gather", [], gathers)
+        actions = [*self._data.update(stage)]
+        yield from self._rows("optimizer", [a for a in actions if isinstance(a, Compute)], [])
+        yield from self._rows("param_gather", [], [a for a in actions if isinstance(a, Message)])
         yield from self._rows("grad_reduce", [], self._data.reduce(stage))
 
     def of_chunk(self, chunk: int) -> Iterator[WorkloadRow]:
         forward = self._data.forward(chunk, is_first=False)
         backward = self._data.backward(chunk, False, gathers=True, reduces=True)[::-1]
-        host = [Compute(self._chunks.roofline.common.pass_us)] * (self._chunks.job.parallel.pp > 1)
+        host = [Compute(self._chunks.roofline.pass_us)]
         for piece in range(len(self._chunks.makers)):
             yield from self._rows("host", host, host)
             for each in zip(self._chunks.contents[chunk], forward, backward, strict=True):
@@ -112,7 +117,12 @@ class _Rows:
         if rows := [*self._rows("sharded_weights", [], sharded)]:
             self.lost["a layer's DP collectives all run beside the backward pass"] = None
         yield from rows
-        prefix = slot.kind.name.lower()
+        kind = slot.kind
+        prefix = (
+            kind.name.lower()
+            if isinstance(kind, OuterLayer)
+            else str(kind.mlp).replace("none", kind.mixer)
+        )
         for each in self._chunks.layer(slot.kind, piece).operators:
             name = prefix if each.name == prefix else f"{prefix}_{each.name}".replace(" ", "_")
             yield from self._rows(name, each.forward, each.backward)

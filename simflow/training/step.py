@@ -20,15 +20,19 @@ from simflow.graph.tasks import NONE, check_task_count
 from simflow.names import Engine
 from simflow.notes import Note, NoteKind
 from simflow.training.job import Job
-from simflow.training.model.operators import Constants, Roofline
+from simflow.training.model.roofline import Constants, Roofline
 from simflow.training.pipeline.chunks import Chunks
 from simflow.training.pipeline.memory import pass_bytes
-from simflow.training.pipeline.passes import Blocks, PassKey, RowWriter, block_of
+from simflow.training.pipeline.passes import Blocks, PassKey
+from simflow.training.pipeline.rows import RowWriter, block_of
 from simflow.training.pipeline.schedules import (
+    BACKWARD_KINDS,
+    FORWARD_KINDS,
     Order,
     PassCosts,
     PassKind,
     fixed_order,
+    split_passes,
     with_early_recompute,
     zero_bubble_order,
 )
@@ -57,25 +61,20 @@ class StepGraph(NamedTuple):
 
 class Programs:
     def __init__(
-        self, chunks: Chunks, ranks: PlacedLayout, alone_us: Callable[[GroupCollective], float]
+        self,
+        chunks: Chunks,
+        ranks: PlacedLayout,
+        alone_us: Callable[[GroupCollective], float],
+        sample: Order,
     ) -> None:
+        """`sample` has every kind of pass that the step will have."""
         self._chunks, self._job, self._ranks = chunks, chunks.job, ranks
         self.writer = RowWriter(self._job.layout, chunks.roofline, alone_us)
         self.blocks = Blocks(chunks, self.writer)
         self._tables: dict[Hashable, TaskBlock] = {}
         self._task_count = 0
-        pipeline = self._job.pipeline
-        kinds = [PassKind.FORWARD, *[PassKind.BACKWARD] * (not pipeline.schedule.is_zero_bubble)]
-        if pipeline.schedule.is_zero_bubble or pipeline.nanopipe:
-            kinds += [PassKind.INPUT_GRADIENT, PassKind.WEIGHT_GRADIENT]
-        kinds += [PassKind.RECOMPUTE] * pipeline.recompute_early
-        keys = (
-            PassKey(chunk, kind, piece)
-            for stage in range(self._job.parallel.pp)
-            for chunk in chunks.on_stage(stage)
-            for kind in kinds
-            for piece in range(pipeline.sp_splits)
-        )
+        keys = self._distinct(sample, np.zeros(len(sample.kind), np.bool_))[0]
+        keys.sort(key=lambda key: self._job.stage_of(key.chunk))
         self.probed: Mapping[PassKey, int] = {key: index for index, key in enumerate(keys)}
 
     def probe(self) -> PipelineGraph:
@@ -88,9 +87,14 @@ class Programs:
                 numbers[alike] = len(tables)
                 tables.append(self._table(key))
             block.append(numbers[alike])
-        stage = np.array([key.chunk for key in self.probed]) % self._job.parallel.pp
+        stage = np.array([self._job.stage_of(key.chunk) for key in self.probed])
         passes = Passes(stage, np.array(block), np.full(len(stage), NONE))
         return pipeline_graph(tables, self.writer.communications, passes, self._ranks)
+
+    def uses(self, order: Order) -> Longs:
+        """How often the order has each pass of the probe."""
+        keys, index = self._distinct(order, np.zeros(len(order.kind), np.bool_))
+        return np.bincount(np.array([self.probed[key] for key in keys])[index])
 
     def step(self, order: Order, folded_us: Mapping[PassKey, float]) -> StepGraph:
         """A pass with a time in `folded_us` becomes one task of that length."""
@@ -111,7 +115,10 @@ class Programs:
         stage = np.arange(stages).repeat(np.diff(start, append=count))
         passes = Passes(stage, np.empty(count, np.int64), np.full(count, NONE))
         passes.block[pass_of] = block
-        passes.receives_from[pass_of] = self._senders(order, pass_of)
+        passes.receives_from[pass_of] = senders = self._senders(order, pass_of)
+        if len(pairs := np.flatnonzero(order.kind == PassKind.PAIR)):
+            passes = passes._replace(also_from=(also_from := np.full(count, NONE)))
+            also_from[pass_of[pairs]] = senders[pairs + 1]
 
         others = np.r_[np.c_[start, reduce, tie, update].ravel(), pass_of[is_trailed] + 1]
         passes.block[others] = len(tables) + np.arange(len(others))
@@ -134,15 +141,23 @@ class Programs:
 
     def _distinct(self, order: Order, is_outer: Flags) -> tuple[list[PassKey], Longs]:
         """The keys of the order's passes, and each entry's index among them."""
-        shape = (len(self._job.chunks), len(PassKind), self._job.pipeline.sp_splits, 2)
-        code = np.ravel_multi_index((order.chunk, order.kind, order.slice, is_outer), shape)
+        count, slices = len(self._job.chunks), self._job.pipeline.sp_splits
+        partner = np.where(order.kind == PassKind.PAIR, np.roll(order.chunk, -1), 0)
+        shape = (count, len(PassKind), slices, 2, count)
+        code = np.ravel_multi_index(
+            (order.chunk, order.kind, order.slice, is_outer, partner), shape
+        )
         distinct, index = np.unique(code, return_inverse=True)
         columns = zip(*(each.tolist() for each in np.unravel_index(distinct, shape)), strict=True)
-        return [PassKey(c, PassKind(k), s, bool(o)) for c, k, s, o in columns], index
+        return [PassKey(c, PassKind(k), s, bool(o), p) for c, k, s, o, p in columns], index
 
     def _alike(self, key: PassKey) -> Hashable:
         """Equal for passes with the same tasks."""
-        return key if key.is_outer else (self._chunks.contents[key.chunk], key.chunk > 0, *key[1:])
+        if key.is_outer:
+            return key
+        contents = self._chunks.contents
+        partner = key.kind is PassKind.PAIR and (contents[key.partner], key.partner > 0)
+        return contents[key.chunk], key.chunk > 0, key.kind, key.slice, partner
 
     def _table(self, key: PassKey) -> TaskBlock:
         if (alike := self._alike(key)) not in self._tables:
@@ -177,8 +192,8 @@ class Programs:
         return is_outer
 
     def _senders(self, order: Order, pass_of: Longs) -> Longs:
-        job, backward = self._job, order.kind != PassKind.FORWARD
-        sends = order.kind <= PassKind.INPUT_GRADIENT
+        job, backward = self._job, np.isin(order.kind, BACKWARD_KINDS)
+        sends = backward | np.isin(order.kind, FORWARD_KINDS)
         item = order.micro_batch * job.pipeline.sp_splits + order.slice
         # The spare chunk at the end stands before the first one too.
         made_by = np.full((2, len(job.chunks) + 1, item.max() + 1), NONE)
@@ -266,12 +281,18 @@ def simulate_step(
     def alone_us(sent: GroupCollective) -> float:
         return estimated_us(sent, ranks, cluster)
 
-    programs = Programs(chunks, ranks, alone_us)
+    is_fixed = not job.pipeline.schedule.is_zero_bubble
+    order = _with_recompute(
+        job,
+        fixed_order(job, job.batch.micro_batches) if is_fixed else split_passes(job.parallel.pp, 1),
+    )
+    programs = Programs(chunks, ranks, alone_us, order)
     probe = programs.probe()
     at_full_speed = simulate(probe, cluster)
-    # All replicas keep this order, however slow a GPU is.
-    order = _order(chunks, programs, _pass_us(programs, probe, at_full_speed), alone_us)
-    foldable, notes = _foldable(job, probe, at_full_speed, folding)
+    if not is_fixed:  # All replicas keep this order, however slow a GPU is.
+        times_us = _pass_us(programs, probe, at_full_speed)
+        order = _with_recompute(job, _zero_bubble_order(chunks, programs, times_us, alone_us))
+    foldable, notes = _foldable(probe, at_full_speed, programs.uses(order), folding)
 
     def at_speed(speed: Floats | None) -> TrainingStep:
         """With each stage's compute at its `speed`."""
@@ -301,14 +322,14 @@ def _pass_us(programs: Programs, probe: PipelineGraph, run: Simulation) -> dict[
 
 
 def _foldable(
-    job: Job, probe: PipelineGraph, probed: Simulation, folding: Folding
+    probe: PipelineGraph, probed: Simulation, uses: Longs, folding: Folding
 ) -> tuple[Flags, list[str]]:
     """Per pass of the probe. On the network a pass meets sends and other stages, so a pipeline
     with such passes is spelled out, unless it is too long for that."""
     communicators = (probed.libraries[each.members].communicator for each in probe.communications)
     is_remote = probe.per_task([each.spans_domains for each in communicators], False)
     has_remote = np.logical_or.reduceat(is_remote, probe.first_task[:-1])
-    meets, count = probe.stages > 1 and has_remote.any(), len(probe) * job.batch.micro_batches
+    meets, count = probe.stages > 1 and has_remote.any(), int(np.diff(probe.first_task) @ uses)
     if folding is Folding.NO_PASS or (meets and count <= _MOST_SPELLED_TASKS):
         return np.zeros_like(has_remote), []
     if folding is Folding.INSIDE_DOMAINS:
@@ -321,24 +342,24 @@ def _foldable(
     return np.ones_like(has_remote), [Note(text, NoteKind.APPROXIMATION)] if meets else []
 
 
-def _order(
+def _with_recompute(job: Job, order: Order) -> Order:
+    return with_early_recompute(order) if job.pipeline.recompute_early else order
+
+
+def _zero_bubble_order(
     chunks: Chunks,
     programs: Programs,
     times_us: Mapping[PassKey, float],
     alone_us: Callable[[GroupCollective], float],
 ) -> Order:
     job, stages = chunks.job, chunks.job.parallel.pp
-    if job.pipeline.schedule.is_zero_bubble:
-        kinds = (PassKind.FORWARD, PassKind.INPUT_GRADIENT, PassKind.WEIGHT_GRADIENT)
-        pass_us = [[times_us[PassKey(s, k, 0)] for k in kinds] for s in range(stages)]
-        for stage, own_us in enumerate(pass_us):
-            own_us[1] += times_us.get(PassKey(stage, PassKind.RECOMPUTE, 0), 0.0)
-        sent = programs.blocks.sent(PassKey(0, PassKind.FORWARD, 0))
-        stored, deferred = pass_bytes(chunks, chunks.contents[stages // 2], 0)
-        send_us = alone_us(sent.communication) if sent else 0.0
-        costs = PassCosts(pass_us, send_us, min(deferred / (stored or 1), 1.0))
-        most_stored = job.pipeline.schedule.most_stored(stages)
-        order = zero_bubble_order(costs, job.batch.micro_batches, most_stored)
-    else:
-        order = fixed_order(job.pipeline, stages, job.batch.micro_batches)
-    return with_early_recompute(order) if job.pipeline.recompute_early else order
+    kinds = (PassKind.FORWARD, PassKind.INPUT_GRADIENT, PassKind.WEIGHT_GRADIENT)
+    pass_us = [[times_us[PassKey(s, k, 0)] for k in kinds] for s in range(stages)]
+    for stage, own_us in enumerate(pass_us):
+        own_us[1] += times_us.get(PassKey(stage, PassKind.RECOMPUTE, 0), 0.0)
+    sent = programs.blocks.sent(PassKey(0, PassKind.FORWARD, 0))
+    stored, deferred = pass_bytes(chunks, chunks.contents[stages // 2], 0)
+    send_us = alone_us(sent.communication) if sent else 0.0
+    costs = PassCosts(pass_us, send_us, min(deferred / (stored or 1), 1.0))
+    most_stored = job.pipeline.schedule.most_stored(stages)
+    return zero_bubble_order(costs, job.batch.micro_batches, most_stored)

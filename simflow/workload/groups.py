@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from math import isqrt
+from math import gcd, isqrt
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +11,12 @@ from simflow.errors import InputError
 from simflow.names import Group
 
 MAX_STAGES = 1024
-ACROSS_REPLICAS = (Group.DP, Group.DP_EP, Group.EMBEDDING)
+_HYBRID = {
+    Group.DP: (Group.DP_SHARD, Group.DP_REPLICA),
+    Group.DP_EP: (Group.DP_EP_SHARD, Group.DP_EP_REPLICA),
+}
+_PART_OF = {part: whole for whole, parts in _HYBRID.items() for part in parts}
+ACROSS_REPLICAS = (Group.DP, Group.DP_EP, Group.EMBEDDING, *_PART_OF)
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,13 @@ class ParallelLayout:
     def size(self, group: Group) -> int:
         return 2 if group in (Group.PP, Group.EMBEDDING) else self._stride_and_size(group)[1]
 
+    def shard_group(self, copies: Group) -> Group:
+        """Of DP or DP-EP: the ranks over which one copy of the state is sharded."""
+        return copies if self.replicas == 1 else _HYBRID[copies][0]
+
+    def replica_group(self, copies: Group) -> Group:
+        return _HYBRID[copies][1]
+
     def identity(self, group: Group) -> Hashable:
         """Equal for layouts whose groups of this kind are."""
         by_stage = group in (Group.PP, Group.EMBEDDING)
@@ -95,6 +107,12 @@ class ParallelLayout:
 
     def _stride_and_size(self, group: Group) -> tuple[int, int]:
         """Among the ranks of a stage. Weights are copied over CP too, so DP groups include it."""
+        if whole := _PART_OF.get(group):
+            stride, size = self._stride_and_size(whole)
+            shard = size // gcd(size, self.replicas)
+            return (
+                (stride, shard) if group is _HYBRID[whole][0] else (stride * shard, size // shard)
+            )
         experts = self._expert_tp * self.ep
         return {
             Group.TP: (1, self.tp),

@@ -26,8 +26,11 @@ class Lane(IntEnum):
     FOREGROUND = 0
     GRADIENTS = 1
     OVERLAPPED = 2
-    SEND_FORWARD = 3
-    SEND_BACKWARD = 4
+    EXPERTS = 3
+    HOST_COPIES = 4
+    SEND_FORWARD = 5
+    """To the next stage."""
+    SEND_BACKWARD = 6
 
 
 class TaskBlock(NamedTuple):
@@ -76,6 +79,8 @@ class Passes(NamedTuple):
     block: Longs
     receives_from: Longs
     """The pass whose send it waits for, or NONE."""
+    also_from: Longs | None = None
+    """A second such pass, where a forward and a backward pass run as a pair."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -151,9 +156,10 @@ def pipeline_graph(
     table = joined_blocks([part for block in blocks for part in (_MARK, block)])
     ends = np.cumsum(lengths)
     has_send = table.lane[ends - 1] >= Lane.SEND_FORWARD
-    receivers = np.flatnonzero(passes.receives_from >= 0)
+    sources = np.array([each for each in passes[2:] if each is not None])
+    receivers, senders = np.nonzero(sources >= 0)[1], sources[sources >= 0]
     unused = has_send[passes.block]
-    unused[passes.receives_from[receivers]] = False
+    unused[senders] = False
     count = lengths[passes.block] - unused
     check_task_count(int(count.sum()))
     first_task = np.r_[0, np.cumsum(count)]
@@ -165,8 +171,8 @@ def pipeline_graph(
     stages = int(stage[-1]) + 1
     issued_by, joined = _issued_by(rows.lane, stage), _joined(rows, stage)
     issued = np.flatnonzero((issued_by != NONE) & (rows.lane != Lane.FOREGROUND))
-    sent = first_task[passes.receives_from[receivers] + 1] - 1
-    blocking = sent[has_send[passes.block[passes.receives_from[receivers]]] & sends_block]
+    sent = first_task[senders + 1] - 1
+    blocking = sent[has_send[passes.block[senders]] & sends_block]
     waits = (issued_by[issued], issued), (sent, first_task[receivers]), (blocking, blocking + 1)
     tasks = task_table(
         len(stage),
@@ -197,7 +203,7 @@ def _issued_by(lane: Ints, stage: Longs) -> Longs:
 
 def _joined(rows: TaskBlock, stage: Longs) -> Longs:
     found = []
-    for lane in (Lane.GRADIENTS, Lane.OVERLAPPED):
+    for lane in range(Lane.GRADIENTS, Lane.SEND_FORWARD):
         tasks, joins = np.flatnonzero(rows.lane == lane), np.flatnonzero(rows.joins == lane)
         place = np.searchsorted(tasks, joins) - 1 - rows.pending[joins]
         pairs = np.stack([tasks[place[place >= 0]], joins[place >= 0]])

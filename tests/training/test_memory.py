@@ -5,7 +5,6 @@ import pytest
 import simflow
 from simflow.names import Group
 from simflow.training.model.counts import model_flops, parameters
-from simflow.training.model.layers import LayerKind
 from simflow.training.pipeline.memory import GIB
 from tests.jobs import HIDDEN, LAYERS, SEQ, VOCAB, chunks_of, trained
 
@@ -25,7 +24,7 @@ from tests.jobs import HIDDEN, LAYERS, SEQ, VOCAB, chunks_of, trained
 )
 def test_parameters_by_formula_and_by_operator(model, billions):
     chunks = chunks_of(model=model, seq=2048)
-    held = chunks.weights(0, Group.DP) + chunks.weights(0, Group.DP_EP)
+    held = sum(chunks.tally(0, group).weights for group in (Group.DP, Group.DP_EP))
     assert parameters(chunks.job) / 1e9 == pytest.approx(billions, rel=3e-4)
     assert held / 1e9 == pytest.approx(billions, rel=3e-4)
 
@@ -53,7 +52,8 @@ def test_activations_of_gpt3(options, expected_gib):
     """Figure 1 of arXiv 2205.05198: the first stage stores 31 chunks of 4 layers."""
     job = {"model": "gpt3-175b", "seq": 2048, "attention": "unfused", "micro_batches": 64}
     job |= {"tp": 8, "pp": 8, "vpp": 3, **options}
-    in_layers_gib = 31 * 4 * chunks_of(**job).layer(LayerKind.DENSE).stored_bytes / GIB
+    chunks = chunks_of(**job)
+    in_layers_gib = 31 * 4 * chunks.layer(chunks.job.shapes[0]).stored_bytes / GIB
     assert in_layers_gib == pytest.approx(expected_gib, abs=0.01)
     assert simflow.train(**job).memory_parts[0].activations_gb == pytest.approx(in_layers_gib)
 

@@ -15,13 +15,16 @@ from simflow.names import Engine, Group
 from simflow.study.plan.layouts import Space, Values
 from simflow.topology.links import Tier
 from simflow.training.model.actions import Action, Compute, Message
-from simflow.training.model.layers import LayerKind
-from simflow.training.options import Pipeline, Recompute
+from simflow.training.model.layers import COPY_GROUPS, Tally
+from simflow.training.options import Mlp, Pipeline, Recompute
 from simflow.training.pipeline.chunks import Chunks, Slot
-from simflow.training.pipeline.data_parallel import COPY_GROUPS, DataParallelActions
-from simflow.training.pipeline.memory import pass_bytes, state_bytes
-from simflow.training.pipeline.passes import Blocks, PassKey, Rows, RowWriter, layer_actions
+from simflow.training.pipeline.data_parallel import DataParallelActions
+from simflow.training.pipeline.memory import copy_bytes, pass_bytes
+from simflow.training.pipeline.optimizer import Shards, state_bytes
+from simflow.training.pipeline.passes import Blocks, PassKey, layer_actions
+from simflow.training.pipeline.rows import Rows, RowWriter
 from simflow.training.pipeline.schedules import PassKind
+from simflow.training.shapes import LayerShape
 from simflow.workload.groups import ParallelLayout
 from simflow.workload.pipeline import Lane
 from simflow.workload.placement import Placed, PlacedLayout
@@ -160,7 +163,9 @@ class LayerTimes:
         pass_us = (staging.counts @ slot_us.reshape(len(slot_us), -1)).reshape(
             -1, *slot_us.shape[1:]
         )
-        pass_us += self._chunks.roofline.common.pass_us * (stages > 1)  # By chunk, kind and slice.
+        pass_us += self._chunks.roofline.common.pass_us * (
+            stages > 1 and not self._chunks.roofline.is_one_graph
+        )  # By chunk, kind and slice.
         work_us = micro_batches * pass_us.reshape(pipeline.vpp, stages, -1).sum((0, 2))
         # The first slice is the first to go forward, and the last to go back.
         trip_us = pass_us[:stages, :2, 0].sum(axis=1)
@@ -259,44 +264,47 @@ class LayoutFamily:
     def _stage_bytes(
         self, layers: "_SharedLayers", staging: Staging, stage: int, member: Values
     ) -> float:
-        dense = expert = stored_bytes = 0.0
-        for slot, count in zip(staging.slots, staging.stage_counts[stage], strict=True):
-            sizes = layers.sizes(slot)
-            dense, expert = dense + count * sizes[0], expert + count * sizes[1]
-            stored_bytes += count * sizes[2]
-        own = (dense / layers.copies[0] + expert / layers.copies[1]) * staging.stages
+        counts = zip(staging.slots, staging.stage_counts[stage], strict=True)
+        sizes = [(count, layers.sizes(slot)) for slot, count in counts]
+        stored_bytes = sum(count * each[1] for count, each in sizes)
+        data, state = self._space.data_parallel(member["zero"]), 0.0
+        for group, copies in zip(COPY_GROUPS, layers.copies, strict=True):
+            tally = Tally.of((count, each[0][group]) for count, each in sizes)
+            shards = Shards(copies / staging.stages, copies / staging.stages)
+            state += sum(state_bytes(data, tally, shards, layers.copy_bytes))
         # Under any schedule, a stage stores a slice for itself and for each stage after it.
         batches = max((staging.stages - stage) // member["sp_splits"], 1)
-        state = state_bytes(self._space.data_parallel(member["zero"]), dense + expert, own)
-        return sum(state) + min(batches, int(member["micro_batches"])) * stored_bytes
+        return state + min(batches, int(member["micro_batches"])) * stored_bytes
 
 
 class _SharedLayers(LayerTimes):
     def __init__(self, chunks: Chunks, time_of: TimeOf, known: dict[Hashable, Any]) -> None:
         super().__init__(chunks, time_of)
         job, parallel, self._known = chunks.job, chunks.job.parallel, known
-        is_selective = job.kernels.recompute is Recompute.SELECTIVE
+        inside = job.kernels.recompute is Recompute.OPERATOR, job.kernels.recompute_modules
         sizes = job.batch.micro_batch, job.pipeline.sp_splits
-        self._shape = parallel.tp, parallel.cp, *sizes, is_selective
+        self._shape = parallel.tp, parallel.cp, *sizes, inside
         self._moe_shape = *self._shape, parallel.ep, parallel.expert_tp
         self.copies = job.layout.size(Group.DP), job.layout.size(Group.DP_EP)
+        self.copy_bytes = copy_bytes(chunks)
 
     def slot_us(self, slot: Slot, kind: PassKind) -> list[float]:
         slot, find = Slot(slot.kind) if kind is PassKind.FORWARD else slot, super().slot_us
         return self._shared(slot, kind, lambda: find(slot, kind))
 
-    def sizes(self, slot: Slot) -> tuple[int, int, float]:
-        """Its weights, its experts' weights, and the bytes that it stores for a micro-batch."""
+    def sizes(self, slot: Slot) -> tuple[dict[Group, Tally], float]:
+        """Its weights, and the bytes that it stores for a micro-batch."""
 
-        def find() -> tuple[int, int, float]:
-            chunks, weights = self._chunks, self._chunks.layer(slot.kind).weights
+        def find() -> tuple[dict[Group, Tally], float]:
+            chunks = self._chunks
             stored = (pass_bytes(chunks, (slot,), piece)[0] for piece in range(len(chunks.makers)))
-            return sum(weights[Group.DP]), sum(weights[Group.DP_EP]), sum(stored)
+            return chunks.layer(slot.kind).tally, sum(stored)
 
         return self._shared(slot, None, find)
 
     def _shared(self, slot: Slot, kind: PassKind | None, find: Callable[[], T]) -> T:
-        key = self._moe_shape if slot.kind is LayerKind.MOE else self._shape, slot, kind
+        is_moe = isinstance(slot.kind, LayerShape) and slot.kind.mlp is Mlp.MOE
+        key = self._moe_shape if is_moe else self._shape, slot, kind
         if (found := self._known.get(key)) is None:
             found = self._known[key] = find()
         return found

@@ -16,7 +16,7 @@ Values = dict[str, Any]
 _OF_FAMILIES = ("tp", "cp", "ep", "micro_batch", "recompute", "sequence_parallel", "sp_splits")
 OF_MEMBERS = (
     *("pp", "dp", "vpp", "zero", "schedule", "layers_per_chunk", "chunk_layers"),
-    *("global_batch", "micro_batches"),
+    *("global_batch", "micro_batches", "micro_batch_group"),
 )
 _MOST_MICRO_BATCH = 64
 _MOST_TP = 16
@@ -35,7 +35,7 @@ class Space:
 
     def __init__(self, fixed: Mapping[str, Any], gpus: int, fabric: Fabric) -> None:
         self.fixed, self.gpus, self.global_batch = fixed, gpus, fixed["global_batch"]
-        of_layout = (*_OF_FAMILIES, *OF_MEMBERS, "expert_tp")
+        of_layout = (*_OF_FAMILIES, *OF_MEMBERS, "expert_tp", "dp_shard", "dp_replicate")
         plain = {key: fixed[key] for key in fixed if key not in of_layout}
         serial, self._most_tp = job_of(plain, 1)[0], max(fabric.nvlink_domain or 0, _MOST_TP)
         self.data_parallel = cache(lambda zero: job_of(plain | {"zero": zero}, 1)[0].data)
@@ -50,7 +50,7 @@ class Space:
             "cp": [each for each in divisors(gpus) if each <= max(most_cp, 1)],
             "ep": divisors(gcd(gpus, model.experts)) if model.experts else [1],
             "micro_batch": [each for each in sizes if self.global_batch % each == 0],
-            "recompute": list(Recompute),
+            "recompute": [Recompute.NONE, Recompute.SELECTIVE, Recompute.FULL],
             "sequence_parallel": [True],
         }
         for values in product(*(self._either(name, each) for name, each in choices.items())):

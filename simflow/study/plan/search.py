@@ -13,8 +13,6 @@ from math import inf
 from operator import itemgetter
 from typing import Any
 
-import numpy as np
-
 from simflow.engine.cluster import Cluster
 from simflow.engine.settings import OnProgress, ignore_progress
 from simflow.errors import InputError
@@ -28,18 +26,17 @@ from simflow.study.plan.bounds import (
 )
 from simflow.study.plan.layouts import OF_MEMBERS, Space, Values
 from simflow.training.job import Job, job_of
-from simflow.training.model.operators import Constants
+from simflow.training.model.roofline import Constants
 from simflow.training.options import PipelineSchedule, Recompute
 from simflow.training.pipeline.chunks import Chunks
 from simflow.training.pipeline.memory import GIB, held_bytes
-from simflow.training.pipeline.schedules import Order, PassKind, fixed_order
+from simflow.training.pipeline.schedules import Order, fixed_order, split_passes
 from simflow.training.step import TrainingStep, chunks_on, simulate_step
 from simflow.workload.placement import Placed
 
 MOST_GPUS_TRIED = 1 << 17
 _FRUGAL = {"micro_batch": 1, "recompute": Recompute.FULL}
 _PEAK_WITHIN_ROUNDS = 4  # Of a micro-batch for each stage.
-_SPLIT_KINDS = np.array([PassKind.FORWARD, PassKind.INPUT_GRADIENT, PassKind.WEIGHT_GRADIENT])
 _ROUNDING = 1 - 1e-9
 _USUAL_RISE = 0.2  # From the lowest bound to the plans. It only paces the progress bar.
 # Layouts that differ only in recompute and ZeRO stage are kin, and only the fastest is listed.
@@ -67,7 +64,8 @@ class Candidates:
         """
         fixed = self._space.fixed
         plain = {name: fixed[name] for name in fixed if name not in OF_MEMBERS} | family
-        plain |= {"micro_batches": 1, "zero": 2}
+        plain |= {"micro_batches": 1, "zero": 2, "ep_overlap": False, "dp_replicate": 1}
+        plain.pop("dp_shard", None)
         if (job := self._job(plain)) is None:
             return []
         # A stage with too few GPUs to split its experts leaves them whole.
@@ -80,8 +78,8 @@ class Candidates:
         job = chunks.job
         batches = job.batch.micro_batches
         if job.pipeline.schedule is not PipelineSchedule.GPIPE and not job.pipeline.nanopipe:
-            batches = min(batches, _PEAK_WITHIN_ROUNDS * job.parallel.pp)
-        return self.fits(chunks, fixed_order(job.pipeline, job.parallel.pp, batches))
+            batches = min(batches, _PEAK_WITHIN_ROUNDS * job.pipeline.micro_batch_group)
+        return self.fits(chunks, fixed_order(job, batches))
 
     def surely_fits(self, chunks: Chunks) -> bool:
         """A zero-bubble schedule is taken to store all that it may, on every stage."""
@@ -89,9 +87,7 @@ class Candidates:
         if not job.pipeline.schedule.is_zero_bubble:
             return self.may_fit(chunks)
         most = job.pipeline.schedule.most_stored(job.parallel.pp)
-        shape = job.parallel.pp, len(_SPLIT_KINDS), min(most, job.batch.micro_batches)
-        stage, kind, micro_batch = np.indices(shape).reshape(3, -1)
-        return self.fits(chunks, Order(stage, _SPLIT_KINDS[kind], stage, micro_batch, 0 * stage))
+        return self.fits(chunks, split_passes(job.parallel.pp, min(most, job.batch.micro_batches)))
 
     def fits(self, chunks: Chunks, order: Order) -> bool:
         needed_gib = held_bytes(chunks, order).needed(self._constants.memory).max() / GIB
@@ -107,9 +103,17 @@ class Candidates:
     def _chunks(self, job: Job) -> Chunks:
         """Layers are slow to make, and depend only on these."""
         parallel = job.parallel
-        ranks = parallel.tp, parallel.cp, parallel.ep, parallel.expert_tp, parallel.pp > 1
+        ranks = (
+            parallel.tp,
+            parallel.cp,
+            parallel.ep,
+            parallel.expert_tp,
+            parallel.pp > 1,
+            job.copies_embedding,
+        )
         sizes = job.batch.micro_batch, job.pipeline.sp_splits
-        key = ranks, sizes, job.kernels.recompute is Recompute.SELECTIVE, job.data.zero > 1
+        inside = job.kernels.recompute is Recompute.OPERATOR, job.kernels.recompute_modules
+        key = ranks, sizes, inside, job.data.zero > 1, job.data.accumulation_bytes
         chunks = chunks_on(self._cluster, job, self._constants, self._with_layers.get(key))
         self._with_layers.setdefault(key, chunks)
         return chunks

@@ -20,7 +20,7 @@ from simflow.study.share.jobs import ListedJob, in_job
 from simflow.study.sweep.runner import Benchmark, Training
 from simflow.topology.formats.host_file import Hosts
 from simflow.training.launch.request import Request
-from simflow.training.model.operators import built_in_constants
+from simflow.training.model.roofline import built_in_constants
 from simflow.training.setup import TrainingSetup
 from simflow.training.step import Folding
 from simflow.units import format_time

@@ -20,7 +20,7 @@ from simflow.names import Collective
 from simflow.study.sweep.inputs import MOST_KEPT
 from simflow.training.job import Job
 from simflow.training.launch.request import Request
-from simflow.training.model.operators import built_in_constants
+from simflow.training.model.roofline import built_in_constants
 from simflow.training.setup import TrainingSetup
 from simflow.workload.benchmark import compile_benchmark
 from simflow.workload.simai.graph import compile_workload

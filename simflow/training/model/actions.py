@@ -1,9 +1,11 @@
 """What operators are made of: computations and messages, in the order in which a rank runs them."""
 
 from collections.abc import Iterable, Sequence
+from enum import IntEnum
 from typing import NamedTuple
 
 from simflow.names import Collective, Group
+from simflow.workload.pipeline import Lane
 from simflow.workload.simai.layers import GroupCollective
 
 ELEMENT_BYTES = 2
@@ -15,14 +17,29 @@ _MIRRORED = {
 }
 
 
+class Part(IntEnum):
+    """What compute is spent on."""
+
+    ATTENTION = 0
+    GEMMS = 1
+    RECOMPUTE = 2
+    OPTIMIZER = 3
+    OVERLAP = 4
+    """Lost to the messages that run beside it."""
+    HOST = 5
+    """The GPU waits for launches, or for copies to and from the host."""
+    OTHER = 6
+
+
 class Compute(NamedTuple):
     time_us: float
     launches: float = 1
+    part: Part = Part.OTHER
     is_weight_gradient: bool = False
     """Nothing in the pass needs its result, so a schedule may put it off."""
 
     def times(self, factor: float) -> "Compute":
-        return Compute(self.time_us * factor, self.launches * factor, self.is_weight_gradient)
+        return Compute(self.time_us * factor, self.launches * factor, *self[2:])
 
 
 class Message(NamedTuple):
@@ -32,6 +49,10 @@ class Message(NamedTuple):
     communication: GroupCollective
     why: str
     """How its size comes about."""
+    least_us: float = 0.0
+    """Where its kernel may be slower than the links."""
+    sm_share: float | None = None
+    """Of the GPU, which that kernel takes. None is the library's usual cost."""
 
     def mirrored(self) -> "Message":
         """What the backward pass does in its place."""
@@ -42,7 +63,8 @@ class Message(NamedTuple):
     def split(self, pieces: int) -> "Message":
         each = self.communication
         piece = GroupCollective(each.collective, each.group, -(-each.size_bytes // pieces))
-        return Message(self.name, piece, f"{self.why} / {pieces} pieces") if pieces > 1 else self
+        why = f"{self.why} / {pieces} pieces" if pieces > 1 else self.why
+        return Message(self.name, piece, why, self.least_us / pieces, self.sm_share)
 
 
 class Start(NamedTuple):
@@ -51,15 +73,36 @@ class Start(NamedTuple):
     message: Message
     slows_next: bool = True
     """Whether the actions after it pay for the compute that it takes."""
+    lane: Lane | None = None
+    """None is the usual one: that of overlapped messages in a layer, and of gradients outside."""
+
+
+class HostCopy(NamedTuple):
+    """Begins a copy to or from the host's memory, which runs beside the actions after it."""
+
+    time_us: float
 
 
 class Join(NamedTuple):
     """Waits for the messages that were started, but for the latest few."""
 
     pending: int = 0
+    lane: Lane | None = None
 
 
-Action = Compute | Message | Start | Join
+Action = Compute | Message | Start | Join | HostCopy
+
+
+class Tensor(NamedTuple):
+    """Weights on one rank."""
+
+    size: int
+    is_trained: bool = True
+    is_quantized: bool = False
+    copies: Group = Group.DP
+    """The ranks that hold the same."""
+    muon_flops: float = 0
+    """Of one Newton-Schulz iteration, if it is a layer's matrix."""
 
 
 class Operator(NamedTuple):
@@ -70,11 +113,53 @@ class Operator(NamedTuple):
     """Kept from the forward pass until the backward one."""
     scratch_bytes: float = 0
     """Needed only while it runs."""
-    weights: int = 0
-    """On one rank."""
-    expert_weights: int = 0
+    tensors: tuple[Tensor, ...] = ()
     deferred_bytes: float = 0
     """Kept while its weight gradient is put off."""
+    result_bytes: tuple[float, ...] = ()
+    """Of each of its matrix products, or of attention."""
+    offloaded_bytes: float = 0
+    """Kept as well, but on the host."""
+
+
+def redone(operators: Iterable[Operator]) -> list[Action]:
+    """Their forward actions, as part of a backward pass."""
+    return [
+        action._replace(part=Part.RECOMPUTE) if isinstance(action, Compute) else action
+        for each in operators
+        for action in each.forward
+    ]
+
+
+def freeing(operator: Operator, producers: Iterable[Operator], freed_bytes: float) -> Operator:
+    """The operator keeps that much less of its input, which `producers` make again."""
+    return operator._replace(
+        backward=[*redone(producers), *operator.backward],
+        stored_bytes=operator.stored_bytes - freed_bytes,
+        scratch_bytes=operator.scratch_bytes + freed_bytes,
+    )
+
+
+def checkpointed(operators: Sequence[Operator], input_bytes: float) -> list[Operator]:
+    """They keep only their input, and all run again before the last one's backward pass."""
+    *others, last = (each._replace(stored_bytes=0, offloaded_bytes=0) for each in operators)
+    live_bytes = sum(each.stored_bytes + each.offloaded_bytes for each in operators)
+    return [
+        *others,
+        freeing(last._replace(stored_bytes=input_bytes + live_bytes), operators, live_bytes),
+    ]
+
+
+def graphed(operators: Iterable[Operator]) -> list[Operator]:
+    """As part of a CUDA graph, whose kernels the host does not launch."""
+
+    def unlaunched(actions: Sequence[Action]) -> list[Action]:
+        return [a._replace(launches=0) if isinstance(a, Compute) else a for a in actions]
+
+    return [
+        each._replace(forward=unlaunched(each.forward), backward=unlaunched(each.backward))
+        for each in operators
+    ]
 
 
 def message(

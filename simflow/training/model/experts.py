@@ -1,6 +1,8 @@
 """A mixture-of-experts MLP: the router, the dispatchers and the experts."""
 
 import math
+from collections.abc import Iterable, Sequence
+from functools import cache
 
 from simflow.names import Collective, Group
 from simflow.training.model.actions import (
@@ -10,32 +12,73 @@ from simflow.training.model.actions import (
     Join,
     Message,
     Operator,
+    Part,
     Start,
+    checkpointed,
+    freeing,
+    graphed,
     message,
     pipelined,
 )
-from simflow.training.model.operators import Operators, Traffic
-from simflow.training.options import Dispatcher
+from simflow.training.model.operators import Matrix, Operators, Traffic
+from simflow.training.options import (
+    Dispatcher,
+    GraphScope,
+    LoraTarget,
+    OffloadedModule,
+    RecomputedModule,
+)
+from simflow.workload.pipeline import Lane
+
+DISPATCH, COMBINE = "dispatch", "combine"
 
 _COUNT_BYTES = 8
-_ROUTING = Traffic(40, 24, 14, 10, 8)
+_ROUTING = {True: Traffic(16, 12, 4, 3, 8), False: Traffic(40, 24, 14, 10, 8)}
 # For each routed element, there and back again.
-_PERMUTE = {True: Traffic(8, 10, 4, 4, 2), False: Traffic(20, 28, 10, 10, 4)}
+_PERMUTE = {True: Traffic(8, 10, 4, 4, 0), False: Traffic(20, 28, 10, 10, 4)}
+_STASH_SPARE = 1.2  # NVIDIA's recipes give the paged stash this much over the mean load.
 
 
-def experts(make: Operators, gpus_per_domain: int) -> list[Operator]:
+def experts(make: Operators, plain: Operators, gpus_per_domain: int) -> list[Operator]:
+    """`plain` makes operators that are never quantized."""
     model, parallel = make.job.model, make.job.parallel
-    tokens = make.tokens / make.tp
-    router = make.local("router", tokens, model.hidden, model.experts)
-    parts = [router, make.elementwise("routing", tokens * model.experts, _ROUTING)]
-    parts.append(_routed(make, tokens, gpus_per_domain))
+    tokens, hidden = make.tokens / make.tp, model.hidden
+    routing = _ROUTING[make.job.kernels.fused_router]
+    before = [
+        plain.local("router", tokens, Matrix(hidden, model.experts)),
+        make.elementwise("routing", tokens * model.experts, routing),
+    ]
+    after, shared = [], []
+    if latent := model.expert_latent:
+        before.append(make.local("narrowing", tokens, Matrix(hidden, latent, LoraTarget.UP)))
+        after.append(make.local("widening", tokens, Matrix(latent, hidden, LoraTarget.DOWN)))
     if not make.is_split and make.tp > 1:  # Each TP rank routed its share of the tokens.
-        size = (make.tokens, "tokens"), (model.hidden, "wide"), (ELEMENT_BYTES, "B")
+        size = (make.tokens, "tokens"), (hidden, "wide"), (ELEMENT_BYTES, "B")
         gather = message("experts' output", Collective.ALLGATHER, Group.TP, *size)
-        parts.append(Operator("gather", [gather], [gather]))
+        after.append(Operator("gather", [gather], [gather]))
     if model.shared_ffn:
-        parts += make.mlp("shared expert", model.shared_ffn // parallel.tp * parallel.tp)
-    return parts
+        shared = make.mlp("shared expert", model.shared_ffn // parallel.tp * parallel.tp)
+        if make.redoes(RecomputedModule.SHARED_EXPERTS):
+            shared = checkpointed(shared, 0)  # The router keeps the same input.
+    before, shared = (
+        make.in_scope(each, GraphScope.MOE, GraphScope.MOE_ROUTER) for each in (before, shared)
+    )
+    beside = Operator("", (), ())
+    if parallel.shared_overlap and shared:
+        beside = Operator("", *_actions_of(shared))
+        shared = [each._replace(forward=(), backward=()) for each in shared]
+    routed = [_routed(make, tokens, gpus_per_domain, beside)]
+    if parallel.has_fixed_loads:
+        routed = make.in_scope(routed, GraphScope.MOE)
+    parts = [*before, *routed, *after, *shared]
+    return checkpointed(parts, make.input_bytes) if make.redoes(RecomputedModule.MOE) else parts
+
+
+def _actions_of(operators: Sequence[Operator]) -> tuple[list[Action], list[Action]]:
+    return (
+        [action for each in operators for action in each.forward],
+        [action for each in reversed(operators) for action in each.backward],
+    )
 
 
 def _load(make: Operators, tokens: float) -> tuple[float, str]:
@@ -48,81 +91,144 @@ def _load(make: Operators, tokens: float) -> tuple[float, str]:
     return parallel.imbalance, "imbalance"
 
 
-def _routed(make: Operators, tokens: float, gpus_per_domain: int) -> Operator:
+def _own_experts(make: Operators, routed: float) -> tuple[list[Operator], int]:
+    """The operators of as many experts as share a launch, and how many such launches there are."""
+    model, parallel, kernels = make.job.model, make.job.parallel, make.job.kernels
+    own, split = model.experts // parallel.ep, parallel.expert_tp
+    each, count = routed * split / own, own if kernels.grouped_gemm else 1
+    ups, down = make.mlp_matrices(model.expert_latent or model.hidden, model.ffn)
+    casts = not kernels.fused_experts
+    first = make.local("", each, *ups, count=count, split=(1, split))
+    second = make.local("", each, down, count=count, split=(split, 1), casts=casts)
+    activation = make.activation(each * count * model.ffn / split)
+    if make.redoes(RecomputedModule.MOE_ACT) or kernels.recompute_activation >= model.layers:
+        second = freeing(second, [activation], second.stored_bytes)
+    if kernels.fused_experts:
+        activation = activation._replace(forward=(), backward=())
+    first = make.offloading(OffloadedModule.EXPERT_FC1, first)
+    return [first, make.offloading(OffloadedModule.MOE_ACT, activation), second], own // count
+
+
+def _routed(make: Operators, tokens: float, gpus_per_domain: int, beside: Operator) -> Operator:
+    """`beside` runs during the dispatch."""
     job, roofline = make.job, make.roofline
     model, parallel = job.model, job.parallel
     routed = tokens * model.topk * _load(make, tokens)[0]
-    own, width = model.experts // parallel.ep, model.ffn // parallel.expert_tp
-    each = routed * parallel.expert_tp / own
-    grouped = own if job.kernels.grouped_gemm else 1
-    inner = [
-        make.local("", each, model.hidden, width * (1 + model.gated_mlp), grouped),
-        make.activation(each * width * grouped),
-        make.local("", each, width, model.hidden, grouped),
-    ]
-    repeats = own // grouped
+    width = model.expert_latent or model.hidden
+    inner, repeats = _own_experts(make, routed)
     forward, backward = (
-        [
-            action.times(repeats)
-            for actions in passes
-            for action in actions
-            if isinstance(action, Compute)
-        ]
-        for passes in ([part.forward for part in inner], [part.backward for part in inner[::-1]])
+        [action.times(repeats) for action in actions if isinstance(action, Compute)]
+        for actions in _actions_of(inner)
     )
-    shuffle = make.elementwise("", routed * model.hidden, _PERMUTE[job.kernels.fused_permute])
+    shuffle = make.elementwise("", routed * width, _PERMUTE[job.kernels.fused_permute])
     if job.kernels.one_hot_dispatch:
-        product = roofline.gemm(routed, model.hidden, tokens)
+        product = roofline.gemm(routed, width, tokens)
         shuffle = shuffle._replace(forward=[product.times(2)], backward=[product.times(3)])
-    there = _dispatch(make, tokens, gpus_per_domain)
-    there = [each for each in there if job.layout.size(each.communication.group) > 1]
-    back = [each.mirrored()._replace(name="combine") for each in reversed(there)]
+    if GraphScope.MOE_PREPROCESS in job.kernels.cuda_graphs:
+        (shuffle,) = graphed([shuffle])
 
-    def around(work: list[Compute], shuffling: list[Action]) -> list[Action]:
+    def around(
+        work: list[Compute], shuffling: Iterable[Action], other: Sequence[Action]
+    ) -> list[Action]:
+        there = _dispatch(
+            make, tokens, gpus_per_domain, 1 if parallel.fp8_dispatch else ELEMENT_BYTES
+        )
+        back = _dispatch(make, tokens, gpus_per_domain, ELEMENT_BYTES)
+        back = [each.mirrored()._replace(name=COMBINE) for each in reversed(back)]
+        if other:
+            started = [Start(each, lane=Lane.EXPERTS) for each in there]
+            return [*shuffling, *started, *other, Join(0, Lane.EXPERTS), *work, *back]
         if parallel.overlap_permute and parallel.ep_pieces == 1:
             return [*map(Start, there), *shuffling, Join(), *work, *back]
         return [*shuffling, *pipelined(there, work, back, parallel.ep_pieces)]
 
+    tensors = (each for part in inner for each in part.tensors)
+    spare = _STASH_SPARE if parallel.paged_stash else 1.0
     return Operator(
         "experts",
-        [*_counts(make), *around(forward, [*shuffle.forward])],
-        around(backward, [*shuffle.backward]),
-        shuffle.stored_bytes + repeats * sum(part.stored_bytes for part in inner),
-        3 * routed * parallel.expert_tp * model.hidden * ELEMENT_BYTES,
-        expert_weights=repeats * sum(part.weights for part in inner),
+        [*_counts(make), *around(forward, shuffle.forward, beside.forward)],
+        around(backward, shuffle.backward, beside.backward),
+        shuffle.stored_bytes + spare * repeats * sum(part.stored_bytes for part in inner),
+        3 * routed * parallel.expert_tp * width * ELEMENT_BYTES,
+        tensors=tuple(
+            each._replace(
+                size=repeats * each.size, muon_flops=repeats * each.muon_flops, copies=Group.DP_EP
+            )
+            for each in tensors
+        ),
         deferred_bytes=repeats * sum(part.deferred_bytes for part in inner),
+        offloaded_bytes=repeats * sum(part.offloaded_bytes for part in inner),
     )
 
 
 def _counts(make: Operators) -> list[Action]:
-    """Without padding, the host must learn how many tokens each expert gets."""
+    """Without buffers of a fixed size, the host must learn how many tokens each expert gets."""
     model, parallel = make.job.model, make.job.parallel
-    if parallel.pad_to_capacity:
+    if parallel.has_fixed_loads:
         return []
     size = (model.experts, "experts"), (parallel.expert_tp * parallel.ep, "ranks")
     counts = message("token counts", Collective.ALLGATHER, Group.TP_EP, *size, (_COUNT_BYTES, "B"))
-    return [counts, Compute(make.roofline.common.dispatch_sync_us)]
+    return [counts, Compute(make.roofline.common.dispatch_sync_us, 1, Part.HOST)]
 
 
-def _dispatch(make: Operators, tokens: float, gpus_per_domain: int) -> list[Message]:
+def _dispatch(
+    make: Operators, tokens: float, gpus_per_domain: int, element_bytes: int
+) -> list[Message]:
     """What takes tokens to their experts. Its mirror image brings them back."""
     model, parallel = make.job.model, make.job.parallel
     split = (parallel.expert_tp, "expert TP")
     copies = (model.topk, "top-k"), _load(make, tokens)
+    each_token = (model.expert_latent or model.hidden, "wide"), (element_bytes, "B")
 
     def sent(collective: Collective, group: Group, *factors: tuple[float, str]) -> Message:
-        size = (tokens, "tokens"), *factors, (model.hidden, "wide"), (ELEMENT_BYTES, "B")
-        return message("dispatch", collective, group, *size)
+        return message(DISPATCH, collective, group, (tokens, "tokens"), *factors, *each_token)
 
-    if parallel.dispatcher is Dispatcher.ALLGATHER:
-        return [sent(Collective.ALLGATHER, Group.TP_EP, split, (parallel.ep, "EP"))]
+    def reached(places: int) -> float:
+        return places_reached(
+            model.experts, model.topk, model.expert_groups, model.group_topk, places
+        )
+
     exchange = sent(Collective.ALLTOALL, Group.EP, *copies)
-    domains = parallel.ep * min(parallel.expert_tp, gpus_per_domain) // gpus_per_domain
-    if parallel.dispatcher is Dispatcher.DEEPEP and domains > 1:
-        # A token crosses the network once to each server that has any of its experts.
-        reached = domains * (1 - (1 - 1 / domains) ** model.topk)
-        exchange = sent(Collective.ALLTOALL, Group.EP, (reached, "servers reached"), copies[1])
-    actions = [exchange, sent(Collective.ALLGATHER, Group.EXPERT_TP, *copies, split)]
-    if parallel.dispatcher is Dispatcher.ALLTOALL_SEQ:
-        return [sent(Collective.ALLTOALL, Group.TP), *actions]
-    return actions
+    if parallel.dispatcher.is_fused:
+        # A token goes once to each rank that has any of its experts, and crosses the network once
+        # to each NVLink domain that does.
+        exchange = sent(
+            Collective.ALLTOALL, Group.EP, (reached(parallel.ep), "ranks reached"), copies[1]
+        )
+        gbs = parallel.dispatch_sms * make.roofline.rates["sm_gbs"][parallel.dispatcher]
+        least_us = exchange.communication.size_bytes / gbs / 1e3
+        domains = parallel.ep * min(parallel.expert_tp, gpus_per_domain) // gpus_per_domain
+        if domains > 1:
+            exchange = sent(
+                Collective.ALLTOALL, Group.EP, (reached(domains), "servers reached"), copies[1]
+            )
+        sm_share = min(parallel.dispatch_sms / make.roofline.gpu.multiprocessors, 1)
+        exchange = exchange._replace(least_us=least_us, sm_share=sm_share)
+    sends = [exchange, sent(Collective.ALLGATHER, Group.EXPERT_TP, *copies, split)]
+    if parallel.dispatcher is Dispatcher.ALLGATHER:
+        sends = [sent(Collective.ALLGATHER, Group.TP_EP, split, (parallel.ep, "EP"))]
+    elif parallel.dispatcher is Dispatcher.ALLTOALL_SEQ:
+        sends.insert(0, sent(Collective.ALLTOALL, Group.TP))
+    return [each for each in sends if make.job.layout.size(each.communication.group) > 1]
+
+
+@cache
+def places_reached(experts: int, topk: int, groups: int, group_topk: int, places: int) -> float:
+    """Of `places` with equal runs of the experts, how many hold any of a token's, on average. The
+    token picks `group_topk` groups at random, and then its experts among theirs."""
+    open_experts = experts * group_topk // groups
+
+    def misses(held: float) -> float:
+        """The chance that none of the token's experts is among that many open ones."""
+        return math.prod(max(1 - held / (open_experts - drawn), 0) for drawn in range(topk))
+
+    if places >= groups:
+        return places * group_topk / groups * (1 - misses(experts / places))
+    own, ways = round(groups / places), math.comb(groups, group_topk)
+    return places * sum(
+        math.comb(own, picked)
+        * math.comb(groups - own, group_topk - picked)
+        / ways
+        * (1 - misses(picked * experts / groups))
+        for picked in range(1, min(own, group_topk) + 1)
+    )

@@ -1,108 +1,19 @@
 """The tasks of each pass of a training step, made from the actions of its layers."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import zip_longest
 from typing import NamedTuple
 
-import numpy as np
-
-from simflow.graph.tasks import NONE
 from simflow.names import Collective, Group
-from simflow.training.model.actions import Action, Compute, Join, Message, Start
-from simflow.training.model.operators import ACTIVATION, Roofline
+from simflow.training.model.actions import Action, Compute, HostCopy, Join, Message, Part, redone
+from simflow.training.model.operators import ACTIVATION
+from simflow.training.options import PipelineSchedule
 from simflow.training.pipeline.chunks import Chunks, Redo, Slot
 from simflow.training.pipeline.data_parallel import Around, DataParallelActions
-from simflow.training.pipeline.schedules import PassKind
-from simflow.workload.groups import ParallelLayout
-from simflow.workload.pipeline import Lane, TaskBlock, block_from
-from simflow.workload.simai.layers import GroupCollective
-from simflow_native.jit import Floats
-
-Rows = Floats
-"""A row for each task, with the columns of `TaskBlock`."""
-
-_COLUMNS = len(TaskBlock._fields)
-_LAUNCHES_PER_MESSAGE = 2
-
-SLOWED_BY_DP = "lost to DP traffic"
-
-
-class RowWriter:
-    def __init__(
-        self,
-        layout: ParallelLayout,
-        roofline: Roofline,
-        alone_us: Callable[[GroupCollective], float],
-    ) -> None:
-        self._layout, self._roofline, self._alone_us = layout, roofline, alone_us
-        self.communications: dict[GroupCollective, int] = {}
-        self.labels: dict[str | Message, int] = {}
-        """What tasks stand for: a computation's title, or a message."""
-
-    def rows(self, title: str, actions: Iterable[Action], lane: Lane = Lane.OVERLAPPED) -> Rows:
-        """Started messages go on `lane`. If the host launches the actions more slowly than the GPU
-        runs them, the difference is added."""
-        label, common = self.label(title), self._roofline.common
-        skew_us = common.skew_us if lane is Lane.OVERLAPPED else 0.0
-        rows: list[tuple[float, ...]] = []
-        unwritten_us, busy_us, launches, has_started = 0.0, 0.0, 0.0, lane is Lane.GRADIENTS
-        for action in actions:
-            if isinstance(action, Compute):
-                unwritten_us, launches = unwritten_us + action.time_us, launches + action.launches
-                continue
-            sent = action.message if isinstance(action, Start) else action
-            if not (has_started if isinstance(sent, Join) else self._sends(sent)):
-                continue
-            rows += [(Lane.FOREGROUND, unwritten_us, NONE, 0, label, 0, 0)] * (unwritten_us > 0)
-            busy_us, unwritten_us = busy_us + unwritten_us, 0.0
-            if isinstance(sent, Join):
-                rows.append((Lane.FOREGROUND, 0, NONE, 0, NONE, lane, sent.pending))
-                continue
-            launches += _LAUNCHES_PER_MESSAGE
-            if isinstance(action, Start):
-                rows.append(self._row(sent, lane, skew_us))
-                has_started = True
-                if lane is Lane.OVERLAPPED:
-                    unwritten_us = self._lost_us(sent)
-                elif action.slows_next:
-                    rows.append(self._slowed_row([sent]))
-            else:
-                rows.append(self._row(sent, Lane.FOREGROUND, skew_us))
-                busy_us += skew_us and skew_us + self._alone_us(sent.communication)
-        if lane is Lane.OVERLAPPED:
-            # Kernels differ in length, so gaps open before the host is slower on average.
-            host_us, gpu_us = launches * self._roofline.host_us, busy_us + unwritten_us
-            unwritten_us += (host_us**3 + gpu_us**3) ** (1 / 3) - gpu_us if host_us else 0.0
-        rows += [(Lane.FOREGROUND, unwritten_us, NONE, 0, label, 0, 0)] * (unwritten_us > 0)
-        return np.array(rows, np.float64).reshape(-1, _COLUMNS)
-
-    def send(self, sent: Message, lane: Lane) -> Rows:
-        return np.array([self._row(sent, lane, 0.0)], np.float64)
-
-    def slowed(self, beside: Iterable[Message]) -> Rows:
-        """The compute that is lost to these DP collectives."""
-        return np.array([self._slowed_row(beside)], np.float64)
-
-    def label(self, meaning: str | Message) -> int:
-        return self.labels.setdefault(meaning, len(self.labels))
-
-    def _sends(self, sent: Message) -> bool:
-        each = sent.communication
-        return each.size_bytes > 0 and self._layout.size(each.group) > 1
-
-    def _lost_us(self, sent: Message) -> float:
-        return self._roofline.overlap_cost * self._alone_us(sent.communication)
-
-    def _slowed_row(self, beside: Iterable[Message]) -> tuple[float, ...]:
-        lost_us = sum(map(self._lost_us, beside))
-        return Lane.FOREGROUND, lost_us, NONE, 0, self.label(SLOWED_BY_DP), 0, 0
-
-    def _row(self, sent: Message, lane: Lane, tail_us: float) -> tuple[float, ...]:
-        index = self.communications.setdefault(sent.communication, len(self.communications))
-        return lane, 0, index, tail_us, self.label(sent), 0, 0
-
-
-def block_of(parts: Iterable[Rows]) -> TaskBlock:
-    return block_from(np.concatenate([np.empty((0, _COLUMNS)), *parts]).T)
+from simflow.training.pipeline.pairs import paired, split_off_tail, split_off_weight_gradients
+from simflow.training.pipeline.rows import Rows, RowWriter
+from simflow.training.pipeline.schedules import BACKWARD_KINDS, FORWARD_KINDS, PassKind
+from simflow.workload.pipeline import Lane
 
 
 class PassKey(NamedTuple):
@@ -111,16 +22,39 @@ class PassKey(NamedTuple):
     slice: int
     is_outer: bool = False
     """A chunk's first forward or last backward pass, where DP traffic runs beside it."""
+    partner: int = 0
+    """Of a pair: the chunk that goes backward."""
 
 
 class Blocks:
     def __init__(self, chunks: Chunks, writer: RowWriter) -> None:
         self._chunks, self._writer, self._job = chunks, writer, chunks.job
         self.data = DataParallelActions(chunks)
-        self._layer_rows: dict[tuple[Slot, PassKind, int], Rows] = {}
+        self._layer_rows: dict[Hashable, Rows] = {}
         self._data_rows: dict[tuple[object, ...], Rows] = {}
 
     def rows(self, key: PassKey) -> Iterator[Rows]:
+        if key.kind is PassKind.PAIR_TAIL:
+            last = self._chunks.contents[key.chunk][:1]
+            backward = [
+                a for s in last for a in layer_actions(self._chunks, s, PassKind.BACKWARD, 0)
+            ]
+            yield self._writer.rows("weight gradients after a pair", split_off_tail(backward)[1])
+        if key.kind in (PassKind.PAIRED_BACKWARD, PassKind.PAIR_TAIL):
+            return
+        if key.kind is not PassKind.RECOMPUTE and (turn_us := self._chunks.roofline.pass_us):
+            yield self.data_rows([Compute(turn_us, 1, Part.HOST)], "host")
+        layers = self._pair(key) if key.kind is PassKind.PAIR else self._layers(key)
+        copies = self._host_copies(key)
+        for index, (rows, around) in enumerate(layers):
+            copying = copies[index] if copies else Around()
+            if before := [*copying.before, *around.before]:
+                yield self.data_rows(before)
+            yield rows
+            if after := [*around.after, *copying.after]:
+                yield self.data_rows(after)
+
+    def _layers(self, key: PassKey) -> Iterator[tuple[Rows, Around]]:
         slots, kind = self._chunks.contents[key.chunk], key.kind
         if kind is PassKind.FORWARD:
             around = self.data.forward(key.chunk, key.is_outer)
@@ -129,18 +63,51 @@ class Blocks:
         else:
             needs, makes = kind is not PassKind.WEIGHT_GRADIENT, kind is not PassKind.INPUT_GRADIENT
             slots, around = slots[::-1], self.data.backward(key.chunk, key.is_outer, needs, makes)
-        if self._job.parallel.pp > 1 and kind is not PassKind.RECOMPUTE:
-            yield self.data_rows([Compute(self._chunks.roofline.common.pass_us)], "host")
-        for slot, (before, after) in zip(slots, around, strict=True):
+        for slot, own in zip(slots, around, strict=True):
             if (slot, kind, key.slice) not in self._layer_rows:
                 title = f"{slot.kind} {kind.title}"
                 actions = layer_actions(self._chunks, slot, kind, key.slice)
                 self._layer_rows[slot, kind, key.slice] = self._writer.rows(title, actions)
-            if before:
-                yield self.data_rows(before)
-            yield self._layer_rows[slot, kind, key.slice]
-            if after:
-                yield self.data_rows(after)
+            yield self._layer_rows[slot, kind, key.slice], own
+
+    def _pair(self, key: PassKey) -> Iterator[tuple[Rows, Around]]:
+        """Forward layer i runs beside the i-th from the end of the other chunk."""
+        ahead, back = self._chunks.contents[key.chunk], self._chunks.contents[key.partner][::-1]
+        has_tail = self._job.parallel.delay_wgrad and self._job.parallel.ep_overlap
+        both = zip(zip_longest(ahead, back), self.data.pair(key.chunk, key.partner), strict=True)
+        for index, (slots, around) in enumerate(both):
+            if (known := (slots, has_tail and index == len(back) - 1)) not in self._layer_rows:
+                actions = pair_actions(self._chunks, *slots, leaves_tail=known[1])
+                self._layer_rows[known] = self._writer.rows(
+                    "a forward and a backward layer", actions
+                )
+            yield self._layer_rows[known], around
+
+    def _host_copies(self, key: PassKey) -> list[Around]:
+        """Activations leave after their layer's forward pass. A backward pass fetches them in the
+        order in which it needs them."""
+        kernels, chunks = self._job.kernels, self._chunks
+        if not (kernels.offload_layers or kernels.offload_modules):
+            return []
+
+        def copies(chunk: int) -> list[list[Action]]:
+            sizes = (chunks.host_bytes(slot, key.slice) for slot in chunks.contents[chunk])
+            return [[HostCopy(chunks.roofline.host_copy_us(size))] * (size > 0) for size in sizes]
+
+        leaving = copies(key.chunk) * (key.kind in FORWARD_KINDS)
+        coming = copies(key.partner if key.kind is PassKind.PAIR else key.chunk)[::-1]
+        coming *= key.kind in (*BACKWARD_KINDS, PassKind.PAIR)
+        around: list[Around] = []
+        pending = sum(map(len, coming))
+        for out, back in zip_longest(leaving, coming, fillvalue=list[Action]()):
+            pending -= len(back)
+            first = [] if around else [copy for each in coming for copy in each]
+            waits = [Join(pending, Lane.HOST_COPIES)] * len(back)
+            around.append(Around([*first, *waits], out))
+            pending += len(out)
+        if any(leaving):
+            around[-1] = around[-1]._replace(after=[*around[-1].after, Join(0, Lane.HOST_COPIES)])
+        return around
 
     def data_rows(self, actions: Sequence[Action], title: str = "copies for DP") -> Rows:
         # Actions are tuples, so those of two types can be equal.
@@ -150,14 +117,24 @@ class Blocks:
         return self._data_rows[key]
 
     def sent(self, key: PassKey) -> Message | None:
-        if self._job.parallel.pp == 1 or key.kind in (PassKind.WEIGHT_GRADIENT, PassKind.RECOMPUTE):
+        if self._send_lane(key) is None:
             return None
-        name = "activations" if key.kind is PassKind.FORWARD else "their gradients"
+        name = "activations" if key.kind in FORWARD_KINDS else "their gradients"
         return self._chunks.activations(name, Collective.SENDRECV, Group.PP, key.slice)
 
     def send_rows(self, key: PassKey) -> list[Rows]:
-        lane = Lane.SEND_FORWARD if key.kind is PassKind.FORWARD else Lane.SEND_BACKWARD
-        return [self._writer.send(sent, lane)] if (sent := self.sent(key)) else []
+        lane, sent = self._send_lane(key), self.sent(key)
+        return [self._writer.send(sent, lane)] if sent and lane else []
+
+    def _send_lane(self, key: PassKey) -> Lane | None:
+        job, step = self._job, (key.kind in FORWARD_KINDS) - (key.kind in BACKWARD_KINDS)
+        if not 0 <= key.chunk + step < len(job.chunks):
+            return None
+        if not (moved := job.stage_of(key.chunk + step) - job.stage_of(key.chunk)):
+            return None
+        # In the other schedules, the first stage follows the last.
+        is_onward = (moved if job.pipeline.schedule is PipelineSchedule.DUALPIPE_V else step) > 0
+        return Lane.SEND_FORWARD if is_onward else Lane.SEND_BACKWARD
 
 
 def layer_actions(chunks: Chunks, slot: Slot, kind: PassKind, piece: int) -> list[Action]:
@@ -170,17 +147,24 @@ def layer_actions(chunks: Chunks, slot: Slot, kind: PassKind, piece: int) -> lis
     actions = [*again * (not is_early), *(s for each in reversed(operators) for s in each.backward)]
     if kind is PassKind.BACKWARD:
         return actions
-    deferred = kind is PassKind.WEIGHT_GRADIENT
-    return [s for s in actions if (isinstance(s, Compute) and s.is_weight_gradient) == deferred]
+    return split_off_weight_gradients(actions)[kind is PassKind.WEIGHT_GRADIENT]
+
+
+def pair_actions(
+    chunks: Chunks, ahead: Slot | None, back: Slot | None, leaves_tail: bool = False
+) -> list[Action]:
+    forward = layer_actions(chunks, ahead, PassKind.FORWARD, 0) if ahead else []
+    backward = layer_actions(chunks, back, PassKind.BACKWARD, 0) if back else []
+    backward = split_off_tail(backward)[0] if leaves_tail else backward
+    return paired(forward, backward, chunks.job.parallel.delay_wgrad)
 
 
 def redone_actions(chunks: Chunks, slot: Slot, piece: int) -> list[Action]:
-    redone = [
+    actions = redone(
         each
         for each in chunks.layer(slot.kind, piece).operators
         if slot.redo is Redo.ALL or (slot.redo is Redo.ACTIVATION and each.name == ACTIVATION)
-    ]
-    actions = [action for each in redone for action in each.forward]
+    )
     job = chunks.job
     if (
         slot.redo is Redo.ALL

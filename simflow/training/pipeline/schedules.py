@@ -1,15 +1,18 @@
 """The order in which each pipeline stage takes its passes.
 
-Zero-bubble schedules (arXiv 2401.10241) fill idle time with weight gradients.
+Zero-bubble schedules (arXiv 2401.10241) fill idle time with weight gradients. DualPipeV
+(github.com/deepseek-ai/DualPipe) does too, and runs forward and backward passes in pairs.
 """
 
 import heapq
+from collections import Counter, deque
 from collections.abc import Sequence
 from enum import Enum, IntEnum, auto
 from typing import NamedTuple
 
 import numpy as np
 
+from simflow.training.job import Job
 from simflow.training.options import Pipeline, PipelineSchedule
 from simflow.workload.pipeline import alternating
 from simflow_native.jit import Longs
@@ -23,10 +26,30 @@ class PassKind(IntEnum):
     WEIGHT_GRADIENT = 3
     RECOMPUTE = 4
     """The forward work of the backward pass after it, done while its gradient is on the way."""
+    PAIR = 5
+    """A forward pass, which also does the work of the backward pass after it."""
+    PAIRED_BACKWARD = 6
+    """That backward pass, of which only the send is left."""
+    PAIR_TAIL = 7
+    """The weight gradients that a pair puts off until it has sent."""
 
     @property
     def title(self) -> str:
-        return self.name.lower().replace("_", " ")
+        titles = {PassKind.PAIR: "forward and backward", PassKind.PAIR_TAIL: "weight gradient"}
+        return titles.get(self, self.name.lower().replace("_", " "))
+
+
+FORWARD_KINDS = (PassKind.FORWARD, PassKind.PAIR)
+BACKWARD_KINDS = (PassKind.BACKWARD, PassKind.INPUT_GRADIENT, PassKind.PAIRED_BACKWARD)
+"""Those that make the gradient of a chunk's input."""
+_BY_LETTER = {
+    "F": PassKind.FORWARD,
+    "B": PassKind.BACKWARD,
+    "I": PassKind.INPUT_GRADIENT,
+    "W": PassKind.WEIGHT_GRADIENT,
+    "P": PassKind.PAIR,
+    "Q": PassKind.PAIRED_BACKWARD,
+}
 
 
 class Order(NamedTuple):
@@ -35,7 +58,7 @@ class Order(NamedTuple):
     stage: Longs
     kind: Longs
     chunk: Longs
-    """In the model's order, so that it is on stage chunk % pp."""
+    """In the model's order."""
     micro_batch: Longs
     slice: Longs
 
@@ -43,24 +66,72 @@ class Order(NamedTuple):
         return Order._make(column[chosen] for column in self)
 
 
-def fixed_order(pipeline: Pipeline, stages: int, micro_batches: int) -> Order:
-    """Of every schedule but zero-bubble: some forward passes, then one of each, then the rest."""
-    chunks, slices = pipeline.vpp, pipeline.sp_splits
+def fixed_order(job: Job, micro_batches: int) -> Order:
+    """Of every schedule but zero-bubble."""
+    pipeline, stages, parallel = job.pipeline, job.parallel.pp, job.parallel
+    if pipeline.schedule is PipelineSchedule.DUALPIPE_V:
+        return dualpipe_v_order(stages, micro_batches)
+    order = alternating_order(pipeline, stages, micro_batches, parallel.ep_overlap)
+    return _with_tails(order) if parallel.ep_overlap and parallel.delay_wgrad else order
+
+
+def alternating_order(pipeline: Pipeline, stages: int, micro_batches: int, pairs: bool) -> Order:
+    """Some forward passes, then one of each, then the rest. A pair's backward pass must be of an
+    earlier micro-batch, which takes one more forward pass to begin with."""
+    chunks, slices, group = pipeline.vpp, pipeline.sp_splits, pipeline.micro_batch_group
     units, later = micro_batches * chunks * slices, stages - 1 - np.arange(stages)
-    warm_up = (2 * later + (chunks - 1) * stages if chunks > 1 else later) + slices - 1
+    warm_up = (2 * later + (chunks - 1) * group if chunks > 1 else later) + slices - 1 + pairs
     if pipeline.schedule is PipelineSchedule.GPIPE:
         warm_up = np.full(stages, units)
     unit, is_backward = np.divmod(alternating(units, warm_up).ravel(), 2)
     stage = np.arange(stages).repeat(2 * units)
-    turn, among = np.divmod(unit, stages * chunks)
-    own_chunk = np.where(is_backward, chunks - 1 - among // stages, among // stages)
-    micro_batch, piece = np.divmod(turn * stages + unit % stages, slices)
+    turn, among = np.divmod(unit, group * chunks)
+    passed, item = np.divmod(among, np.minimum(group, micro_batches * slices - turn * group))
+    own_chunk = np.where(is_backward, chunks - 1 - passed, passed)
+    micro_batch, piece = np.divmod(turn * group + item, slices)
     piece = np.where(is_backward, slices - 1 - piece, piece)
-    order = Order(stage, is_backward, own_chunk * stages + stage, micro_batch, piece)
+    kind = is_backward
+    if pairs:
+        is_paired = np.where(is_backward, unit < units - warm_up[stage], unit >= warm_up[stage])
+        kind = is_backward + PassKind.PAIR * is_paired
+    order = Order(stage, kind, own_chunk * stages + stage, micro_batch, piece)
     if pipeline.nanopipe:
         # The first gradients then reach stage 0 sooner, and later stages catch up as it drains.
         order = _with_deferred(order, (is_backward == 1) & (unit < stage))
     return order
+
+
+def _with_tails(order: Order) -> Order:
+    index = np.arange(len(order.kind)).repeat(1 + (order.kind == PassKind.PAIRED_BACKWARD))
+    both, is_added = order.at(index), np.diff(index, prepend=-1) == 0
+    return both._replace(kind=np.where(is_added, PassKind.PAIR_TAIL, both.kind))
+
+
+def dualpipe_v_order(stages: int, micro_batches: int) -> Order:
+    """Stage r has chunks r (0 below) and 2p - 1 - r (1). F is a forward pass, B a backward one, I
+    its input gradient, W the oldest weight gradient that is owed, and P with Q a pair."""
+    rows = []
+    for stage in range(stages):
+        later, own = stages - stage - 1, stage + 1
+        steady = ["P0", "Q1", "P1", "Q0"] * (micro_batches - 2 * stages + own)
+        if not later:  # The first pair's gradient is not there yet.
+            steady[:2] = "F0", "B1"
+        draining = ["BI"[turn >= own] + "10"[turn % 2] for turn in range(2 * own)]
+        program = ["F0"] * 2 * later + ["F0", "F1"] * own + ["I1", "W0", "F1"] * later + steady
+        program += ["B1", "P1", "Q0"] * later + draining + ["W0", "I0"] * later + ["W0"] * own
+        done: Counter[tuple[bool, int]] = Counter()
+        owed: deque[tuple[int, int]] = deque()
+        for letter, side in map(tuple, program):
+            chunk = stage if side == "0" else 2 * stages - 1 - stage
+            if letter == "W":
+                chunk, micro_batch = owed.popleft()
+            else:
+                micro_batch = done[letter in "FP", chunk]
+                done[letter in "FP", chunk] += 1
+            if letter == "I":
+                owed.append((chunk, micro_batch))
+            rows.append((stage, _BY_LETTER[letter], chunk, micro_batch, 0))
+    return Order._make(np.array(rows, np.int64).T)
 
 
 def _with_deferred(order: Order, chosen: np.ndarray) -> Order:
@@ -81,6 +152,12 @@ def with_early_recompute(order: Order) -> Order:
 _F, _B, _W = range(3)
 _KINDS = np.array([PassKind.FORWARD, PassKind.INPUT_GRADIENT, PassKind.WEIGHT_GRADIENT])
 _ROUNDING = 1e-9
+
+
+def split_passes(stages: int, micro_batches: int) -> Order:
+    """Each stage's forward passes, then their input gradients, then their weight gradients."""
+    stage, kind, micro_batch = np.indices((stages, len(_KINDS), micro_batches)).reshape(3, -1)
+    return Order(stage, _KINDS[kind], stage, micro_batch, 0 * stage)
 
 
 class PassCosts(NamedTuple):

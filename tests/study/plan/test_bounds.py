@@ -9,7 +9,7 @@ from simflow.engine.cluster import Cluster
 from simflow.study.plan.layouts import Space
 from simflow.study.plan.search import Candidates, LayoutSearch
 from simflow.training.job import checked_options
-from simflow.training.model.operators import built_in_constants
+from simflow.training.model.roofline import built_in_constants
 from simflow.training.pipeline.memory import held_bytes
 from simflow.training.step import simulate_step
 from simflow.workload.placement import place
