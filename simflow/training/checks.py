@@ -141,21 +141,25 @@ def check_job(
 
 
 def _check_layer(model: Model, shape: LayerShape, parallel: Parallel) -> None:
-    tp, ulysses = parallel.tp, parallel.ulysses
+    tp = parallel.tp
     needed = [*_NEEDED.get(shape.mixer, ()), *["experts"] * (shape.mlp is Mlp.MOE)]
     if missing := " ".join(flag(name) for name in needed if not getattr(model, name)):
         kind = shape.mlp if missing == "--experts" else shape.mixer
         raise InputError(f"the model has {kind} layers, but not their sizes", f"Give {missing}")
     if shape.mixer is Mixer.NONE and shape.mlp is Mlp.NONE:
         raise InputError("a layer has no mixer and no MLP", "Leave it out, or use --noop-layers")
+    if shape.mixer.is_attention:
+        _check_heads(shape, parallel)
     if shape.mlp is Mlp.DENSE:
         check_divides("tp", tp, "dense_ffn" if model.experts else "ffn", shape.ffn)
     if shape.mixer.is_recurrent:
         check_divides("tp", tp, "state_groups", model.state_groups)
         check_divides("tp", tp, "state_heads", model.state_heads)
         check_divides("cp", parallel.cp, "state_heads", model.state_heads // tp)
-    if not shape.mixer.is_attention:
-        return
+
+
+def _check_heads(shape: LayerShape, parallel: Parallel) -> None:
+    tp, ulysses = parallel.tp, parallel.ulysses
     check_divides("kv_heads", shape.kv_heads, "heads", shape.heads)
     check_divides("tp", tp, "heads", shape.heads)
     if tp % shape.kv_heads:  # Several ranks may share one KV head.

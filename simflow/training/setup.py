@@ -19,11 +19,16 @@ from simflow.training.model.roofline import Constants, built_in_constants
 from simflow.training.options import (
     JOB_OPTIONS,
     ContextAlgorithm,
+    Mixer,
+    Mlp,
     Norm,
+    Optimizer,
     PipelineSchedule,
     Positions,
+    Precision,
     Recompute,
     Sharding,
+    Stack,
 )
 from simflow.training.step import Folding, TrainingStep, simulate_step
 from simflow.units import counted
@@ -31,7 +36,8 @@ from simflow.workload.placement import Placed
 
 _OF_EXPERTS = (
     "topk shared_ffn dense_layers expert_tp dispatcher capacity_factor pad_to_capacity "
-    "fused_permute grouped_gemm one_hot_dispatch"
+    "fused_permute grouped_gemm one_hot_dispatch fused_router fused_experts paged_stash "
+    "expert_latent expert_groups group_topk"
 )
 _OVERRULED_BY = {
     "micro_batches": "--global-batch",
@@ -63,15 +69,36 @@ def unused_notes(job: Job, given: Mapping[str, Any]) -> list[str]:
 def _needs(job: Job) -> Iterator[tuple[str, object, str]]:
     """Some options, whether the job uses them, and what they need for that."""
     model, parallel, pipeline, kernels = job.model, job.parallel, job.pipeline, job.kernels
-    has_experts = model.experts > 0 and model.dense_layers < model.layers
+    mixers, mlps = ({getattr(shape, part) for shape in job.shapes} for part in ("mixer", "mlp"))
+    has_experts = Mlp.MOE in mlps
     yield _OF_EXPERTS, model.experts, "--experts"
     yield "imbalance", parallel.ep > 1, "--ep"
     yield "imbalance", not parallel.pad_to_capacity, "--no-pad-to-capacity"
     dispatches = has_experts and parallel.ep * parallel.expert_tp > 1
     yield "dispatcher ep_pieces overlap_permute", dispatches, "--ep or --expert-tp"
     yield "overlap_permute", parallel.ep_pieces == 1, "--ep-pieces 1"
-    yield "dense_ffn", not model.experts or model.dense_layers, "--dense-layers"
-    yield "q_rank rope_dim v_dim", model.kv_rank, "--kv-rank"
+    yield (
+        "dispatch_sms",
+        dispatches and parallel.dispatcher.is_fused,
+        "--dispatcher deepep or hybridep",
+    )
+    yield "fp8_dispatch ep_overlap shared_overlap", parallel.ep > 1, "--ep"
+    yield "ep_overlap", parallel.ep_overlap, "a schedule other than dualpipe-v, which has its own"
+    yield "delay_wgrad", job.runs_pairs, "--ep-overlap"
+    yield "shared_overlap", model.shared_ffn, "--shared-ffn"
+    yield "dense_ffn layer_ffn", Mlp.DENSE in mlps, "--dense-layers"
+    yield "rope_dim", model.kv_rank, "--kv-rank"
+    yield "out_groups", model.out_rank, "--out-rank"
+    has_window = mixers & {Mixer.WINDOW, Mixer.CHUNKED} or model.layer_compression
+    yield "window", has_window, "window or chunked layers in --mixers"
+    yield "index_topk index_heads index_dim", Mixer.SPARSE in mixers, "sparse layers"
+    state = "state_heads state_head_dim state_groups state_size"
+    yield state, mixers & {Mixer.LINEAR, Mixer.MAMBA}, "linear or mamba layers in --mixers"
+    yield "mtp_before_head", model.mtp_layers and parallel.pp > 1, "--mtp-layers and --pp"
+    quantized = "quantized_weights fp8_attention fp8_head bf16_first_layers bf16_last_layers"
+    yield quantized, kernels.precision.is_quantized, "--precision fp8, mxfp8 or nvfp4"
+    yield "fp8_scaling", kernels.precision is Precision.FP8, "--precision fp8"
+    yield "fp8_attention", kernels.stack is Stack.TUNED, "--stack tuned"
     yield "fused_norm", model.norm is Norm.RMS, "--norm rms"
     yield "fused_activation", model.gated_mlp, "--gated-mlp"
     yield "fused_rope", model.positions is Positions.ROPE, "--positions rope"
@@ -88,6 +115,7 @@ def _needs(job: Job) -> Iterator[tuple[str, object, str]]:
     yield "p2p_overlap nanopipe recompute_early pp_before_dp", parallel.pp > 1, "--pp"
     yield "pp_before_dp", parallel.dp > 1, "--dp"
     yield "layers_per_chunk", pipeline.layers_per_chunk, "leaving out --vpp"
+    yield "micro_batch_group", pipeline.schedule is PipelineSchedule.INTERLEAVED, "--vpp"
     yield "split_strategy", pipeline.sp_splits > 1, "--schedule seq1f1b"
     yield "nanopipe", not pipeline.schedule.is_zero_bubble, "a schedule other than zero-bubble"
     yield (
@@ -97,7 +125,9 @@ def _needs(job: Job) -> Iterator[tuple[str, object, str]]:
     )
     is_full = kernels.recompute is Recompute.FULL
     yield "recompute_early", pipeline.recompute_early, "--recompute full"
-    yield "recompute_layers recompute_every distribute_checkpoints", is_full, "--recompute full"
+    of_full = "recompute_layers recompute_every recompute_interval distribute_checkpoints"
+    yield of_full, is_full, "--recompute full"
+    yield "recompute_modules", kernels.recompute_modules, "--recompute selective"
     yield "distribute_checkpoints", not parallel.sequence_parallel, "--no-sequence-parallel"
     keeps_layers = not is_full or kernels.recompute_layers
     yield "recompute_activation", keeps_layers, "layers that are not recomputed whole"
@@ -115,6 +145,14 @@ def _data_needs(job: Job) -> Iterator[tuple[str, object, str]]:
     yield "bucket", has_buckets, "--dp-overlap at --zero 0 or 1"
     is_fsdp = data.sharding is Sharding.FSDP and data.zero > 1
     yield "reuse_fp32_param", not is_fsdp, "--sharding megatron or deepspeed"
+    yield "defer_sync", is_fsdp, "--sharding fsdp at --zero 2 or 3"
+    yield "dp_replicate dp_shard", data.zero, "--zero"
+    yield "spread_optimizer", data.zero and data.dp_replicate > 1, "--dp-replicate"
+    is_sharded = data.zero == 3 and not data.defer_sync
+    yield "persistent_size offload_weights", is_sharded, "--zero 3 and --no-defer-sync"
+    yield "offload_overlap", data.offload_optimizer, "--offload-optimizer"
+    yield "muon_steps", data.optimizer is Optimizer.MUON, "--optimizer muon"
+    yield "lora_targets", data.lora_rank, "--lora-rank"
 
 
 def _flag(name: str, value: object) -> str:

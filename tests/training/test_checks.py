@@ -17,19 +17,15 @@ MOE = model_request("mixtral-8x7b").options | {"seq": 4096}
 @pytest.mark.parametrize(
     ("options", "gpus", "numbers", "fix"),
     [
-        # 16 divides the heads too, but not the KV heads.
-        (DENSE | {"tp": 12}, 96, (12, 64), "--tp 8"),
+        (DENSE | {"tp": 12}, 96, (12, 64), "--tp 8 or 16"),
         (DENSE | {"tp": 8, "pp": 3}, 64, (24, 64), "--gpus 48 or 72, or --pp 2 or 4"),
         (DENSE | {"tp": 8, "dp": 3}, 32, (24, 32), "--gpus 24, or --dp 4"),
         (DENSE | {"global_batch": 100}, 8, (100, 8), "--global-batch 96 or 104"),
-        # 96 and 104 suit DP, but not the interleaving.
-        (
-            DENSE | {"global_batch": 100, "pp": 4, "vpp": 2},
-            32,
-            (100, 8),
-            "--global-batch 96 or 128",
-        ),
-        (DENSE | {"micro_batches": 6, "pp": 4, "vpp": 2}, 8, (4, 6), "--global-batch 8 or 16"),
+        # 16 and 24 suit DP, but not the interleaving.
+        (DENSE | {"global_batch": 20, "pp": 4, "vpp": 2}, 32, (20, 8), "--global-batch 32"),
+        (DENSE | {"micro_batches": 3, "pp": 4, "vpp": 2}, 8, (4, 3), "--global-batch 8"),
+        (DENSE | {"pp": 4, "schedule": "dualpipe-v"}, 8, (8, 4), "--global-batch 16"),
+        (DENSE | {"zero": 3, "dp_shard": 3}, 8, (3, 8), "--dp-shard 2 or 4"),
         (DENSE | {"pp": 8, "vpp": 2, "sp_splits": 3}, 8, (3, 8), "--sp-splits 2 or 4"),
         (DENSE | {"pp": 16, "vpp": 8}, 16, (128, 80), "--pp 8, or --vpp 5"),
         (DENSE | {"pp": 8, "layers_per_chunk": 3}, 8, (3, 80), "--layers-per-chunk 2 or 5, or"),
@@ -102,6 +98,7 @@ def test_an_option_that_does_nothing_gets_a_note(options, note):
 
 def test_defaults_and_a_scripts_own_flags_get_no_note():
     options = {"global_batch": 1, "sequence_parallel": False, "zero": 0, "cp_algo": "ring"}
+    options |= {"stack": "tuned"}
     assert (
         trained(**options, megatron_args="--use-distributed-optimizer --use-flash-attn").warnings
         == []

@@ -3,6 +3,8 @@
 from collections import Counter
 from math import ceil
 
+from math import comb
+
 import pytest
 
 from simflow.names import Group
@@ -118,7 +120,8 @@ def test_dispatchers(options, expected):
 
 def test_deepep_sends_a_token_once_to_each_server():
     result = trained(experts=64, topk=8, ep=16, dispatcher="deepep")
-    assert sent(result, Group.EP) == {(A2A, "ep", round(X * 2 * (1 - 0.5**8))): 4 * LAYERS}
+    servers = 2 * (1 - comb(32, 8) / comb(64, 8))
+    assert sent(result, Group.EP) == {(A2A, "ep", round(X * servers)): 4 * LAYERS}
 
 
 def test_experts_gradients_are_summed_over_their_own_copies():

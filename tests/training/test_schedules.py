@@ -9,7 +9,14 @@ from simflow.engine.simulate import retimed
 from simflow.errors import InputError
 from simflow.graph.tasks import NONE
 from simflow.training.job import job_of
-from simflow.training.pipeline.schedules import PassCosts, PassKind, fixed_order, zero_bubble_order
+from simflow.training.pipeline.schedules import (
+    BACKWARD_KINDS,
+    FORWARD_KINDS,
+    PassCosts,
+    PassKind,
+    fixed_order,
+    zero_bubble_order,
+)
 from simflow.training.step import Programs
 from simflow.workload.pipeline import Lane
 from simflow.workload.placement import PlacedLayout
@@ -22,13 +29,14 @@ SPLIT_KINDS = (PassKind.FORWARD, PassKind.INPUT_GRADIENT, PassKind.WEIGHT_GRADIE
 
 def pipeline(p, m, v=1, k=1, **options):
     chunks = chunks_of(**MODEL, pp=p, micro_batches=m, vpp=v, sp_splits=k, **options)
-    return chunks, fixed_order(chunks.job.pipeline, p, m)
+    return chunks, fixed_order(chunks.job, m)
 
 
 def starts_and_ends(chunks, order, time_of, send_time=0.0):
     """Of each pass. `time_of` a kind is that of a whole stage and micro-batch."""
     layout, parts = chunks.job.layout, chunks.job.pipeline
-    programs = Programs(chunks, PlacedLayout(layout, np.arange(layout.gpus)), lambda sent: 0.0)
+    ranks = PlacedLayout(layout, np.arange(layout.gpus))
+    programs = Programs(chunks, ranks, lambda sent: 0.0, order)
     folded = {key: time_of[key.kind] / parts.vpp / parts.sp_splits for key in programs.probed}
     graph, pass_of, _ = programs.step(order, folded)
     times = graph.tasks.duration_us * (graph.tasks.label == NONE)
@@ -95,10 +103,56 @@ def test_nanopipe_takes_the_weight_gradients_out_of_the_bubble(v):
     assert starts_and_ends(*pipeline(4, 8, v, nanopipe=True), times)[1].max() == 24 + 3 * 2 / v
 
 
+PAIR_TIMES = UNIT_TIMES | dict.fromkeys(SPLIT_KINDS, 1)
+PAIR_TIMES |= {PassKind.PAIR: 3, PassKind.PAIRED_BACKWARD: 0, PassKind.PAIR_TAIL: 0}
+
+
+@pytest.mark.parametrize(("p", "m", "expected"), [(2, 4, 26), (4, 8, 54), (8, 20, 134)])
+def test_dualpipe_v_idles_for_what_its_authors_say(p, m, expected):
+    """A chunk's F, I and W take 1: 6m of work, and a bubble of (p - 1) (F&B + B - 3W)."""
+    chunks, order = pipeline(p, m, 2, schedule="dualpipe-v")
+    times = {kind: 2 * time for kind, time in PAIR_TIMES.items()}
+    assert starts_and_ends(chunks, order, times)[1].max() == expected == 6 * m + (p - 1) * 2
+    assert [sorted({*order.chunk[order.stage == 0]})] == [[0, 2 * p - 1]]
+
+
+def test_ep_overlap_without_a_pipeline_pairs_all_but_the_first_and_last_pass():
+    order = pipeline(1, 4, experts=8, ep=2, ep_overlap=True)[1]
+    pair = [PassKind.PAIR, PassKind.PAIRED_BACKWARD]
+    assert order.kind.tolist() == [PassKind.FORWARD, *pair * 3, PassKind.BACKWARD]
+    assert order.micro_batch.tolist() == [0, 1, 0, 2, 1, 3, 2, 3]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"schedule": "dualpipe-v"},
+        {"experts": 8, "ep": 2, "ep_overlap": True},
+        {"experts": 8, "ep": 2, "ep_overlap": True, "delay_wgrad": True},
+    ],
+)
+@pytest.mark.parametrize(("p", "m"), [(2, 4), (2, 5), (3, 7), (4, 10), (4, 16)])
+def test_a_pair_waits_for_both_its_inputs_and_sends_when_it_ends(p, m, options):
+    chunks, order = pipeline(p, m, 2, **options)
+    starts, ends = starts_and_ends(chunks, order, PAIR_TIMES, send_time=0.25)
+    paired = np.flatnonzero(order.kind == PassKind.PAIRED_BACKWARD)
+    starts[paired] = starts[paired - 1]
+    start, end = np.full((2, 2, 2 * p, m), np.nan)
+    for side, kinds in enumerate((FORWARD_KINDS, BACKWARD_KINDS)):
+        own = np.isin(order.kind, kinds)
+        place = side, order.chunk[own], order.micro_batch[own]
+        start[place], end[place] = starts[own] + 1e-9, ends[own]
+        assert own.sum() == 2 * p * m
+    crosses = np.diff([chunks.job.stage_of(chunk) for chunk in range(2 * p)])[:, None] != 0
+    assert (start[0, 1:] >= end[0, :-1] + 0.25 * crosses).all()
+    assert (start[1, :-1] >= end[1, 1:] + 0.25 * crosses).all()
+    assert (start[1] >= end[0]).all()
+
+
 @pytest.mark.parametrize("p2p_overlap", [False, True])
 def test_every_accepted_pipeline_runs_each_pass_after_those_that_it_needs(p2p_overlap):
     accepted = 0
-    for p, m, v, k in product((1, 2, 3, 4, 6), (1, 2, 3, 12), (1, 2, 3), (1, 2, 3, 4)):
+    for p, m, v, k in product((1, 2, 3, 4, 6), (1, 2, 3, 7, 12), (1, 2, 3), (1, 2, 3, 4)):
         try:
             chunks, order = pipeline(p, m, v, k, p2p_overlap=p2p_overlap)
         except InputError:
