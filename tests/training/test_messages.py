@@ -1,9 +1,7 @@
 """Each message's collective, group, size and count, against Megatron's and DeepSpeed's."""
 
 from collections import Counter
-from math import ceil
-
-from math import comb
+from math import ceil, comb
 
 import pytest
 
