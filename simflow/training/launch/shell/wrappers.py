@@ -64,8 +64,6 @@ def inner_shells(words: list[str]) -> Iterator[Inner]:
         elif tool(word) in _REMOTE and (command := _remote_command(tool(word), after)):
             yield Inner(Source.TEXT, before, command, [])
         elif not word.startswith("-") and (is_named or _SHELL.fullmatch(tool(previous))):
-            _SHELL.fullmatch(tool(previous)) and not word.startswith("-")
-        ):
             yield Inner(Source.FILE, before, word, after)
         if tool(word).startswith("python"):
             seen.discard("sh")
