@@ -18,15 +18,16 @@ from simflow.training.launch.flags import (
     Draft,
     Flag,
     Flags,
+    by_importance,
     has_no_effect,
     parse_flags,
     split_arguments,
 )
+from simflow.training.launch.frameworks.sources import Source, find_source
 from simflow.training.launch.json_file import read_json
 from simflow.training.launch.launch_command import (
     Launch,
     count_ranks,
-    find_launch,
     named_json,
     read_named_model,
     shown_path,
@@ -64,25 +65,35 @@ def launch_request(
     `given` holds the user's own options in their checked types, and `model`, `gpus` and `gpu_type`.
     They decide what is needed here, and are for the caller to lay over the result.
     """
+    # Another kind of file, such as a log, needs only a `Source`: see `nemo_source`.
+    source = Source() if script is None else find_source(script, script_args, env)
+    return source_request(source, megatron_args, deepspeed, given)
+
+
+def source_request(
+    source: Source, megatron_args: str | None, deepspeed: StrPath | None, given: Mapping[str, Any]
+) -> Request:
     given = {name: value for name, value in given.items() if value is not None}
-    launch = Launch() if script is None else find_launch(script, script_args, env)
-    typed = parse_flags(split_arguments(megatron_args or ""))
+    launch, typed = source.launch, parse_flags(split_arguments(megatron_args or ""))
     draft = Draft(Flags(launch.flags | typed, given))
     request = draft.request
     request.inputs, request.warnings = list(launch.inputs), list(launch.warnings)
     if "model" in given:
         draft.model_shape = model_request(str(given["model"])).options
         _yield_to_model(draft, launch.flags, typed)
+    draft.flags.by_name = source.read(draft) | draft.flags.by_name
     _read_surroundings(draft, launch)
     flags = draft.flags
     own = launch.flags or typed
     is_trainer = bool(TRAINER & own.keys()) and not any(name in own for name in _ONLY_MEGATRON)
+    is_megatron = not is_trainer and bool(launch.inputs or megatron_args is not None)
+    if source.reader is not None:
+        is_trainer, is_megatron = source.reader == "trainer", source.reader == "megatron"
     names_size = all(name in given or flag in flags for name, flag in _DIMENSIONS.items())
     if "model" not in given and (is_trainer or not names_size):
         read_named_model(draft, launch, is_needed=not names_size)
     if is_trainer:
         read_trainer(draft, launch)
-    is_megatron = not is_trainer and (script is not None or megatron_args is not None)
     is_whole = all(flag in flags for flag in _DIMENSIONS.values())
     read_megatron(draft, shape_has_defaults=is_megatron and not draft.model_shape)
     _read_deepspeed(draft, launch, deepspeed)
@@ -90,8 +101,10 @@ def launch_request(
         assume_trainer(draft)
     elif is_megatron:
         assume_megatron(draft)
-    if (script is not None or is_whole) and draft.value("precision") is None:
-        request.not_modelled.append("fp32 training (neither --bf16 nor --fp16 is set)")
+    source.derive(draft)
+    if (launch.inputs or is_whole) and draft.value("precision") is None:
+        names = "bf16 nor fp16" if source.readings else "--bf16 nor --fp16"
+        request.not_modelled.append(f"fp32 training (neither {names} is set)")
     _report_the_rest(draft, MEGATRON | TRAINER if is_trainer or request.model else MEGATRON)
     return request
 
@@ -171,7 +184,8 @@ def _report_the_rest(draft: Draft, modelled: frozenset[str]) -> None:
         request.warnings.append(
             "--use-checkpoint-args takes the model from a checkpoint, which is not read."
         )
-    request.not_modelled = list(dict.fromkeys(request.not_modelled))[:_MOST_NOT_MODELLED]
+    listed = by_importance([*dict.fromkeys(request.not_modelled)])
+    request.not_modelled = listed[:_MOST_NOT_MODELLED]
 
 
 def request_of(
@@ -205,7 +219,7 @@ def request_of(
         given=given,
         model=name,
         gpus=launch.gpus if gpus is None else gpus,
-        not_modelled=[*launch.not_modelled, *shape.not_modelled],
+        not_modelled=by_importance([*launch.not_modelled, *shape.not_modelled]),
         warnings=[*launch.warnings, *shape.warnings],
         inputs=[*launch.inputs, *shape.inputs],
     )

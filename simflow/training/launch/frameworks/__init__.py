@@ -1,0 +1,1 @@
+"""Configuration files of training frameworks, each read through its table in `data/`."""
