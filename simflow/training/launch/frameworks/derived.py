@@ -13,7 +13,7 @@ from simflow.training.job import checked_options
 from simflow.training.launch.catalogue import catalogue, find_model, model_request
 from simflow.training.launch.flags import SHAPE, Draft, Flag
 from simflow.training.launch.frameworks.keys import Keys
-from simflow.training.launch.frameworks.tables import Reading, matches, table
+from simflow.training.launch.frameworks.tables import KeyReader, matches, table
 from simflow.training.launch.json_file import Section
 from simflow.training.launch.shell.interpreter import find_beside
 from simflow.training.launch.shell.state import is_known, known_part
@@ -28,9 +28,9 @@ def find_near(name: str, file: StrPath | None) -> Path | None:
     """Paths are often from a repository's root, and files are often copied out of it."""
     if found := find_beside(name, file):
         return found
-    tail = name.rpartition("\0")[2].lstrip("/")
+    parts = name.rpartition("\0")[2].strip("/").split("/")[-8:]
     folders = Path(file or "file").absolute().parents
-    places = (folder / each for each in (tail, Path(tail).name) for folder in folders)
+    places = (folder.joinpath(*parts[cut:]) for cut in range(len(parts)) for folder in folders)
     return next(filter(os.path.isfile, places), None)
 
 
@@ -57,7 +57,7 @@ def _typed(text: str) -> object:
     return json.loads(text.lower()) if is_plain else text
 
 
-def find_named_model(reading: Reading, draft: Draft) -> None:
+def find_named_model(reading: KeyReader, draft: Draft) -> None:
     """By torchtitan's flavour, a hub's name or a folder."""
     terms, request = reading.terms, draft.request
     key = reading.origins.get("flavor") or reading.origins.get("model")
@@ -84,7 +84,7 @@ def find_named_model(reading: Reading, draft: Draft) -> None:
     draft.assume(**checked_options(known | {"model": None}))
 
 
-def yield_to_model(reading: Reading, draft: Draft, flags: dict[str, Flag]) -> None:
+def yield_to_model(reading: KeyReader, draft: Draft, flags: dict[str, Flag]) -> None:
     """A named model keeps its shape against the framework's defaults, and the user's against all.
 
     Keys that are not a whole model only change the named one.
@@ -103,11 +103,15 @@ def yield_to_model(reading: Reading, draft: Draft, flags: dict[str, Flag]) -> No
         request.assumed.discard(option)
 
 
-def derive(reading: Reading, draft: Draft) -> None:
+def derive(reading: KeyReader, draft: Draft) -> None:
     """After every other reader has stated its options."""
     if not draft.model_shape:
         _width(reading.terms, draft)
         _vocabulary(reading, draft)
+    elif "seq" in draft.model_shape.keys() - draft.request.options.keys() - draft.given.keys():
+        draft.assume(seq=(seq := draft.model_shape["seq"]))
+        text = f"No sequence length is stated, so it is the model's usual {seq:,} (--seq)."
+        draft.request.warnings.append(text)
     _gpus(reading, draft)
     _batch(reading, draft)
     if draft.value("pp", 1) > 1 and "first_weight" in reading.terms:
@@ -131,7 +135,7 @@ def _width(terms: dict[str, Any], draft: Draft) -> None:
     draft.state(ffn=width)
 
 
-def _vocabulary(reading: Reading, draft: Draft) -> None:
+def _vocabulary(reading: KeyReader, draft: Draft) -> None:
     if "tokenizer" not in reading.terms or draft.value("vocab") or not draft.value("layers"):
         return
     name, sizes = known_part(reading.terms["tokenizer"])[-200:], table("others")["vocabularies"]
@@ -149,7 +153,7 @@ def _ranks_of_replica(draft: Draft) -> int:
     return int(draft.value("tp", 1) * draft.value("pp", 1) * draft.value("cp", 1))
 
 
-def _gpus(reading: Reading, draft: Draft) -> None:
+def _gpus(reading: KeyReader, draft: Draft) -> None:
     """A stated total holds over a launcher's count, and that over what the layout implies."""
     terms, request = reading.terms, draft.request
     replicas, copies = terms.get("replicas"), request.options.get("dp_replicate", 1)
@@ -186,7 +190,7 @@ def _replicas(draft: Draft) -> int:
     return int(draft.value("dp") or gpus // _ranks_of_replica(draft))
 
 
-def _batch(reading: Reading, draft: Draft) -> None:
+def _batch(reading: KeyReader, draft: Draft) -> None:
     terms, request, replicas = reading.terms, draft.request, _replicas(draft)
     if local := terms.get("local_batch"):  # A replica's sequences in one run of the pipeline.
         size = local
@@ -213,7 +217,7 @@ def _batch(reading: Reading, draft: Draft) -> None:
         request.assumed.discard("micro_batches")
 
 
-def _chunks(reading: Reading, draft: Draft) -> None:
+def _chunks(reading: KeyReader, draft: Draft) -> None:
     """PyTorch's pipelines count the embedding and the head as layers, and fill early chunks."""
     terms, pp, layers = reading.terms, draft.value("pp"), draft.value("layers")
     if not layers or draft.given.keys() & {"chunk_layers", "layers_per_chunk"}:

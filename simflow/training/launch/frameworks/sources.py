@@ -23,7 +23,7 @@ from simflow.training.launch.frameworks.keys import (
     yaml_keys,
 )
 from simflow.training.launch.frameworks.tables import (
-    Reading,
+    KeyReader,
     framework_named,
     framework_of,
     not_read,
@@ -49,7 +49,7 @@ class Source:
     """What `--from` names. A script with flags alone has no readings."""
 
     launch: Launch = field(default_factory=Launch)
-    readings: list[Reading] = field(default_factory=list)
+    readings: list[KeyReader] = field(default_factory=list)
     reader: str | None = None
     """Whose defaults hold: `megatron`, `trainer`, or else the tables'. None asks the flags."""
 
@@ -86,7 +86,7 @@ class Source:
             draft.request.warnings.append(Note(text, NoteKind.UNCOUNTED))
 
 
-def _read_model(reading: Reading, draft: Draft) -> None:
+def _read_model(reading: KeyReader, draft: Draft) -> None:
     """Automodel builds one from a name, or from a class of Hugging Face's and its arguments."""
     kind = reading.terms.get("family")
     if "flavor" in reading.terms or "model" in reading.terms or kind is None:
@@ -115,7 +115,7 @@ def find_source(path: StrPath, script_args: Words | None, env: Env | None) -> So
     if words and not words[0].startswith(("--", "~")) and "=" not in words[0]:
         cause = f"--script-args starts with {quoted(words[0])}, which overrides no key"
         raise InputError(cause, "Write it like model.num_layers=8, or --training.seq_len 4096")
-    reading = Reading(framework, [keys, override_keys(words, None, None)], variables)
+    reading = KeyReader(framework, [keys, override_keys(words, None, None)], variables)
     launch = Launch(command=Command(["python"], dict(variables), path, 1), inputs=files)
     return Source(launch, [reading], framework.reader)
 
@@ -123,7 +123,7 @@ def find_source(path: StrPath, script_args: Words | None, env: Env | None) -> So
 def nemo_source(values: Mapping[str, Any], path: StrPath) -> Source:
     """From the configuration that NeMo prints in a log, with or without its sections."""
     keys = {key_name(key.written): key for key in flattened(values, path)}
-    return Source(Launch(inputs=[str(path)]), [Reading(framework_named("nemo"), [keys], {})], "")
+    return Source(Launch(inputs=[str(path)]), [KeyReader(framework_named("nemo"), [keys], {})], "")
 
 
 def _is_configuration(path: StrPath) -> bool:
@@ -173,7 +173,7 @@ def _script_source(launch: Launch) -> Source:
         raise not_read(merged, launch.inputs[-1] if names else command.path)
     if not names and not is_titan:
         launch.warnings.append(f"The script names no file, so {framework.name}'s defaults hold.")
-    source.readings.append(Reading(framework, [*layers, overrides], command.environment))
+    source.readings.append(KeyReader(framework, [*layers, overrides], command.environment))
     return Source(replace(launch, flags={}), source.readings, framework.reader)
 
 
@@ -206,7 +206,7 @@ def _named_keys(name: str, launch: Launch, command: Command) -> Keys | None:
     return keys
 
 
-def _accelerate(launch: Launch, command: Command, words: list[str]) -> Reading:
+def _accelerate(launch: Launch, command: Command, words: list[str]) -> KeyReader:
     """`accelerate launch` has a flag for each key of its file."""
     flags = parse_flags(words)
     file, keys = flags.pop("config-file", None), None
@@ -217,4 +217,4 @@ def _accelerate(launch: Launch, command: Command, words: list[str]) -> Reading:
         key_name(name): Flag(flag.written, flag.values[:1] or ["true"], command.path, command.line)
         for name, flag in flags.items()
     }
-    return Reading(framework_named("accelerate"), [keys or {}, overrides], command.environment)
+    return KeyReader(framework_named("accelerate"), [keys or {}, overrides], command.environment)

@@ -102,7 +102,8 @@ def framework_of(keys: Keys) -> Framework | None:
 def not_read(keys: Keys, path: StrPath, kind: str = "") -> InputError:
     others = table("others")["formats"]
     kind = kind or next((name for name in others if _is_marked(keys, others[name])), "")
-    cause = f"this is {kind}, which is not read" if kind else "its keys are of no known framework"
+    cause = "its keys are of no known framework" if keys else "it holds no keys"
+    cause = f"this is {kind}, which is not read" if kind else cause
     *names, last = (table(name)["name"] for name in _TABLES)
     return InputError(
         cause,
@@ -137,7 +138,7 @@ def _word(value: str) -> str:
     return _SPELLINGS.get(text, re.sub(r"(?<=[0-9])\.0*$", "", text))
 
 
-class Reading:
+class KeyReader:
     """One framework's keys on their way into a draft."""
 
     def __init__(
@@ -213,7 +214,7 @@ class Reading:
             names = spellings.split()
             if "*" in spellings:
                 names = [name for name in self.keys if matches(name, spellings)]
-            self._used.update(names)
+            self._used.update(() if self.framework.reader else names)  # A reader gets every key.
             if not is_active:
                 continue
             found = (self.resolved(self.keys[name]) for name in names if name in self.keys)
@@ -229,7 +230,9 @@ class Reading:
             if rule not in ("not_modelled", "refused") or _word(text) not in _OFF:
                 self._set(key, dict.fromkeys(rule.split(), text), is_default)
             return
-        if first_mark(text):
+        if first_mark(text) and "refused" in rule.values() and rule.get("*") == {}:
+            text = known_part(text)  # A path may tell enough without its folder.
+        elif first_mark(text):
             effects = (each.split() if isinstance(each, str) else each for each in rule.values())
             self._note_unknown(key, [name for effect in effects for name in effect])
             return
@@ -255,8 +258,8 @@ class Reading:
         for name, value in values.items():
             if name == "refused":
                 cause = f"{key.shown} is {quoted(known_part(' '.join(key.values)))}"
-                fix = "Give the file of a decoder-only language model that is being trained"
-                raise InputError(f"{cause}, which cannot be simulated", fix, key.path, key.line)
+                fix = "If this job trains a decoder-only language model, give it as options"
+                raise InputError(f"{cause}, which cannot be represented", fix, key.path, key.line)
             if name == "not_modelled":
                 shown = ascii(known_part(" ".join(key.values))[:60])[1:-1]
                 entry = f"{key.shown} {shown}{' (the default)' * is_default}"
@@ -326,3 +329,6 @@ def _number(term: str, text: str) -> float:
     if not re.fullmatch(r"[0-9]{1,9}", _word(text)) or int(_word(text)) < least:
         raise InputError("", f"Write a whole number, {least} or more")
     return int(_word(text))
+
+
+Reading = KeyReader  # As `logs/torchtitan.py` imports it.
