@@ -2,6 +2,7 @@
 
 from simflow.training.launch.flags import Draft
 from simflow.training.launch.launch_command import Launch, named_json, shown_path
+from simflow.training.launch.lora import read_lora
 from simflow.training.options import Attention, Precision, Recompute, Sharding, Stack
 
 _LENGTHS = (
@@ -30,6 +31,9 @@ _ADAM = (
 _DTYPES = {"bfloat16": Precision.BF16, "float16": Precision.FP16}
 _TRAINER_MICRO_BATCH = 8
 _LLAMA_FACTORY_CUTOFF = 2048
+_LLAMA_FACTORY_RANK = 8
+_TRL_RANK = 16
+_USUAL_SERVER_GPUS = 8
 
 
 def read_trainer(draft: Draft, launch: Launch) -> None:
@@ -51,12 +55,27 @@ def read_trainer(draft: Draft, launch: Launch) -> None:
         draft.state(fused_norm=True, fused_activation=True, fused_rope=True, fused_loss=True)
     for name, simulated in (
         ("stage", ("pt", "sft")),
-        ("finetuning-type", ("full",)),
+        ("finetuning-type", ("full", "lora")),
         ("optim", _ADAM),
     ):
         if flags.text(name) not in (None, *simulated):
             draft.skip(name, with_value=True)
+    method = flags.text("finetuning-type") or ("lora" if _is_llama_factory(draft) else None)
+    if method == "lora":
+        if "finetuning-type" not in flags and "lora_rank" not in draft.given:
+            draft.request.warnings.append(
+                "LLaMA-Factory trains only LoRA adapters unless --finetuning_type is given."
+            )
+        read_lora(draft, _LLAMA_FACTORY_RANK)
+    elif method is None and flags.on("use-peft"):
+        read_lora(draft, _TRL_RANK, "q_proj v_proj")
+    elif method is None and flags.on("use-lora", "lora-enable"):
+        read_lora(draft)
     _read_fsdp(draft, launch)
+
+
+def _is_llama_factory(draft: Draft) -> bool:
+    return draft.flags.find("finetuning-type", "cutoff-len", "cutoff", "stage") is not None
 
 
 def assume_trainer(draft: Draft) -> None:
@@ -66,11 +85,9 @@ def assume_trainer(draft: Draft) -> None:
     if draft.value("sharding") is None and not draft.value("zero"):
         # PyTorch's DDP, which is FSDP with nothing sharded.
         draft.assume(sharding=Sharding.FSDP, dp_overlap=True)
-    if draft.flags.find("finetuning-type", "cutoff-len", "cutoff", "stage") is None:
+    if not _is_llama_factory(draft):
         return
     draft.assume(seq=_LLAMA_FACTORY_CUTOFF)
-    if "finetuning-type" not in draft.flags:
-        draft.request.not_modelled.append("--finetuning_type lora (LLaMA-Factory's default)")
     if draft.value("recompute") is None:
         draft.state(recompute=Recompute.FULL)
         draft.request.warnings.append(
@@ -85,8 +102,18 @@ def _read_fsdp(draft: Draft, launch: Launch) -> None:
         return
     stage = next((_FSDP_STAGES[mode] for mode in modes if mode in _FSDP_STAGES), 3)
     draft.state(zero=stage, sharding=Sharding.FSDP, dp_overlap=True)
-    if any(mode.startswith(("hybrid", "offload")) for mode in modes):
-        draft.skip("fsdp", with_value=True)
+    if "offload" in modes:
+        draft.state(offload_optimizer=1.0, offload_weights=True)
+    is_hybrid = any(mode.startswith("hybrid") for mode in modes)
+    if is_hybrid and "dp_replicate" not in draft.given:  # It shards inside each server.
+        server = draft.given.get("gpus_per_server") or draft.request.gpus_per_server
+        if server is None and "dp_shard" not in draft.given:
+            draft.request.warnings.append(
+                f"Hybrid sharding is taken to span servers of {_USUAL_SERVER_GPUS} (--dp-shard)."
+            )
+        server = server or _USUAL_SERVER_GPUS
+        ranks = draft.given.get("dp") or draft.given.get("gpus") or draft.request.gpus
+        draft.assume(dp_shard=min(server, ranks or server))
     if (flag := flags.find("fsdp-config")) and flag.values:
         config = named_json(flag, launch, draft)
         if config is None:

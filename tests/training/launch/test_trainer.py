@@ -38,7 +38,44 @@ def test_auto_is_filled_in(read, tmp_path, folder):
     (tmp_path / folder / "zero.json").write_text(AUTO)
     request = read(FACTORY, model="qwen-7b")
     assert (request.options["zero"], request.options["bucket"]) == (3, 4096**2)
-    assert request.not_modelled == ["zero_optimization.offload_optimizer"]
+    assert (request.options["offload_optimizer"], request.not_modelled) == (1, [])
+    assert "offload_weights" not in request.options
+
+
+@pytest.mark.parametrize(
+    ("zero", "rest", "expected"),
+    [
+        ({}, {}, {"persistent_size": 100_000, "accumulation_bytes": None}),
+        ({"stage3_param_persistence_threshold": 1e10}, {}, {"persistent_size": 10**10}),
+        ({"stage3_param_persistence_threshold": 0}, {}, {"persistent_size": 0}),
+        ({"stage3_param_persistence_threshold": "auto"}, {}, {"persistent_size": 40960}),
+        ({"stage": 2, "stage3_param_persistence_threshold": 9}, {}, {"persistent_size": None}),
+        ({}, {"data_types": {"grad_accum_dtype": "fp32"}}, {"accumulation_bytes": 4}),
+        ({}, {"communication_data_type": "fp32"}, {"gradient_bytes": 4, "accumulation_bytes": 2}),
+        ({"offload_optimizer": {"device": "cpu", "ratio": 0.3}}, {}, {"offload_optimizer": 0.3}),
+        ({"offload_param": {"device": "cpu"}}, {}, {"offload_weights": True}),
+        ({"stage": 2, "offload_param": {"device": "cpu"}}, {}, {"offload_weights": None}),
+        ({"stage": 2, "cpu_offload": True}, {}, {"offload_optimizer": 1}),
+        ({"mics_shard_size": 4}, {}, {"dp_shard": 4}),
+        ({"mics_shard_size": -1}, {}, {"dp_shard": None}),
+    ],
+    ids=str,
+)
+def test_deepspeeds_keys(tmp_path, zero, rest, expected):
+    (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": {"stage": 3} | zero} | rest))
+    request = launch_request(None, None, tmp_path / "ds.json", {"model": "qwen-7b"})
+    assert {name: request.options.get(name) for name in expected} == expected
+    assert request.not_modelled == []
+
+
+def test_nvme_is_not_modelled_and_other_devices_are_refused(tmp_path):
+    text = '{"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}'
+    (tmp_path / "ds.json").write_text(text)
+    (entry,) = launch_request(None, None, tmp_path / "ds.json", {}).not_modelled
+    assert "offload_param to nvme" in entry
+    (tmp_path / "ds.json").write_text(text.replace("nvme", "tape"))
+    with pytest.raises(InputError, match="cpu, nvme or none"):
+        launch_request(None, None, tmp_path / "ds.json", {})
 
 
 @pytest.mark.parametrize("stage", [2, 3])
@@ -55,7 +92,9 @@ def test_the_model_comes_from_its_folder_or_the_catalogue(read, tmp_path):
     assert read(TRAINER, layers=2, hidden=64, heads=2).model is None
     assert read(TRAINER.replace("./weights", "$HUB/Llama-2-7b-hf")).model == "llama2-7b"
     (tmp_path / "weights").mkdir()
-    (tmp_path / "weights/config.json").write_text('{"n_layer": 2, "n_embd": 64, "n_head": 2}')
+    (tmp_path / "weights/config.json").write_text(
+        '{"model_type": "gpt2", "n_layer": 2, "n_embd": 64, "n_head": 2}'
+    )
     assert read(TRAINER).model == str(tmp_path / "weights")
 
 
@@ -64,7 +103,18 @@ def test_the_model_comes_from_its_folder_or_the_catalogue(read, tmp_path):
     [
         ("", {"recompute": None, "dp_overlap": True, "attention": None}, []),
         ("--fsdp 'full_shard auto_wrap'", {"zero": 3, "sharding": "fsdp"}, []),
-        ("--fsdp shard_grad_op offload", {"zero": 2}, ["--fsdp shard_grad_op offload"]),
+        ("--fsdp shard_grad_op offload", {"zero": 2, "offload_optimizer": 1}, []),
+        ("--fsdp hybrid_shard", {"zero": 3, "dp_shard": 8}, []),
+        ("--stage sft", {"lora_rank": 8, "lora_targets": None}, []),
+        ("--finetuning_type full --lora_rank 4", {"lora_rank": None}, []),
+        ("--finetuning_type freeze", {"lora_rank": None}, ["--finetuning_type freeze"]),
+        (
+            "--stage sft --lora_rank 64 --lora_target v_proj,q_proj,lm_head",
+            {"lora_rank": 64, "lora_targets": ("q", "v")},
+            ["--lora_target v_proj q_proj lm_head"],
+        ),
+        ("--use_peft", {"lora_rank": 16, "lora_targets": ("q", "v")}, []),
+        ("--use_lora False --lora_target_modules c_attn", {"lora_rank": None}, []),
         (
             """--fsdp full_shard --fsdp_config '{"activation_checkpointing": true}'""",
             {"recompute": "full"},
@@ -74,7 +124,7 @@ def test_the_model_comes_from_its_folder_or_the_catalogue(read, tmp_path):
         (
             "--finetuning_type lora --disable_gradient_checkpointing --flash_attn disabled",
             {"recompute": "none", "attention": "unfused"},
-            ["--finetuning_type lora"],
+            [],
         ),
     ],
 )

@@ -32,10 +32,9 @@ def read_data_parallel(draft: Draft) -> None:
     if copies > 1 and "dp_shard" not in draft.given:
         draft.state(dp_replicate=copies)
     _read_optimizer(draft)
-    if draft.is_mindspeed and "lora-target-modules" in flags:
+    # A Trainer's flags may list targets for a LoRA that is switched off.
+    if "lora-target-modules" in flags and (draft.is_mindspeed or "micro-batch-size" in flags):
         read_lora(draft, _MINDSPEED_LORA_RANK)
-    elif "lora-target-modules" in flags and "lora_rank" not in draft.request.options:
-        read_lora(draft)
 
 
 def _read_fsdp(draft: Draft) -> None:

@@ -55,10 +55,11 @@ def assume_megatron(draft: Draft) -> None:
         mask_broadcast=not draft.flags.find("pipe-sp-splits", "enable-zero-bubble", "deepspeed"),
         fused_loss=False,
     )
+    has_own_fsdp = draft.flags.on("use-megatron-fsdp", "use-custom-fsdp")
     is_megatrons = draft.value("sharding", Sharding.MEGATRON) == Sharding.MEGATRON
     is_quantized = Precision(draft.value("precision", Precision.BF16)).is_quantized
-    if is_quantized and draft.flags.on("bf16") and is_megatrons:
-        draft.assume(gradient_bytes=4)  # fp8 changes only the GEMMs of a bf16 job.
+    if draft.flags.on("bf16") and (has_own_fsdp or (is_quantized and is_megatrons)):
+        draft.assume(gradient_bytes=4)  # Only --grad-reduce-in-bf16 makes them narrower.
     if draft.value("experts"):
         draft.assume(
             dispatcher=Dispatcher.ALLTOALL,

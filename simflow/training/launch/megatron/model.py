@@ -74,7 +74,12 @@ _POSITIONS = {
     "alibi": Positions.ALIBI,
     **dict.fromkeys(("rope", "rotary", "yarn", "mrope", "none"), Positions.ROPE),
 }
-_VOCABULARIES = {"Llama2Tokenizer": 32000, "Llama3Tokenizer": 128256, "GPT2BPETokenizer": 50257}
+_VOCABULARIES = {
+    "TikTokenizer": 131072,
+    "Llama2Tokenizer": 32000,
+    "Llama3Tokenizer": 128256,
+    "GPT2BPETokenizer": 50257,
+}
 # In a model's name, such as Yi-6B-200K, the thousands are a context length.
 _TOKENIZER_NAME = re.compile(r"(?!.*[0-9]b\b).*(?:tokeni[sz]er|vocab|bpe|\.model$)")
 _THOUSANDS = re.compile(r"\b([1-9][0-9]{1,2})k\b")
@@ -162,7 +167,7 @@ def _read_dense_layers(draft: Draft) -> None:
         draft.state(mlps=() if "mlps" in draft.model_shape else None)
     else:
         first = 0
-        draft.state(mlps=_period([Mlp.MOE if each else Mlp.DENSE for each in is_moe]))
+        draft.state(mlps=period_of([Mlp.MOE if each else Mlp.DENSE for each in is_moe]))
     if first or "dense_layers" not in draft.request.options:
         draft.state(dense_layers=first)
 
@@ -186,7 +191,7 @@ def _read_hybrid_pattern(draft: Draft) -> str:
     if "E" in letters and not draft.value("experts"):
         raise flag.error("Give --num-experts for its E layers")
     mixers, mlps = zip(*map(HYBRID_LAYERS.__getitem__, layers), strict=True)
-    draft.state(layers=len(layers), mixers=_period(mixers), mlps=_period(mlps))
+    draft.state(layers=len(layers), mixers=period_of(mixers), mlps=period_of(mlps))
     draft.state(mtp_layers=len(depths) or None)
     if set(depths) - {layers[-1]}:
         draft.request.not_modelled.append(f"{flag.shown} (MTP's layers are like the last one)")
@@ -242,7 +247,7 @@ def _alternate(draft: Draft, name: str, mixer: Mixer) -> None:
     others = draft.request.options.get("mixers", (usual,))
     chosen = _pattern(draft, name, once=0, is_first=False)
     mixers = [mixer if each else others[at % len(others)] for at, each in enumerate(chosen)]
-    draft.state(mixers=_period(mixers))
+    draft.state(mixers=period_of(mixers))
 
 
 def _pattern(draft: Draft, name: str, once: int, is_first: bool) -> list[int]:
@@ -285,7 +290,7 @@ def _evaluated(node: ast.expr) -> int | list[int]:
     raise ValueError
 
 
-def _period(layers: Sequence[T]) -> tuple[T, ...]:
+def period_of(layers: Sequence[T]) -> tuple[T, ...]:
     """The shortest list that gives these when it repeats."""
     size = next(n for n in range(1, len(layers) + 1) if layers[n:] == layers[:-n])
     return tuple(layers[:size])
