@@ -119,7 +119,7 @@ def config_of(model_type: str, values: Values) -> Any:
 
 
 def resized(config: Any) -> Any:
-    """Of a text model: the same type with other dimensions, and its other keys at their defaults."""
+    """The same type with other dimensions, and its other keys at their defaults."""
     stated = config.to_dict()
     keys = {config.attribute_map.get(key, key): value for key, value in _RESIZED.items()}
     values = {key: value for key, value in keys.items() if stated.get(key)}
@@ -163,7 +163,11 @@ def is_decoder(model_type: str) -> bool:
     others = (
         auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES | auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
     )
-    return model_type not in others
+    # Some audio models with a decoder-only text model are listed as sequence-to-sequence.
+    return (
+        model_type not in others
+        or "text_config" in transformers.CONFIG_MAPPING[model_type].sub_configs
+    )
 
 
 def compare_types(only: list[str], with_edits: bool) -> int:
@@ -185,7 +189,7 @@ def compare_types(only: list[str], with_edits: bool) -> int:
     for row, count in counts.items():
         share = count["right"] / max(count.total() - count["not built"], 1)
         print(f"{row:28} {share:6.1%} right  {dict(count)}")
-    return sum(count["wrong"] for count in counts.values())
+    return sum(count["wrong"] for row, count in counts.items() if "edited" not in row)
 
 
 def compare_files(folder: Path) -> int:

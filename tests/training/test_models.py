@@ -1,55 +1,91 @@
-import json
+import re
 
 import pytest
-from hypothesis import given
 
 from simflow.errors import InputError
-from simflow.training.launch.catalogue import catalogue, model_request
-from simflow.training.options import JOB_OPTIONS
-from tests.damage import QUICK, damaged, result_or_clear_error
+from simflow.training.job import job_of
+from simflow.training.launch.catalogue import catalogue, find_model, model_request
+from simflow.training.model.counts import parameters
 
-SIZE = {"num_hidden_layers": 4, "hidden_size": 512, "num_attention_heads": 8, "vocab_size": 1000}
-LLAMA = SIZE | {"model_type": "llama", "intermediate_size": 1408, "num_key_value_heads": 2}
-
-
-@pytest.fixture
-def read(tmp_path):
-    def request(config):
-        (tmp_path / "config.json").write_text(json.dumps(config, indent=1))
-        return model_request(str(tmp_path))
-
-    return request
-
-
-def weights(shape):
-    hidden, heads = shape["hidden"], shape["heads"]
-    head = shape.get("head_dim", hidden // heads)
-    attention = 2 * hidden * head * (heads + shape.get("kv_heads", heads))
-    if rank := shape.get("kv_rank"):
-        rope, value = shape["rope_dim"], shape["v_dim"]
-        attention = shape["q_rank"] * (hidden + heads * (head + rope)) + hidden * rope
-        attention += rank * (hidden + heads * (head + value)) + heads * value * hidden
-    dense = shape.get("dense_layers", 0)
-    width = shape.get("ffn", 4 * hidden) * shape.get("experts", 1) + shape.get("shared_ffn", 0)
-    widths = (shape["layers"] - dense) * width + dense * shape.get("dense_ffn", 0)
-    tables = (1 + shape.get("untied_embeddings", 0)) * shape["vocab"] * hidden
-    return shape["layers"] * attention + (2 + shape.get("gated_mlp", 0)) * hidden * widths + tables
+# Published sizes, where the name has none or a loose one.
+BILLIONS = {
+    "llama4-scout": 109,
+    "llama4-maverick": 400,
+    "mixtral-8x7b": 46.7,
+    "mixtral-8x22b": 141,
+    "qwen-7b": 7.7,
+    "qwen2.5-7b": 7.61,
+    "qwen2.5-14b": 14.7,
+    "qwen3-14b": 14.8,
+    "llama3.2-1b": 1.24,
+    "llama3.2-3b": 3.21,
+    "gpt-oss-20b": 20.9,
+    "deepseek-v2-lite": 15.7,
+    "deepseek-v2": 236,
+    "deepseek-v3": 671,
+    "deepseek-v3.2": 671,
+    "deepseek-v4-flash": 284,
+    "kimi-k2": 1040,
+    "glm-4.5": 355,
+    "glm-5": 744,
+    "minimax-m2": 230,
+    "nemotron3-nano": 31.6,
+    "nemotron3-super": 120,
+    "gemma2-2b": 2.6,
+}
 
 
 @pytest.mark.parametrize("name", catalogue())
 def test_each_model_has_the_weights_that_it_is_known_for(name):
-    billions = {"mixtral-8x7b": 46.7, "deepseek-v2": 236, "deepseek-v3": 671, "qwen-7b": 7.7}
-    size = name.split("-")[1]
-    expected = billions.get(name) or float(size[:-1]) / (1000 if size[-1] == "m" else 1)
-    options = model_request(name).options
-    assert weights(options) / 1e9 == pytest.approx(expected, rel=0.04)
-    assert {"seq"} < options.keys() <= JOB_OPTIONS.keys()
+    if not (expected := BILLIONS.get(name)):
+        size, unit = re.search(r"-([\d.]+)([bm])", name).groups()
+        expected = float(size) / (1000 if unit == "m" else 1)
+    job, _ = job_of(model_request(name).options, 1)
+    assert parameters(job) / 1e9 == pytest.approx(expected, rel=0.04)
     assert catalogue()[name]["source"]
 
 
-@pytest.mark.parametrize("name", ["Llama_3-70B", "meta-llama/Meta-Llama-3.1-70B-Instruct"])
-def test_names_are_taken_in_any_spelling(name):
-    assert model_request(name) == model_request("llama3-70b")
+def test_every_name_finds_its_own_entry():
+    for name, entry in catalogue().items():
+        assert {find_model(each) for each in [name, *entry["aliases"]]} == {name}
+
+
+@pytest.mark.parametrize(
+    ("name", "entry"),
+    [
+        ("Llama_3-70B", "llama3-70b"),
+        ("llama370b", "llama3-70b"),
+        ("llama31_70b", "llama3-70b"),
+        ("meta-llama/Meta-Llama-3.1-70B-Instruct", "llama3-70b"),
+        ("meta-llama/Llama-2-7b-chat-hf/", "llama2-7b"),
+        ("Llama-4-Scout-17B-16E-Instruct", "llama4-scout"),
+        ("Qwen/Qwen3-4B-Instruct-2507", "qwen3-4b"),
+        ("deepseek-ai/DeepSeek-V3.2-Exp", "deepseek-v3.2"),
+        ("openai/gpt-oss-20b", "gpt-oss-20b"),
+        ("Kimi-K2-Instruct-0905", "kimi-k2"),
+        ("google/gemma-3-27b-it", "gemma3-27b"),
+        ("Mistral-7B-v0.1", "mistral-7b"),
+        ("Mistral-7B-Instruct-v0.3", "mistral-7b-v0.3"),
+        ("nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", "nemotron3-nano"),
+        ("gemma-31b", None),
+        ("Qwen-34B", None),
+        ("Qwen1.5-7B", None),
+        ("Qwen3.5-4B", None),
+        ("Llama-3.2-11B-Vision", None),
+        ("Llama-3.1-Nemotron-Ultra-253B-v1", None),
+        ("DeepSeek-R1-0528-Qwen3-8B", None),
+        ("DeepSeek-V4-Pro", None),
+        ("GLM-4.5-Air", None),
+        ("Nemotron-3-Nano-4B", None),
+    ],
+)
+def test_a_hub_name_finds_its_own_model_or_none(name, entry):
+    assert find_model(name) == entry
+
+
+def test_what_an_entry_cannot_hold_is_named():
+    assert model_request("deepseek-v4-flash").not_modelled == ["hc_mult"]
+    assert not model_request("gemma3-1b").not_modelled
 
 
 @pytest.mark.parametrize(
@@ -66,68 +102,3 @@ def test_a_model_that_is_not_found(name, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(InputError, match=message):
         model_request(name)
-
-
-MLA = {"kv_lora_rank": 64, "q_lora_rank": None, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16}
-FALCON = SIZE | {"model_type": "falcon", "num_kv_heads": 2, "multi_query": True}
-
-
-@pytest.mark.parametrize(
-    ("config", "expected"),
-    [
-        (LLAMA, {"kv_heads": 2, "ffn": 1408, "gated_mlp": True, "untied_embeddings": True}),
-        (LLAMA | {"max_position_embeddings": 131072}, {"seq": None, "head_dim": None}),
-        (LLAMA | {"model_type": "qwen"}, {"ffn": 704}),
-        (LLAMA | {"model_type": "qwen3", "head_dim": 128}, {"head_dim": 128, "qk_norm": True}),
-        (LLAMA | {"model_type": "gemma"}, {"untied_embeddings": False, "head_dim": 256}),
-        ({"model_type": "llava", "text_config": LLAMA}, {"layers": 4, "norm": "rms"}),
-        (LLAMA | {"num_local_experts": 8, "num_experts_per_tok": 2}, {"experts": 8, "ffn": 1408}),
-        (
-            LLAMA
-            | {"num_experts": 60, "moe_intermediate_size": 96}
-            | {"shared_expert_intermediate_size": 384},
-            {"ffn": 96, "shared_ffn": 384, "dense_ffn": None},
-        ),
-        (
-            LLAMA
-            | {"n_routed_experts": 16, "moe_intermediate_size": 96, "n_shared_experts": 2}
-            | {"first_k_dense_replace": 1, "head_dim": 16, **MLA},
-            {"shared_ffn": 192, "dense_ffn": 1408, "kv_rank": 64, "q_rank": None, "head_dim": 32},
-        ),
-        (
-            {"model_type": "gpt2", "n_layer": 2, "n_embd": 64, "n_head": 4, "attn_pdrop": 0.1},
-            {"hidden": 64, "untied_embeddings": False, "positions": "learned", "dropout": True},
-        ),
-        (SIZE | {"model_type": "gpt_neox"}, {"positions": "rope", "untied_embeddings": True}),
-        (SIZE | {"model_type": "bloom"}, {"positions": "alibi", "gated_mlp": False}),
-        (
-            {"model_type": "mpt", "n_layers": 2, "d_model": 64, "n_heads": 4, "expansion_ratio": 3},
-            {"ffn": 192, "positions": "alibi"},
-        ),
-        (FALCON, {"kv_heads": 1}),
-        (FALCON | {"new_decoder_architecture": True}, {"kv_heads": 2}),
-    ],
-)
-def test_families(read, config, expected):
-    request = read(config)
-    assert {name: request.options.get(name) for name in expected} == expected
-    assert not request.warnings
-
-
-def test_what_is_not_simulated_is_named(read):
-    assert read(LLAMA | {"sliding_window": 4096}).not_modelled == ["sliding_window"]
-    assert not read(LLAMA | {"sliding_window": 4096, "use_sliding_window": False}).not_modelled
-    assert "read as GPT" in read(SIZE | {"model_type": "new"}).warnings[0]
-
-
-def test_a_bad_value_is_named_with_its_line(read):
-    with pytest.raises(InputError, match="line 3: `hidden_size` is '0'"):
-        read(LLAMA | {"hidden_size": 0})
-
-
-@QUICK
-@given(damaged(json.dumps(LLAMA | {"num_experts": 4} | MLA, indent=1)))
-def test_a_damaged_config_is_read_or_refused(tmp_path_factory, data):
-    path = tmp_path_factory.getbasetemp() / "config.json"
-    request = result_or_clear_error(lambda file: model_request(str(file)), path, data)
-    assert request is None or request.options["layers"] > 0

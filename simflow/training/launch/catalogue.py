@@ -14,6 +14,7 @@ from simflow.files import StrPath
 from simflow.names import folded, unknown_name
 from simflow.training.job import checked_options
 from simflow.training.launch.hf_config import config_options
+from simflow.training.launch.hf_config.layers import shortest
 from simflow.training.launch.json_file import read_json
 from simflow.training.launch.request import Request
 
@@ -39,8 +40,8 @@ def catalogue() -> dict[str, dict[str, Any]]:
     models: dict[str, dict[str, Any]] = {}
     for name, entry in tomllib.loads(text).items():
         if pattern := entry.pop("pattern", None):
-            entry["mixers"] = [_MIXERS.get(letter, "none") for letter in pattern]
-            entry["mlps"] = [_MLPS.get(letter, "none") for letter in pattern]
+            entry["mixers"] = shortest([_MIXERS.get(letter, "none") for letter in pattern])
+            entry["mlps"] = shortest([_MLPS.get(letter, "none") for letter in pattern])
         like = models[entry.pop("like")] if "like" in entry else {}
         models[name] = like | {"aliases": []} | entry
     return models

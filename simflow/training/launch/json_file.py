@@ -31,6 +31,8 @@ class Section:
     text: str
     path: StrPath | None
     first_line: int = 1
+    parents: tuple[str, ...] = ()
+    """The keys that lead to this object, by which an error finds its line."""
 
     def get(self, key: str) -> Any:
         value = self.values.get(key)
@@ -40,7 +42,7 @@ class Section:
         value = self.get(key)
         if value is not None and not isinstance(value, dict):
             raise self.error(key, "Write an object in braces")
-        return replace(self, values=value or {})
+        return replace(self, values=value or {}, parents=(*self.parents, key))
 
     def number(self, *keys: str) -> float | None:
         """The value of the first of `keys` that is present."""
@@ -76,7 +78,8 @@ class Section:
         if isinstance(value := self.values.get(key), str):
             require_known(value, f"`{key}`")
         tokens = _STRING_OR_COMMENT.finditer(self.text)
-        found = next((each for each in tokens if each[0] == f'"{key}"'), None)
+        for step in (*self.parents, *key.split(".")):
+            found = next((each for each in tokens if each[0] == f'"{step}"'), None)
         line = self.first_line + self.text.count("\n", 0, found.start()) if found else None
         return InputError(f"`{key}` is {quoted(self.values.get(key))}", fix, self.path, line)
 

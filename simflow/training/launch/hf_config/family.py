@@ -123,7 +123,8 @@ def text_config(top: Section) -> Config:
     # Both levels may say whether the head is tied. Most wrappers leave it to the text model.
     tied = top.switch("tie_word_embeddings")
     rules = config.family.get("wrapper_ties")
-    if tied is not None and (rules or (tied and not config.is_stated("tied"))):
+    is_left_open = text is not top and not config.is_stated("tied")
+    if tied is not None and (rules or (tied and is_left_open)):
         config.derived["tied"] = tied
     return config
 

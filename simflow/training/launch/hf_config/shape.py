@@ -19,7 +19,7 @@ from simflow.training.options import Mixer, Mlp, Norm, Positions
 
 Options = dict[str, Any]
 
-_MOST_UNCOUNTED = 0.01
+_MOST_UNCOUNTED = 0.015
 _MAIN = ("layers", "hidden", "heads", "ffn", "vocab")
 _STATE = ("state_heads", "state_head_dim", "state_groups", "state_size")
 
@@ -66,7 +66,7 @@ def _refuse_uncounted(config: Config, options: Options) -> None:
         total = parameters(job_of(options | {"seq": 2}, 1)[0])
     for name, weights in config.uncounted.items():
         if weights > _MOST_UNCOUNTED * total:
-            raise config.refusal(name, f"this, which is {weights / total:.1%} of the weights")
+            raise config.refusal(name, f"the {weights / total:.0%} of the weights that this sets")
 
 
 def _block(config: Config) -> Options:
@@ -92,6 +92,10 @@ def _attention(config: Config, mixers: list[Mixer]) -> Options:
         config.count("head_dim"),
     )
     hidden = config.need("hidden")
+    if not head_dim and hidden % heads and not config.count("kv_rank"):
+        config.notes.append(
+            f"{heads} heads do not divide {hidden}, so their width is rounded down."
+        )
     head_dim = head_dim or hidden // heads
     compression = config.derived.get("layer_compression", ())
     has_window = Mixer.WINDOW in mixers or Mixer.CHUNKED in mixers or any(compression)

@@ -34,11 +34,9 @@ def _cohere2_moe(config: Config) -> Derived:
 
 
 def _deepseek_v4(config: Config) -> Derived:
-    rates = {
-        "compressed_sparse_attention": config.need("sparse_rate"),
-        "heavily_compressed_attention": config.need("heavy_rate"),
-    }
-    rates |= {"4": config.need("sparse_rate"), "128": config.need("heavy_rate")}
+    sparse, heavy = config.need("sparse_rate"), config.need("heavy_rate")
+    rates = {"compressed_sparse_attention": sparse, "heavily_compressed_attention": heavy}
+    rates |= {"4": sparse, "128": heavy}
     kinds = config.listed("layer_types")[: layer_count(config)]
     return {"layer_compression": [rates.get(str(kind), 0) for kind in kinds]}
 
@@ -60,18 +58,24 @@ def _granite_hybrid(config: Config) -> Derived:
 
 
 def _inkling(config: Config) -> Derived:
+    if rows := config.count("unpadded_vocab_size"):  # The head's.
+        unused = abs(config.need("vocab") - rows)
+        config.uncounted["unpadded_vocab_size"] = unused * config.need("hidden")
     if not config.get("dense_intermediate_size"):
         return {}
     return {"ffn": config.need("dense_intermediate_size"), "expert_ffn": config.need("ffn")}
 
 
-def _kimi_linear(config: Config) -> Derived:
+def _kda(config: Config) -> Derived:
     """Kimi Delta Attention is Gated DeltaNet with a gate for each channel."""
-    if config.get("layer_types") or not config.get("linear_attn_config.kda_layers"):
-        return {}
-    linear, layers = set(config.counts("linear_attn_config.kda_layers")), layer_count(config)
-    kinds = ["linear_attention" if n + 1 in linear else "attention" for n in range(layers)]
-    return {"layer_types": kinds}
+    layers = layer_count(config)
+    if not config.get("layer_types") and (linear := config.counts("linear_attn_config.kda_layers")):
+        kinds = ["linear_attention" if n + 1 in linear else "attention" for n in range(layers)]
+        config.derived["layer_types"] = kinds
+    # Its gates have about one such matrix more, or less if they are of low rank.
+    matrix = config.need("hidden") * config.need("state_heads") * config.need("state_head_dim")
+    config.uncounted["state_heads"] = mixers_of(config, layers).count(Mixer.LINEAR) * matrix
+    return {}
 
 
 def _laguna(config: Config) -> Derived:
@@ -80,9 +84,9 @@ def _laguna(config: Config) -> Derived:
 
 
 def _lfm2(config: Config) -> Derived:
-    if not config.get("layer_types") and config.get("full_attn_idxs") is not None:
-        if len(config.listed("full_attn_idxs")) < layer_count(config):
-            raise config.refusal("full_attn_idxs", "the convolutions in the other layers")
+    is_listed = not config.get("layer_types") and config.get("full_attn_idxs") is not None
+    if is_listed and len(config.listed("full_attn_idxs")) < layer_count(config):
+        raise config.refusal("full_attn_idxs", "the convolutions in the other layers")
     if not config.switch("block_auto_adjust_ff_dim"):
         return {}
     width = 2 * config.need("ffn") // 3
@@ -194,7 +198,7 @@ SPECIAL: dict[str, Callable[[Config], Derived]] = {
     each.__name__[1:]: each
     for each in (
         *(_baichuan, _bamba, _chatglm, _cohere2_moe, _deepseek_v4, _gemma4, _granite_hybrid),
-        *(_inkling, _kimi_linear, _laguna, _lfm2, _longcat, _mimo, _minimax, _minimax_m3),
+        *(_inkling, _kda, _laguna, _lfm2, _longcat, _mimo, _minimax, _minimax_m3),
         *(_modernbert, _mpt, _multi_query, _nemotron_nas, _qwen4),
     )
 }
