@@ -12,10 +12,10 @@ from simflow.errors import InputError, quoted
 from simflow.files import StrPath, atomic_write, check_outputs
 from simflow.hardware.profiles import changes_from_built_in, check_can_calibrate, profile_text
 from simflow.measure.calibration.training import efficiency_key, fitted_efficiency, with_efficiency
-from simflow.measure.logs.megatron_log import read_megatron_log
 from simflow.results.measured import SiteConstant, StepCalibration
 from simflow.results.training import TrainResult
 from simflow.topology.fabric import Fabric
+from simflow.training.launch.logs.reading import read_log
 from simflow.training.options import Precision
 from simflow.training.setup import TrainingSetup, training_setup
 from simflow.units import counted, format_seconds
@@ -37,8 +37,8 @@ def calibrate_step(
 
     Parameters
     ----------
-    measured : The step's time in seconds, or a Megatron log, whose arguments supply the options
-        that are left out.
+    measured : The step's time in seconds, or a log of Megatron, NeMo or torchtitan, which supplies
+        the options that are left out.
     output : The TOML file to write. It keeps the other constants of the profile in `settings`.
     fabric, settings, on_progress, **options : As for `train`.
 
@@ -107,32 +107,21 @@ def _logged(
     on_progress: OnProgress,
 ) -> tuple[TrainingSetup, float, str]:
     """The job of a log, its step time, and where that is from."""
-    log = read_megatron_log(path)
-    notes = list(log.warnings)
-    if "script" in options:
-        if log.arguments:
-            notes.append("The script describes the job, so the log's arguments are not used.")
-    elif log.arguments or "megatron_args" in options:
-        # Later flags win. The iterations' own batch is smaller than the table's during a ramp-up.
-        batch = f"--global-batch-size {log.global_batch}" if log.global_batch else None
-        words = (log.arguments, batch, options.get("megatron_args"))
-        options = options | {"megatron_args": " ".join(filter(None, words))}
-    elif "micro_batches" not in options:
-        options = {"global_batch": log.global_batch} | options
-    if not (log.arguments or options.keys() & {"model", "layers", "script", "megatron_args"}):
-        raise InputError(
-            "it has no table of arguments, which only the first rank prints",
-            "Put that rank's log before it in one file, or give --from or job options",
-            path,
-        )
-    setup = training_setup(fabric, settings, options, on_progress)
-    if log.global_batch not in (None, setup.job.batch.global_batch):
-        notes.append(
-            f"The log's global batch is {log.global_batch}, but the job's is "
-            f"{setup.job.batch.global_batch}, so the fit is probably to another job."
-        )
-    origin = f", the median of {counted(log.iterations, 'iteration')} in {Path(path).name}"
-    return setup._replace(notes=[*notes, *setup.notes]), log.step_time_s, origin
+    log = read_log(path)
+    if not log.steps:
+        fix = "Give the log that has them, or give --step-time"
+        raise InputError(f"it has no whole {log.no_steps}", fix, path)
+    if "log" in options:
+        raise InputError("two logs were given", "Give one")
+    setup = training_setup(fabric, settings, options | {"log": log}, on_progress)
+    batch = setup.job.batch
+    notes = [
+        f"{each[0].upper()}{each[1:]}, so the fit is probably to another job."
+        for each in log.differences
+    ]
+    time_s = log.step_time_s(batch.global_batch * batch.seq / setup.job.layout.gpus)
+    origin = f", the median of {counted(len(log.steps), 'iteration')} in {Path(path).name}"
+    return setup._replace(notes=[*notes, *setup.notes]), time_s, origin
 
 
 def _check_under_peak(setup: TrainingSetup, step: TrainResult) -> None:

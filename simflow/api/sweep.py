@@ -101,7 +101,7 @@ def _calibrated(
     """The profile that fits these logs. It is kept on disk for the next run."""
     from simflow.api.calibrate import calibrate
     from simflow.api.calibrate_step import calibrate_step
-    from simflow.measure.logs.megatron_log import is_megatron_log
+    from simflow.training.launch.logs.reading import is_training_log
 
     hardware = dict(server)
     gpu_type = load_gpu_type(str(hardware.get("gpu_type", DEFAULT_GPU_TYPE)))
@@ -109,7 +109,7 @@ def _calibrated(
     key = digest(own_identity(), *texts, load_profile(start), server, gpu_type)
     path = folder / f"calibration-{key[:16]}.toml"
     if not path.exists():
-        if len(logs) == 1 and is_megatron_log(logs[0]):
+        if len(logs) == 1 and is_training_log(logs[0]):
             calibrate_step(logs[0], path, None, Settings(profile=start), **hardware)
         else:
             calibrate(list(logs), path, None, Settings(profile=start), **hardware)

@@ -6,6 +6,7 @@ from simflow.analysis.seeds import over_seeds
 from simflow.analysis.training import train_result
 from simflow.engine.cluster import Cluster
 from simflow.engine.settings import OnProgress, Settings, ignore_progress
+from simflow.measure.diagnosis.training_step import measured_step
 from simflow.results.training import TrainResult
 from simflow.topology.fabric import Fabric
 from simflow.training.setup import training_setup
@@ -31,12 +32,13 @@ def train(
     **options : The job options of `simflow train --help`, with `_` for `-` and `script` for
         `--from`. `model`, `script`, `megatron_args` and `deepspeed` supply those left out.
         `script_args` (text or a list) and `env` (a mapping, or a list of `NAME=VALUE`) are the
-        arguments and variables with which the script would be started.
+        arguments and variables with which the script would be started. `log`, or a `script` that
+        is a log, is the output of a run of Megatron, NeMo or torchtitan.
 
     Returns
     -------
     The step's time and its breakdown, each stage's memory, and the messages. A job that does not
-    fit in memory is a result too, with `oom` set.
+    fit in memory is a result too, with `oom` set. With a log, `measured` sets it beside the run.
 
     Raises
     ------
@@ -55,7 +57,10 @@ def train(
     def on(cluster: Cluster) -> TrainResult:
         return train_result(setup, setup._replace(cluster=cluster).simulate())
 
-    return over_seeds(setup.cluster, seeds, on)
+    result, log = over_seeds(setup.cluster, seeds, on), setup.request.log
+    if log is None or not log.steps:
+        return result
+    return result.model_copy(update={"measured": measured_step(log, result)})
 
 
 def training_workload(

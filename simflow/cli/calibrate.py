@@ -32,7 +32,7 @@ def main(
         list[Path] | None,
         Argument(
             metavar="LOG",
-            help="nccl-tests text or JSON, a CSV, a folder, or - for stdin; or one Megatron log.",
+            help="nccl-tests text or JSON, a CSV, a folder, or - for stdin; or one training log.",
             show_default=False,
         ),
     ] = None,
@@ -44,14 +44,18 @@ def main(
 ) -> None:
     """Fit a profile to a site's measurements, for use with --profile.
 
-    nccl-tests logs fit the constants of collectives. A Megatron log, or --step-time with job
-    options, fits the compute efficiency. A log's own arguments supply the job options not given.
+    nccl-tests logs fit the constants of collectives. A log of Megatron, NeMo or torchtitan, or
+    --step-time with job options, fits the compute efficiency. A log supplies the options not given.
     """
     from simflow.report.comparison_text import calibration_text, step_calibration_text
+    from simflow.training.launch.logs.reading import is_training_log
 
-    logs = logs or []
+    logs, job = logs or [], job_flags.options
+    if not logs and step_time is None:  # The log may be given as it is to `train`.
+        named = [name for name in ("log", "script") if name in job and is_training_log(job[name])]
+        logs = [job.pop(name) for name in named[:1]]
     check_outputs([output], [*logs, *fabric_flags.inputs, *simulation_flags.inputs])
-    step = _measured_step(logs, step_time, has_job=bool(job_flags.options))
+    step = _measured_step(logs, step_time, has_job=bool(job))
     if step is not None and collective is not None:
         raise InputError("--collective is for nccl-tests logs, not a training step", "Drop it")
     fabric, settings = fabric_flags.from_file(), simulation_flags.settings(library_flags)
@@ -70,7 +74,7 @@ def main(
             )
             lines, users = calibration_text(result), "bench, run or compare"
         else:
-            options = job_flags.with_fabric(fabric_flags)
+            options = {**job, **fabric_flags.options, "gpus": fabric_flags.gpus}
             result = simflow.calibrate_step(
                 step, output, fabric, settings, on_progress=report, **options
             )
@@ -81,28 +85,28 @@ def main(
 
 def _measured_step(logs: list[Path], step_time: str | None, has_job: bool) -> float | Path | None:
     """Its time in seconds or its log, or None where the logs are of nccl-tests."""
-    from simflow.measure.logs.megatron_log import is_megatron_log
+    from simflow.training.launch.logs.reading import is_training_log
 
     if step_time is not None:
         if logs:
             raise InputError("both a log and --step-time were given", "Give only one")
         return _seconds(step_time)
     if not logs:
-        fix = "Give nccl-tests logs, a Megatron log, or --step-time with job options"
+        fix = "Give nccl-tests logs, a training log, or --step-time with job options"
         raise InputError("no measurement was given", fix)
-    steps = [log for log in logs if is_megatron_log(log)]
+    steps = [log for log in logs if is_training_log(log)]
     if not steps and not has_job:
         return None
     if len(steps) > 1 and steps == logs:
         fix = "Give one. If they are of the ranks of one run, join them into one file"
-        raise InputError(f"{len(steps)} Megatron logs were given", fix)
+        raise InputError(f"{len(steps)} training logs were given", fix)
     if steps and steps != logs:
         fix = "Calibrate on the nccl-tests logs first, then on this one with that --profile"
-        raise InputError("this Megatron log cannot go with logs of other kinds", fix, steps[0])
+        raise InputError("this training log cannot go with logs of other kinds", fix, steps[0])
     # What a pipe holds shows only once it is read.
     is_stored = os.path.isfile(logs[0]) or os.path.isdir(logs[0])  # noqa: PTH112, PTH113
     if not steps and (logs[1:] or (is_stored and str(logs[0]) != STDIN)):
-        cause = "job options are for a training step, and this is not a Megatron log"
+        cause = "job options are for a training step, and this is not a training log"
         raise InputError(cause, "Drop them for nccl-tests logs, or give --step-time", logs[0])
     return logs[0]
 

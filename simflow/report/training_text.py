@@ -1,15 +1,26 @@
 """A training step in words, for the terminal and for its page."""
 
 import re
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import cycle, islice
+from typing import Any, NamedTuple
 
 from simflow.report.table import table
-from simflow.results.training import StageMemory, TrainMessage, TrainResult
+from simflow.results.training import MeasuredStep, StageMemory, TrainMessage, TrainResult
 from simflow.units import counted, format_seconds, format_size, format_time
 
 _NUMBER = re.compile(r"\d[\d,.]*")
 _MOST_NAMES = 2
+_MIXERS = {
+    "full": "full attention",
+    "window": "windowed",
+    "chunked": "chunked",
+    "sparse": "sparse",
+    "linear": "linear",
+    "mamba": "Mamba",
+}
+_COMPUTE_PARTS = {"gemms": "GEMMs", "host": "host waits"}
 
 
 class AlikeMessages(NamedTuple):
@@ -23,30 +34,63 @@ class AlikeMessages(NamedTuple):
 
 def job_lines(result: TrainResult) -> list[str]:
     job = result.job
-    shape = counted(job["layers"], "layer")
-    if job["experts"]:
-        shape += f", top {job['topk']} of {counted(job['experts'], 'expert')}"
     ranks = [f"{name.upper()} {job[name]:,}" for name in ("tp", "cp", "pp") if job[name] > 1]
     layout = " x ".join([*ranks, f"DP {job['dp']:,}"])
     layout += f", EP {job['ep']:,}" if job["ep"] > 1 else ""
-    choices = {
+    name = f"{result.model}, " if result.model else ""
+    return [
+        f"{name}{parameters_text(result.parameters)} parameters ({_those(_shape(job))}) on "
+        f"{result.gpus:,} x {result.gpu_type}",
+        f"{layout}; {_those(_choices(job))}",
+        f"{counted(job['global_batch'], 'sequence')} of {counted(job['seq'], 'token')}, in "
+        f"{counted(job['micro_batches'], 'micro-batch', 'micro-batches')} of {job['micro_batch']}",
+    ]
+
+
+def _those(texts: Mapping[str, object]) -> str:
+    return ", ".join(text for text, applies in texts.items() if applies)
+
+
+def _shape(job: Mapping[str, Any]) -> dict[str, object]:
+    mixers = Counter(islice(cycle(job["mixers"]), job["layers"]))
+    kinds = " + ".join(f"{n} {_MIXERS[kind]}" for kind, n in mixers.items() if kind in _MIXERS)
+    return {
+        counted(job["layers"], "layer"): True,
+        kinds: mixers.keys() - {"full"},
+        f"top {job['topk']} of {counted(job['experts'], 'expert')}": job["experts"],
+        counted(job["mtp_layers"], "MTP layer"): job["mtp_layers"],
+    }
+
+
+def _choices(job: Mapping[str, Any]) -> dict[str, object]:
+    modules = " + ".join(job["recompute_modules"]) if job["recompute"] == "selective" else ""
+    redone = f" of {modules}" * (modules not in ("", "core_attn"))
+    if job["recompute"] == "full" and job["recompute_interval"] > 1:
+        redone = f" of 1 layer in {job['recompute_interval']}"
+    offloaded = {
+        "optimizer": job["offload_optimizer"],
+        "weights": job["offload_weights"],
+        "activations": job["offload_layers"] or job["offload_modules"],
+    }
+    on_host = " + ".join(name for name, applies in offloaded.items() if applies)
+    scaling = f" ({job['fp8_scaling']})" * (job["precision"] == "fp8")
+    return {
         f"{job['schedule']}": job["pp"] > 1 or job["sp_splits"] > 1,
         f"{job['vpp']} chunks a stage": job["vpp"] > 1,
         f"{job['sp_splits']} slices": job["sp_splits"] > 1,
         "sequence parallel": job["sequence_parallel"],
+        f"{job['dispatcher']} dispatcher": job["ep"] > 1,
+        "EP overlap": job["ep_overlap"] and job["ep"] > 1,
         f"ZeRO-{job['zero']}": job["zero"],
-        f"{job['recompute']} recompute": job["recompute"] != "none",
+        f"HSDP in {job['dp_replicate']} copies": job["zero"] and job["dp_replicate"] > 1,
+        f"LoRA rank {job['lora_rank']}": job["lora_rank"],
+        "Muon": job["optimizer"] == "muon",
+        f"{on_host} offloaded": on_host,
+        f"{job['recompute']} recompute{redone}": job["recompute"] != "none",
+        "CUDA graphs": job["cuda_graphs"],
         "unfused attention": job["attention"] != "flash",
-        f"{job['precision']}, {job['stack']} stack": True,
+        f"{job['precision']}{scaling}, {job['stack']} stack": True,
     }
-    name = f"{result.model}, " if result.model else ""
-    return [
-        f"{name}{parameters_text(result.parameters)} parameters ({shape}) on {result.gpus:,} x "
-        f"{result.gpu_type}",
-        f"{layout}; {', '.join(text for text, applies in choices.items() if applies)}",
-        f"{counted(job['global_batch'], 'sequence')} of {counted(job['seq'], 'token')}, in "
-        f"{counted(job['micro_batches'], 'micro-batch', 'micro-batches')} of {job['micro_batch']}",
-    ]
 
 
 def parameters_text(count: int) -> str:
@@ -61,6 +105,42 @@ def time_parts_s(result: TrainResult) -> dict[str, float]:
         for name, time_s in result.breakdown_s.items()
         if time_s > 1e-9 * result.step_time_s
     }
+
+
+def compute_parts_s(result: TrainResult) -> dict[str, float]:
+    """Those that take any time."""
+    return {
+        _COMPUTE_PARTS.get(name, name): time_s
+        for name, time_s in result.compute_s.items()
+        if time_s > 1e-9 * result.step_time_s
+    }
+
+
+def time_rows_s(result: TrainResult) -> Iterator[tuple[str, float, bool]]:
+    """With compute's parts after it, and whether each row is one of those."""
+    for name, time_s in time_parts_s(result).items():
+        yield name, time_s, False
+        if name == "compute":
+            yield from ((*part, True) for part in compute_parts_s(result).items())
+
+
+def measured_rows(result: TrainResult, run: MeasuredStep) -> Iterator[tuple[str, str, str, str]]:
+    """What is measured, its value, the predicted one if they compare, and where it is from."""
+    compares = run.ratio is not None
+    predicted = format_seconds(result.step_time_s) if compares else "-"
+    origin = f"median of {counted(run.iterations, 'logged time')}"
+    yield "step", format_seconds(run.step_time_s), predicted, origin
+    if run.peak_memory_gb is not None:
+        predicted = f"{run.predicted_memory_gb:,.1f} GiB" if compares else "-"
+        origin = _those(
+            {
+                f"peak {run.memory_kind or 'of an unstated kind'}": True,
+                f"rank {run.memory_rank}": run.memory_rank is not None,
+                f"stage {run.memory_stage}": run.memory_stage is not None and result.job["pp"] > 1,
+                "against allocated": compares and run.memory_kind != "allocated",
+            }
+        )
+        yield "memory", f"{run.peak_memory_gb:,.1f} GiB", predicted, origin
 
 
 def fullest_stage(result: TrainResult) -> int:
@@ -107,18 +187,37 @@ def _for_less_state(result: TrainResult) -> Iterator[str]:
         yield "--zero 3" if job["zero"] else "--zero 1"
     if job["ep"] < job["experts"]:
         yield "a larger --ep"
+    if job["zero"] and job["dp_replicate"] > 1:
+        yield "a smaller --dp-replicate"
     yield "more GPUs" if job["zero"] == 3 else "a larger --tp or --pp"
+    if job["lora_rank"]:  # Its optimizer is small already.
+        return
+    if job["precision"] not in ("bf16", "fp16") and job["zero"] and not job["quantized_weights"]:
+        yield "--quantized-weights"
+    if job["zero"] and job["sharding"] == "megatron" and job["moment_bytes"] > 4:
+        yield "--precision-aware --moment-bytes 4"
+    if job["offload_optimizer"] < 1:
+        yield "--offload-optimizer 1"
 
 
 def _for_fewer_activations(result: TrainResult) -> Iterator[str]:
     job = result.job
+    can_offload = job["stack"] == "tuned" and job["recompute"] in ("none", "selective")
+    # Megatron cannot redo the experts' activation alone under delayed scaling.
+    is_delayed = job["precision"] == "fp8" and job["fp8_scaling"] == "delayed"
+    module = ("moe" if is_delayed else "moe_act") if job["experts"] else "mlp"
+    can_redo = can_offload and module not in job["recompute_modules"]
+    cheap = module + ",mla_up_proj" * bool(job["kv_rank"])
     remedies = {
         "--attention flash": job["attention"] != "flash",
         "--sequence-parallel": job["tp"] > 1 and not job["sequence_parallel"],
         "a smaller --micro-batch": job["micro_batch"] > 1,
         "--schedule 1f1b": job["schedule"] in ("gpipe", "zb-2p"),
         "--schedule seq1f1b": job["pp"] > 1 and job["schedule"] == "1f1b",
+        f"--recompute selective --recompute-modules {cheap}": can_redo,
         "--recompute full": job["recompute"] != "full",
+        "--recompute-interval 1": job["recompute"] == "full" and job["recompute_interval"] > 1,
+        "--offload-modules core_attn,attn_proj": can_offload and not job["offload_modules"],
         "a larger --tp or --cp": True,
     }
     return (text for text, applies in remedies.items() if applies)
@@ -154,15 +253,26 @@ def training_text(result: TrainResult) -> list[str]:
     speed = (
         f"Step {format_seconds(result.step_time_s)}{', if it fitted in memory' * result.oom}: "
         f"{result.tokens_per_s:,.0f} tokens/s, {result.tflops_per_gpu:,.1f} TFLOP/s per GPU, "
-        f"MFU {result.mfu:.1%}"
+        f"MFU {result.mfu:.1%} of the bf16 peak, {result.peak_tflops:,.0f} TFLOP/s"
     )
-    return [*job_lines(result), "", speed, *_time(result), "", *_memory(result), *_messages(result)]
+    prediction = [speed, *_time(result), "", *_memory(result), *_messages(result)]
+    return [*job_lines(result), "", *_measured(result), *prediction]
+
+
+def _measured(result: TrainResult) -> list[str]:
+    if (run := result.measured) is None:
+        return []
+    lines = [*table(("", ">measured", ">predicted", ""), measured_rows(result, run)), run.summary]
+    for title, texts in (("The log shows", run.observations), ("Next", run.next_checks)):
+        lines += [f"{title}:", *(f"  {text}" for text in texts)] if texts else []
+    return [*lines, ""]
 
 
 def _time(result: TrainResult) -> list[str]:
     return [
-        f"  {name:<12}{format_seconds(time_s):>11}{time_s / result.step_time_s:>8.1%}"
-        for name, time_s in time_parts_s(result).items()
+        f"  {'  ' * is_inner + name:<12}{format_seconds(time_s):>11}"
+        f"{time_s / result.step_time_s:>8.1%}"
+        for name, time_s, is_inner in time_rows_s(result)
     ]
 
 

@@ -85,6 +85,33 @@ class TrainMessage(Result):
     bottleneck: str
 
 
+class MeasuredStep(Result):
+    """What the log of a run says, beside the prediction."""
+
+    path: str
+    step_time_s: float
+    """The median of the steady iterations."""
+    iterations: int
+    """How many logged times that is."""
+    ratio: float | None
+    """Measured over predicted. None if the GPU type is not known, or the job is not the log's."""
+    usual_error: float
+    """The prediction's mean relative error on published runs of this kind."""
+    verdict: str
+    """`healthy`, `slow`, `faster` or `unknown`."""
+    summary: str
+    peak_memory_gb: float | None = None
+    memory_kind: str | None = None
+    """`allocated`, as is predicted, or `reserved`, which is more. None if the log does not say."""
+    memory_rank: int | None = None
+    memory_stage: int | None = None
+    predicted_memory_gb: float | None = None
+    """For that stage, or else the fullest."""
+    observations: list[str]
+    """What the log itself shows, such as unsteady steps."""
+    next_checks: list[str]
+
+
 class TrainResult(ResultWithNotes):
     model: str | None = None
     """The name or config.json that gave its shape, which options may have changed."""
@@ -102,8 +129,9 @@ class TrainResult(ResultWithNotes):
     breakdown_s: dict[str, float]
     """Compute, bubble and exposed tp, cp, ep, pp and dp, which add up to the step."""
     compute_s: dict[str, float]
-    """The compute, as attention, gemms, recompute, optimizer, host (the GPU waits for launches or
-    for copies to and from the host) and other (norms, activations, casts and the loss)."""
+    """The compute, as attention, gemms, recompute, optimizer, overlap (lost to the messages that
+    run beside it), host (the GPU waits for launches or for copies to and from the host) and other
+    (norms, activations, casts and the loss)."""
     busiest_stage: int
     """The stage whose time that is."""
     peak_memory_gb: float
@@ -117,6 +145,8 @@ class TrainResult(ResultWithNotes):
     job: dict[str, Any]
     """Every job option, as given or assumed."""
     not_modelled: list[str]
+    measured: MeasuredStep | None = None
+    """None without a log."""
     hot_links: list[HotLink] = Field(default_factory=list)
     seeds: Seeds | None = None
     warnings: list[str]

@@ -7,12 +7,20 @@ from typing import Any, NamedTuple, cast
 from simflow.engine.cluster import Cluster
 from simflow.engine.settings import OnProgress, Settings, ignore_progress
 from simflow.errors import InputError
+from simflow.hardware.gpus import find_gpu_type, gpu_type_of_device, load_gpu_type
 from simflow.names import Group, flag
 from simflow.notes import Note, NoteKind, kind_of_note
 from simflow.topology.fabric import Fabric
 from simflow.topology.generate import fabric_of
 from simflow.topology.options import Design, FabricOptions, design_of
 from simflow.training.job import Job, job_of
+from simflow.training.launch.logs.log import TrainingLog
+from simflow.training.launch.logs.reading import (
+    find_log,
+    logged_request,
+    read_log,
+    require_whole_job,
+)
 from simflow.training.launch.reading import request_of
 from simflow.training.launch.request import Request
 from simflow.training.model.roofline import Constants, built_in_constants
@@ -44,7 +52,7 @@ _OVERRULED_BY = {
     "schedule": "--vpp or --sp-splits",
     "imbalance": "what EP and top-k allow",
 }
-SOURCES = ("gpus", "model", "script", "script_args", "env", "megatron_args", "deepspeed")
+SOURCES = ("gpus", "model", "script", "script_args", "env", "megatron_args", "deepspeed", "log")
 
 
 def unused_notes(job: Job, given: Mapping[str, Any]) -> list[str]:
@@ -232,17 +240,41 @@ def read_job_inputs(
     sources = {name: given.pop(name) for name in SOURCES if name in given}
     if fabric and hardware:
         raise InputError("both a fabric and options to build one were given", "Give only one")
+    log = _take_log(sources)
+    logged_gpu = gpu_type_of_device(log.device) if log and log.device else None
+    if logged_gpu and not fabric:
+        hardware.setdefault("gpu_type", logged_gpu.name)
     gpu_type = fabric.gpu_type.name if fabric else hardware.get("gpu_type")
     settings, fabric_gpus = settings or Settings(), None
     if settings.job_gpus:
         fabric_gpus, sources["gpus"] = sources.get("gpus"), settings.job_gpus
-    request = request_of(given, gpu_type=gpu_type, **sources)
+    if log is None:
+        request = request_of(given, gpu_type=gpu_type, **sources)
+    else:
+        request = logged_request(log, given, sources | {"gpu_type": gpu_type})
+        require_whole_job(request, has_fabric=fabric is not None)
+        own = fabric.gpu_type if fabric else gpu_type and load_gpu_type(gpu_type)
+        # A driver's name does not tell a GB200 from a B200, and a file may describe any GPU.
+        if logged_gpu and own and find_gpu_type(own.name) and logged_gpu.name not in own.name:
+            log.differences.append(f"the log's GPU is {log.device}, but the job's is {own.name}")
     _check_count(request, "script" in sources, has_fabric=fabric is not None)
     if request.nccl:
         settings = settings.replace(nccl=request.nccl | dict(settings.nccl))
     if request.gpus_per_server:
         hardware.setdefault("gpus_per_server", request.gpus_per_server)
     return JobInputs(request, fabric, cast(FabricOptions, hardware), settings, fabric_gpus)
+
+
+def _take_log(sources: dict[str, Any]) -> TrainingLog | None:
+    """Takes it out of the sources, whether it is the `log` or the `script`."""
+    log = find_log(sources["script"]) if "script" in sources else None
+    if log is None:
+        log = sources.pop("log", None)
+        return log if log is None or isinstance(log, TrainingLog) else read_log(log)
+    if "log" in sources:
+        raise InputError("two logs were given", "Give one; --from may be the run's script")
+    del sources["script"]
+    return log
 
 
 def _check_count(request: Request, is_imported: bool, has_fabric: bool) -> None:
@@ -267,6 +299,8 @@ def training_setup(
     job, assumed = job_of(inputs.request.options, inputs.gpus)
     cluster, notes = inputs.cluster(job.layout.gpus, on_progress)
     notes += [*assumed, *unused_notes(job, inputs.request.given)]
+    if log := inputs.request.log:
+        log.has_gpu_type = fabric is not None or "gpu_type" in inputs.fabric_options
     return TrainingSetup(job, cluster, inputs.request, notes, built_in_constants())
 
 

@@ -118,9 +118,9 @@ def test_a_step_beyond_the_gpus_peak_is_refused(tmp_path):
         ("--step-time 1", "no model was given"),
         ("train.log --step-time 1", "both a log and --step-time"),
         ("train.log nccl.log", "cannot go with logs of other kinds"),
-        ("train.log last_rank.log", "2 Megatron logs"),
+        ("train.log last_rank.log", "2 training logs"),
         ("last_rank.log", "no table of arguments"),
-        (f"nccl.log {JOB}", "this is not a Megatron log"),
+        (f"nccl.log {JOB}", "this is not a training log"),
         (f"missing.log {JOB}", "missing.log: cannot read it"),
     ],
 )

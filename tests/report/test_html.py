@@ -249,6 +249,20 @@ def test_a_training_step_shows_its_time_passes_and_memory_on_a_phone(show):
     assert page.evaluate("document.documentElement.scrollWidth") <= 420
 
 
+def test_a_training_step_stands_beside_its_log(show, tmp_path):
+    log = tmp_path / "<b>.log"
+    log.write_text(" iteration 1/9 | elapsed time per iteration (ms): 90000.0 |")
+    job = {"model": "gpt3-125m", "seq": 1024, "gpus": 8, "global_batch": 8, "gpu_type": "A100"}
+    result = simflow.train(**job, log=log)
+    page = show(result, width=420)
+    assert texts(page, "#measured strong") == [result.measured.summary]
+    assert texts(page, "#measured td")[:2] == ["step", "90.000 s"]
+    assert texts(page, "#measured th")[-1].endswith("<b>.log")
+    assert texts(page, "#measured li") == result.measured.next_checks
+    assert "compute: GEMMs" in texts(page, ".numbers td")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 420
+
+
 def test_a_timeline_of_too_many_passes_keeps_its_ends_and_says_so():
     passes = [Pass(0, "forward", number, number, 1) for number in range(25_000)]
     figure = pipeline_timeline(Activity(lambda: iter(passes), lambda: iter(()), 0), 25_000)

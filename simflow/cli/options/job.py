@@ -19,6 +19,8 @@ _USUAL = re.compile(
     "layers|hidden|(kv_)?heads|head_dim|ffn|gated_mlp|vocab|untied_embeddings|experts|topk"
     "|seq|(micro|global)_batch(es)?|[tpced]p|vpp|zero|sequence_parallel|[td]p_overlap|recompute"
     "|attention|precision|stack|schedule|sp_splits|split_strategy"
+    "|mtp_layers|ep_overlap|dispatcher|dp_replicate|optimizer|offload_optimizer|lora_rank"
+    "|fp8_scaling|recompute_modules|cuda_graphs"
 )
 _METAVARS = {int: "N", float: "X", tuple[int, ...]: "N,N..."}
 
@@ -31,13 +33,18 @@ class _Sources:
         str | None,
         option(
             "NAME",
-            "A Hugging Face config.json, or a name such as gpt3-175b, llama2-7b, llama3-8b, "
-            "llama3-70b, llama3-405b, qwen-7b, mixtral-8x7b or deepseek-v3.",
+            "A Hugging Face config.json or its folder, or a name such as gpt3-175b, llama3-70b, "
+            "mixtral-8x7b, qwen3-235b-a22b, gpt-oss-120b, deepseek-v3 or kimi-k2.",
         ),
     ] = None
     script: Annotated[
         Path | None,
-        option("FILE", "A Megatron, MindSpeed or torchrun launch script. It is not run.", "--from"),
+        option(
+            "FILE",
+            "A launch script, which is not run; a framework's YAML or TOML; or the log of a run of "
+            "Megatron, NeMo or torchtitan, to set beside the prediction.",
+            "--from",
+        ),
     ] = None
     script_args: Annotated[
         str | None, option("TEXT", "The script's own arguments ($1, $2...), in quotes.")
@@ -49,6 +56,9 @@ class _Sources:
         str | None, option("TEXT", "Megatron's or MindSpeed's arguments, in quotes.")
     ] = None
     deepspeed: Annotated[Path | None, option("FILE", "A DeepSpeed JSON file.")] = None
+    log: Annotated[
+        Path | None, option("FILE", "A run's log, where --from or the options give its job.")
+    ] = None
 
     @property
     def options(self) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from simflow.names import Collective, Group, Phase
 from simflow.report.html.plotting import GREY, PALETTE, Json, literal, plotted, time_text, time_unit
-from simflow.report.training_text import memory_parts_gb, time_parts_s
+from simflow.report.training_text import memory_parts_gb, time_rows_s
 from simflow.results.collectives import OpResult, RunResult
 from simflow.results.training import Activity, Pass, TrainResult
 from simflow.units import format_seconds, format_size
@@ -118,7 +118,8 @@ def _hover(op: OpResult) -> str:
 
 
 def breakdown_plot(result: TrainResult) -> Json:
-    parts_s, step_s = time_parts_s(result), result.step_time_s
+    rows, step_s = list(time_rows_s(result)), result.step_time_s
+    parts_s = {f"compute: {name}" if is_inner else name: time_s for name, time_s, is_inner in rows}
     unit, unit_us = time_unit(step_s * 1e6)
     colours = {"compute": PALETTE[0], "bubble": GREY}
     bars = {
@@ -128,20 +129,28 @@ def breakdown_plot(result: TrainResult) -> Json:
         "y": list(parts_s),
         "x": [plotted(time_s * 1e6 / unit_us) for time_s in parts_s.values()],
         "text": [f"{format_seconds(s)} ({s / step_s:.1%})" for s in parts_s.values()],
-        "textposition": "auto",
+        "textposition": ["outside" if row[2] and row[1] < 0.8 * step_s else "auto" for row in rows],
         "textangle": 0,
         "hoverinfo": "skip",
-        "marker": {"color": [colours.get(name, PALETTE[1]) for name in parts_s]},
+        "marker": {
+            "color": [colours.get(name.partition(":")[0], PALETTE[1]) for name in parts_s],
+            "opacity": [0.45 if is_inner else 1 for _, _, is_inner in rows],
+        },
     }
     layout = {
         "xaxis": {
             "title": {"text": f"time in a step ({unit})", "standoff": 8},
             "range": [0, step_s * 1e6 / unit_us],
         },
-        "yaxis": {"autorange": "reversed", "showgrid": False, "ticksuffix": " "},
+        "yaxis": {
+            "autorange": "reversed",
+            "showgrid": False,
+            "ticksuffix": " ",
+            "automargin": True,
+        },
         "showlegend": False,
         "margin": {"l": 72, "r": 16, "t": 8, "b": 48},
-        "height": 56 + 34 * len(parts_s),
+        "height": 56 + 30 * len(parts_s),
     }
     return {"data": [bars], "layout": layout}
 

@@ -34,7 +34,9 @@ from simflow.topology.options import Design, FabricOptions, design_of
 from simflow.training.job import checked_options, job_of
 from simflow.training.launch.catalogue import model_request
 from simflow.training.launch.launch_command import variables_of
-from simflow.training.launch.reading import launch_request
+from simflow.training.launch.logs.reading import find_log, read_log
+from simflow.training.launch.reading import launch_request, source_request
+from simflow.training.launch.request import Request
 from simflow.training.options import JOB_OPTIONS
 from simflow.training.setup import read_job_inputs, unused_notes
 from simflow.units import parse_size
@@ -75,7 +77,7 @@ def filled(own: Values, options: Values) -> tuple[Values, Values]:
         values["megatron_args"] = f"{options['megatron_args']} {own['megatron_args']}"
     if "env" in own and "env" in options:
         used["env"], values["env"] = options["env"], _environment(own, options)
-    if used.keys() & _LAUNCH_KEYS:  # These would override the case's script or model.
+    if used.keys() & {*_LAUNCH_KEYS, "log"}:  # These would override the case's script or model.
         values = imported | values
     for key, said in (("nccl", variables), ("simai", _variables(own, "simai"))):
         if more := _variables(options, key):
@@ -89,20 +91,27 @@ def _imported(own: Values, options: Values) -> Values:
     """What the case's model and launch state, as opposed to their defaults."""
     stated: Values = {}
     model = own.get("model")
-    if own.keys() & _LAUNCH_KEYS:
+    if own.keys() & {*_LAUNCH_KEYS, "log"}:
         script, arguments, deepspeed = map(own.get, _LAUNCH_KEYS)
         both = options | own
         given = checked_options({key: both[key] for key in both.keys() & JOB_OPTIONS.keys()})
         given |= {"model": model, "gpu_type": both.get("gpu_type")}
         given["gpus"] = count_of("gpus", both["gpus"]) if "gpus" in both else None
         started = both.get("script_args"), _environment(own, options)
+        log = find_log(script) if script else read_log(own["log"]) if "log" in own else None
+
+        def read() -> Request:
+            if log is not None:
+                return source_request(log.source(), arguments, deepspeed, given)
+            return launch_request(script, arguments, deepspeed, given, *started)
+
         try:
-            launch = launch_request(script, arguments, deepspeed, given, *started)
+            launch = read()
         except InputError:
             if "model" not in options:
                 raise
             given["model"] = options["model"]  # The launch needs one.
-            launch = launch_request(script, arguments, deepspeed, given, *started)
+            launch = read()
         stated = {k: v for k, v in launch.options.items() if k not in launch.assumed}
         around = {"gpus": launch.gpus, "gpus_per_server": launch.gpus_per_server}
         stated |= {key: value for key, value in (around | {"nccl": launch.nccl}).items() if value}

@@ -46,6 +46,7 @@ FILE_KEYS = (
     "server_topo",
     "workload",
     "script",
+    "log",
     "deepspeed",
     "calibration",
     "profile",

@@ -2,7 +2,10 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from simflow.training.launch.logs.log import TrainingLog
 
 Words = str | Iterable[object]
 """A list, or one text that is split as a shell would."""
@@ -29,3 +32,5 @@ class Request:
     warnings: list[str] = field(default_factory=list)
     inputs: list[str] = field(default_factory=list)
     """The files that were read."""
+    log: "TrainingLog | None" = None
+    """Of a run of the job."""

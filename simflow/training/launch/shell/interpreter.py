@@ -44,7 +44,7 @@ from simflow.training.launch.shell.syntax import (
     If,
     Node,
     Not,
-    Pipeline,
+    Pipe,
     Redirect,
     Redirected,
     Simple,
@@ -54,8 +54,8 @@ from simflow.training.launch.shell.syntax import (
 )
 from simflow.training.launch.shell.text_tools import TEXT_TOOLS, sed, sed_arguments
 from simflow.training.launch.shell.wrappers import (
-    Inner,
-    Source,
+    Commands,
+    InnerShell,
     allocates,
     inner_shells,
     is_script,
@@ -180,7 +180,7 @@ class Script:
                     return self._simple(node)
                 case Block():
                     return self._subshell(node) if node.is_subshell else self._all(node.nodes)
-                case Pipeline():
+                case Pipe():
                     return self._pipeline(node.nodes)
                 case Redirected():
                     inner = node.node
@@ -387,17 +387,17 @@ class Script:
             if script := self._script_of(inner, line):
                 self._child(inner, script)
                 return
-            if inner.source is Source.FILE and is_script(inner.name):
+            if inner.source is Commands.FILE and is_script(inner.name):
                 self._miss(inner.name, line)  # It may only wrap the program, so go on.
         environment, words = self.state.environment(), self._wrapper + words
         self._on_command(Command(words, environment, self.state.path, line, self._slurm))
 
-    def _script_of(self, inner: Inner, line: int) -> Written | None:
-        if inner.source is Source.TEXT:
+    def _script_of(self, inner: InnerShell, line: int) -> Written | None:
+        if inner.source is Commands.TEXT:
             return Written(inner.name, self.state.path, line)
-        return self._input if inner.source is Source.INPUT else self._file(inner.name)
+        return self._input if inner.source is Commands.INPUT else self._file(inner.name)
 
-    def _child(self, inner: Inner, script: Written) -> None:
+    def _child(self, inner: InnerShell, script: Written) -> None:
         """Another shell, which sees only what is exported."""
         outer = self.state, self._wrapper, self._slurm, self._input
         environment = self.state.environment() | passed_variables(inner.wrapper)
@@ -411,7 +411,7 @@ class Script:
         self._wrapper = self._wrapper + inner.wrapper
         if allocates(inner.wrapper):
             self.allocate(slurm_options(script.text, inner.wrapper))
-        if inner.source is Source.INPUT:
+        if inner.source is Commands.INPUT:
             self._input = None
         self._follow_script(script, *_JUMPS)
         self.state, self._wrapper, self._slurm, self._input = outer

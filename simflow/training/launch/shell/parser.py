@@ -19,7 +19,7 @@ from simflow.training.launch.shell.syntax import (
     Node,
     Not,
     Parameter,
-    Pipeline,
+    Pipe,
     Redirect,
     Redirected,
     Simple,
@@ -159,7 +159,7 @@ class _Parser:
         while self._match(_PIPE):
             self._skip_lines()
             nodes.append(self._command())
-        return nodes[0] if len(nodes) == 1 else Pipeline(nodes)
+        return nodes[0] if len(nodes) == 1 else Pipe(nodes)
 
     def _command(self) -> Node:
         self._skip_blanks()

@@ -81,7 +81,7 @@ class Block:
 
 
 @dataclass
-class Pipeline:
+class Pipe:
     nodes: list["Node"]
 
 
@@ -138,7 +138,7 @@ class Function:
     body: "Node"
 
 
-Node = Simple | Block | Pipeline | Redirected | If | Not | For | While | CaseStatement | Function
+Node = Simple | Block | Pipe | Redirected | If | Not | For | While | CaseStatement | Function
 
 
 def simple_commands(node: Node | None) -> Iterator[Simple]:

@@ -15,13 +15,14 @@ _REMOTE = {
     "parallel-ssh": ("hHlptoexXO", 0),
     "ds_ssh": ("f", 0),
 }
+_MOST_WRAPPER_WORDS = 1000
 _ALLOCATORS = ("sbatch", "salloc")
 _DIRECTIVE = re.compile(r"^[ \t]*+#SBATCH[ \t]+([^#\n]*)", re.MULTILINE)
 _SHORT = {"-N": "--nodes", "-n": "--ntasks", "-np": "--ntasks", "-G": "--gpus"}
 _PASSED = re.compile(r"(?:--(?:env|export)=|(?:SINGULARITY|APPTAINER)ENV_)?(\w+[=,].*)", re.DOTALL)
 
 
-class Source(Enum):
+class Commands(Enum):
     """Where a shell finds its commands."""
 
     TEXT = auto()
@@ -29,8 +30,8 @@ class Source(Enum):
     INPUT = auto()
 
 
-class Inner(NamedTuple):
-    source: Source
+class InnerShell(NamedTuple):
+    source: Commands
     wrapper: list[str]
     """The words that start the shell."""
     name: str
@@ -46,34 +47,34 @@ def is_script(name: str) -> bool:
     return name.endswith((".sh", ".bash", ".slurm", ".sbatch", ".sub"))
 
 
-def inner_shells(words: list[str]) -> Iterator[Inner]:
+def inner_shells(words: list[str]) -> Iterator[InnerShell]:
     """Each shell that the command may start before any Python program, from the left."""
     seen: set[str] = set()
-    for index, word in enumerate(words):
+    for index, word in enumerate(words[:_MOST_WRAPPER_WORDS]):
         before, after = words[:index], words[index + 1 :]
         if word.endswith(".py") and len(word.split()) == 1:
             return
         previous = words[index - 1] if index else ""
         is_named = is_script(word) and (index or "/" in word)
         if word.startswith("--wrap="):
-            yield Inner(Source.TEXT, before + after, word.removeprefix("--wrap="), [])
+            yield InnerShell(Commands.TEXT, before + after, word.removeprefix("--wrap="), [])
         elif previous == "--wrap" or ("tmux" in seen and " " in word):
-            yield Inner(Source.TEXT, words[: index - 1] + after, word, [])
+            yield InnerShell(Commands.TEXT, words[: index - 1] + after, word, [])
         elif "sh" in seen and re.fullmatch(r"-[a-z]*c[a-z]*|--command", previous):
-            yield Inner(Source.TEXT, before, word, after[1:])
+            yield InnerShell(Commands.TEXT, before, word, after[1:])
         elif tool(word) in _REMOTE and (command := _remote_command(tool(word), after)):
-            yield Inner(Source.TEXT, before, command, [])
+            yield InnerShell(Commands.TEXT, before, command, [])
         elif not word.startswith("-") and (is_named or _SHELL.fullmatch(tool(previous))):
-            yield Inner(Source.FILE, before, word, after)
+            yield InnerShell(Commands.FILE, before, word, after)
         if tool(word).startswith("python"):
             seen.discard("sh")
         seen.add("sh" if _SHELL.fullmatch(tool(word)) else tool(word))
     if seen & {"sh", "sbatch", *_REMOTE}:
         start = words.index("-s") if "-s" in words and "sh" in seen else len(words)
         arguments = [word for word in words[start + 1 :] if word != "--"]
-        yield Inner(Source.INPUT, words[:start], "", arguments)
+        yield InnerShell(Commands.INPUT, words[:start], "", arguments)
     if seen & {"sh", "sbatch"} and not is_script(words[-1]):  # Such as `sbatch $(mktemp)`.
-        yield Inner(Source.FILE, words[:-1], words[-1], [])
+        yield InnerShell(Commands.FILE, words[:-1], words[-1], [])
 
 
 def _remote_command(name: str, words: list[str]) -> str:
