@@ -161,7 +161,7 @@ def test_pipeline_sends(options, size, per_stage):
         ({"zero": 2}, {RS: 3 * 2, AG: 3 * 2}),
         ({"zero": 3}, {RS: 3 * 2, AG: 3 * 4}),
         ({"zero": 3, "dp_overlap": False}, {RS: 3 * 2, AG: 3 * 4}),
-        ({"megatron_args": "--bf16 --fp8-format hybrid"}, {AR: 4}),
+        ({"megatron_args": "--bf16 --fp8-format hybrid --micro-batch-size 1"}, {AR: 4}),
     ],
 )
 def test_data_parallel_bytes_in_three_micro_batches(options, per_weight):

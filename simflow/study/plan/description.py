@@ -70,8 +70,8 @@ def plan_notes(step: TrainResult, lost: list[str], fixed: Values) -> Iterator[st
         )
     if step.job["stack"] is Stack.FUSED and needs_transformer_engine(step.job):
         yield (
-            "The times are for --stack fused. Megatron-Core runs CP, or RMSNorm with sequence "
-            "parallelism, only on Transformer Engine: --stack tuned plans for that."
+            "The times are for --stack fused. Megatron runs flash attention, CP and more "
+            "only on Transformer Engine: --stack tuned plans for that."
         )
     if flags := ", ".join(map(flag, lost)):
         yield f"Megatron's arguments cannot express {flags}, which the times include."

@@ -108,8 +108,8 @@ def _read_offload(draft: Draft, zero: Section) -> None:
         ("offload_optimizer", "cpu_offload", 1),
         ("offload_param", "cpu_offload_param", 3),
     ):
-        section = zero.section(key)
-        device = str(section.get("device") or ("cpu" if zero.switch(old_key) else "none")).lower()
+        section, usual = zero.section(key), "cpu" if zero.switch(old_key) else "none"
+        device = str(section.get("device") or usual).strip().lower()
         if device not in ("none", "cpu", "nvme"):
             raise section.error("device", "Write cpu, nvme or none")
         if device == "none" or stage < least_stage:
