@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from pydantic import BaseModel
     from rich.progress import Progress
 
-    from simflow import BenchResult, Comparison, RunResult, Settings, ShareResult, TrainResult
+    from simflow import BenchResult, RunResult, Settings, TrainResult
+    from simflow.results.base import Result
 
 Writer = Callable[[TextIO], None]
 
@@ -87,7 +88,7 @@ def trace_of(result: "RunResult | TrainResult") -> Writer:
     return write
 
 
-def html_of(result: "BenchResult | RunResult | Comparison | TrainResult | ShareResult") -> Writer:
+def html_of(result: "Result") -> Writer:
     def write(file: TextIO) -> None:
         from simflow.report.html.page import write_html
 

@@ -2,6 +2,7 @@
 
 import csv
 import re
+import shlex
 from pathlib import Path
 
 from simflow.report.table import WIDTH, printable, table, wrapped
@@ -22,9 +23,9 @@ HEADLINE_COLUMNS = {
 
 _MOST_CASES_PRINTED = 32
 _MOST_INPUT_CHARACTERS = 40
-_PLAN_HEADER = (
-    *("", ">tp", ">pp", ">vpp", ">cp", ">ep", ">dp", ">micro", "recompute", ">zero", "schedule"),
-    *(">step", ">MFU", ">GiB", "limited by"),
+PLAN_HEADER = (
+    *("", ">tp", ">pp", ">vpp", ">cp", ">ep", ">dp", ">micro", "recompute", ">zero"),
+    *(">step", ">tokens/s", ">MFU", ">GiB"),
 )
 
 
@@ -64,36 +65,74 @@ def _shortened(text: str) -> str:
 
 
 def plan_text(result: PlanResult) -> list[str]:
-    layouts, where = counted(result.considered, "layout"), f"{result.gpus:,} x {result.gpu_type}"
-    if not result.plans:
-        advice = "No larger count that was tried does either: fix fewer options, or shorten --seq."
-        if result.gpus_needed:
-            advice = f"One would on {result.gpus_needed:,} GPUs."
-        return [f"None of {layouts} fits in memory on {where}. {advice}"]
-    ranked = list(enumerate(result.plans, 1))
-    lines = [
-        f"The fastest of {layouts} on {where}. Bounds and memory left {result.simulated:,} to "
-        "simulate.",
-        "",
-        *table(_PLAN_HEADER, (_plan_cells(rank, plan) for rank, plan in ranked)),
-        "",
-        "Megatron's arguments:",
-    ]
-    for rank, plan in ranked:
-        # As a shell continues a line, and never between a flag and its value.
-        flags = re.sub(r" (?!--)", "\u00b7", plan.megatron_args)
-        text = " \\\n".join(wrapped(flags, f"{rank}: ", WIDTH - 2)).replace("\u00b7", " ")
-        lines += ["", *text.splitlines()]
+    lines, ranked = [search_summary(result)], [(f"{n}: ", p) for n, p in enumerate(result.plans, 1)]
+    if ranked:
+        rows = [plan_cells(str(rank), plan) for rank, plan in enumerate(result.plans, 1)]
+        lines += ["", *table(PLAN_HEADER, rows), peak_text(result), ""]
+    for lead, plan in ranked:
+        lines += wrapped(f"{features_text(plan)} {plan.reason}".strip(), lead)
+    for rival in result.why:
+        lines += ["", f"Why not {printable(rival.asked)}?", *wrapped(rival.reason, "   ")]
+        lines += _command_lines(rival.plan.options, "   ") if rival.plan else []
+    if ranked:
+        lines += ["", "Options to add for `simflow train`:"]
+        lines += [line for lead, plan in ranked for line in _command_lines(plan.options, lead)]
+        lines += ["", "Megatron's variables and arguments:"]
+    for lead, plan in ranked:
+        leads = [lead, *[" " * len(lead)] * len(plan.env)]
+        lines += ["", *map(str.__add__, leads, export_lines(plan))]
+        lines += _command_lines(plan.megatron_args, leads[-1])
     return lines
 
 
-def _plan_cells(rank: int, plan: Plan) -> list[str]:
-    sizes = rank, plan.tp, plan.pp, plan.vpp, plan.cp, plan.ep, plan.dp, plan.micro_batch
+def search_summary(result: PlanResult) -> str:
+    layouts, where = counted(result.considered, "layout"), f"{result.gpus:,} x {result.gpu_type}"
+    if result.plans:
+        return (
+            f"The fastest of {layouts} on {where}. Bounds and memory left {result.simulated:,} to "
+            "simulate."
+        )
+    advice = "No larger count that was tried does either: fix fewer options, or shorten --seq."
+    if result.gpus_needed:
+        advice = f"One would on {result.gpus_needed:,} GPUs."
+    return f"None of {layouts} fits in memory on {where}. {advice}"
+
+
+def peak_text(result: PlanResult) -> str:
+    return f"MFU is over the GPU's dense bf16 peak, {result.peak_tflops:,.0f} TFLOP/s."
+
+
+def plan_cells(name: str, plan: Plan) -> list[str]:
+    sizes = plan.tp, plan.pp, plan.vpp, plan.cp, plan.ep, plan.dp, plan.micro_batch
     return [
-        *map(str, (*sizes, plan.recompute, plan.zero)),
-        plan.schedule if plan.pp > 1 else "",
+        *map(str, (name, *sizes, plan.recompute, plan.zero)),
         format_seconds(plan.step_time_s),
+        f"{plan.tokens_per_s:,.0f}",
         f"{plan.mfu:.1%}",
         f"{plan.peak_memory_gb:.1f}",
-        plan.limit,
     ]
+
+
+def features_text(plan: Plan) -> str:
+    """What the table does not show."""
+    features = {
+        plan.schedule: plan.pp > 1 or plan.sp_splits > 1,
+        "uneven chunks": len({*plan.chunk_layers}) > 1,
+        f"recompute of {' + '.join(plan.recompute_modules)}": plan.recompute_modules,
+        f"{plan.dispatcher} dispatcher": plan.ep > 1,
+        f"expert TP {plan.expert_tp}": plan.expert_tp != plan.tp,
+        "EP overlap": plan.ep_overlap,
+        f"HSDP in {plan.dp_replicate} copies": plan.zero and plan.dp_replicate > 1,
+    }
+    listed = ", ".join(text for text, applies in features.items() if applies)
+    return f"{f'With {listed}. ' * bool(listed)}Limited by {plan.limit}."
+
+
+def export_lines(plan: Plan) -> list[str]:
+    return [f"export {name}={shlex.quote(value)}" for name, value in plan.env.items()]
+
+
+def _command_lines(words: str, lead: str) -> list[str]:
+    """As a shell continues a line, and never between a flag and its value."""
+    flags = re.sub(r" (?!--)", "\u00b7", words)
+    return " \\\n".join(wrapped(flags, lead, WIDTH - 2)).replace("\u00b7", " ").splitlines()

@@ -8,8 +8,8 @@ from typing import TextIO
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from simflow.report import comparison_text, training_text
-from simflow.report.html import fabric_picture, heat_map
+from simflow.report import comparison_text, study_text, training_text
+from simflow.report.html import fabric_picture, heat_map, plan_plots
 from simflow.report.html.cases import CaseTable, case_plots
 from simflow.report.html.plotting import time_text
 from simflow.report.html.size_plots import SizeSeries, series_of_ops, size_plots
@@ -28,7 +28,7 @@ from simflow.results.base import Result
 from simflow.results.collectives import BenchResult, RunResult
 from simflow.results.measured import Comparison
 from simflow.results.network import ShareResult
-from simflow.results.study import SweepResult
+from simflow.results.study import PlanResult, SweepResult
 from simflow.results.training import TrainResult
 from simflow.topology.host_list import compressed
 from simflow.topology.naming import listed
@@ -42,6 +42,7 @@ _TEMPLATES: dict[type[Result | FabricSummary], str] = {
     Comparison: "compare.html",
     TrainResult: "train.html",
     SweepResult: "sweep.html",
+    PlanResult: "plan.html",
     ShareResult: "share.html",
     FabricSummary: "fabric.html",
 }
@@ -110,6 +111,8 @@ def _environment() -> Environment:
         timeline=timeline,
         pipeline_timeline=pipeline_timeline,
         training=training_text,
+        study=study_text,
+        plan_plots=plan_plots,
         comparison=comparison_text,
         breakdown_plot=breakdown_plot,
         memory_plot=memory_plot,

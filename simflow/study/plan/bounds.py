@@ -1,40 +1,50 @@
 """Bounds on a layout's step time and memory, found without simulating it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any, NamedTuple, Self, TypeVar
+from itertools import product
+from math import gcd
+from operator import itemgetter, mul
+from typing import Any, NamedTuple, Self, TypeVar, cast
 
 import numpy as np
 
 from simflow.analysis.bottlenecks import bound_us_per_byte
+from simflow.engine.backends.base import Timeline
 from simflow.engine.cluster import Cluster
-from simflow.engine.simulate import BACKENDS, collective_time_us
+from simflow.engine.simulate import BACKENDS, collective_time_us, retimed
 from simflow.graph.tasks import NONE
-from simflow.names import Engine, Group
-from simflow.study.plan.layouts import Space, Values
+from simflow.names import Engine
+from simflow.study.plan.layouts import OF_FAMILIES, Space, Values
 from simflow.topology.links import Tier
-from simflow.training.model.actions import Action, Compute, Message
+from simflow.training.model.actions import Action, Compute, Message, Start
 from simflow.training.model.layers import COPY_GROUPS, Tally
-from simflow.training.options import Mlp, Pipeline, Recompute
+from simflow.training.options import Mlp, Pipeline, PipelineSchedule
 from simflow.training.pipeline.chunks import Chunks, Slot
 from simflow.training.pipeline.data_parallel import DataParallelActions
 from simflow.training.pipeline.memory import copy_bytes, pass_bytes
 from simflow.training.pipeline.optimizer import Shards, state_bytes
-from simflow.training.pipeline.passes import Blocks, PassKey, layer_actions
+from simflow.training.pipeline.passes import Blocks, PassKey, layer_actions, pair_actions
 from simflow.training.pipeline.rows import Rows, RowWriter
-from simflow.training.pipeline.schedules import PassKind
+from simflow.training.pipeline.schedules import PassKind, fixed_order, with_early_recompute
 from simflow.training.shapes import LayerShape
+from simflow.training.step import Programs
 from simflow.workload.groups import ParallelLayout
-from simflow.workload.pipeline import Lane
+from simflow.workload.pipeline import Lane, PipelineGraph
 from simflow.workload.placement import Placed, PlacedLayout
 from simflow.workload.simai.layers import GroupCollective
-from simflow_native.jit import Floats
+from simflow_native.jit import Floats, Longs
 
 _MOST_EFFICIENCY = 1.25  # A profile may take NVLink up to its line rate.
 T = TypeVar("T")
 _WHOLE = (PassKind.FORWARD, PassKind.BACKWARD)
 _SPLIT = (PassKind.FORWARD, PassKind.INPUT_GRADIENT, PassKind.WEIGHT_GRADIENT)
+_OF_EXPERTS = ("ep", "expert_tp", "dispatcher")
+_of_experts = itemgetter(*_OF_EXPERTS)
+# A slot says whether it is recomputed whole.
+_of_any_layer = itemgetter(*(n for n in OF_FAMILIES if n not in (*_OF_EXPERTS, "recompute")))
 
 
 class MessageTime(NamedTuple):
@@ -107,7 +117,8 @@ def _is_even(cluster: Cluster, tier: Tier) -> bool:
     return all(np.allclose(each, each[0]) for each in by_gpu)
 
 
-class Staging(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Staging:
     """Where a pipeline's layers are, whatever they cost."""
 
     pipeline: Pipeline
@@ -115,6 +126,7 @@ class Staging(NamedTuple):
     slots: tuple[Slot, ...]
     counts: Floats
     """Of each slot, by chunk."""
+    chunks_by_stage: Longs
     stage_counts: list[list[float]]
 
     @classmethod
@@ -123,9 +135,9 @@ class Staging(NamedTuple):
         slots = tuple(dict.fromkeys(slot for content in contents for slot in content))
         counts = {content: [*map(content.count, slots)] for content in contents}
         by_chunk = np.array([counts[content] for content in chunks.contents], np.float64)
-        stages = chunks.job.parallel.pp
-        by_stage = by_chunk.reshape(-1, stages, len(slots)).sum(axis=0)
-        return cls(chunks.job.pipeline, stages, slots, by_chunk, by_stage.tolist())
+        job, own = chunks.job, np.array(chunks.job.chunks_by_stage)
+        by_stage = by_chunk[own].sum(axis=1).tolist()
+        return cls(job.pipeline, job.parallel.pp, slots, by_chunk, own, by_stage)
 
 
 class PipelineBound(NamedTuple):
@@ -133,6 +145,17 @@ class PipelineBound(NamedTuple):
     """That the busiest stage works."""
     first_stage_us: float
     """Until the first stage's last pass ends."""
+
+
+class Gathering(NamedTuple):
+    """What FSDP adds to each micro-batch, whatever its size."""
+
+    computing_us: float
+    sending_us: float
+
+    def bound_us(self, passes: PipelineBound, micro_batches: int) -> float:
+        work_us = passes.any_stage_us + micro_batches * self.computing_us
+        return max(work_us, micro_batches * self.sending_us)
 
 
 class LayerTimes:
@@ -144,33 +167,52 @@ class LayerTimes:
             chunks.job.layout, chunks.roofline, lambda sent: self._time_of(sent).slowest_us
         )
 
-    def work_us(self, slots: Iterable[Slot]) -> float:
-        """Of one micro-batch. Splitting a backward pass never shortens it."""
-        counts = Counter(slots).items()
-        return sum(n * sum(self.slot_us(slot, kind)) for slot, n in counts for kind in _WHOLE)
-
     def sharded_us(self) -> float:
-        """Of one slice on the first chunk, with the DP traffic that its passes start."""
-        blocks, schedule = Blocks(self._chunks, self._writer), self._chunks.job.pipeline.schedule
-        passes = (PassKey(0, kind, 0) for kind in (_SPLIT if schedule.is_zero_bubble else _WHOLE))
-        return sum(self._alone_us(np.concatenate([*blocks.rows(key)])) for key in passes)
+        """Of the first chunk, with the DP traffic that its passes start. 0 if there is none."""
+        job, blocks = self._chunks.job, Blocks(self._chunks, self._writer)
+        if not blocks.data.reduces_every_pass or (job.runs_pairs and job.parallel.pp > 1):
+            return 0.0
 
-    def pipeline_bound(self, staging: Staging, micro_batches: int) -> PipelineBound:
+        def time_us(kind: PassKind) -> float:
+            return self._alone_us(np.concatenate([*blocks.rows(PassKey(0, kind, 0))]))
+
+        alone_us = sum(map(time_us, _SPLIT if job.pipeline.schedule.is_zero_bubble else _WHOLE))
+        later_us = time_us(PassKind.PAIR) if job.runs_pairs else alone_us
+        return alone_us + (job.batch.micro_batches - 1) * later_us
+
+    def gathering(self) -> Gathering:
+        """Of a job that gathers its layers, on one stage."""
+        data, computing_us, sending_us = DataParallelActions(self._chunks), 0.0, 0.0
+        around = [*data.forward(0, False), *data.backward(0, False, True, True)]
+        for action, count in Counter(a for each in around for part in each for a in part).items():
+            if isinstance(action, Start):
+                sending_us += count * self._time_of(action.message.communication).least_us
+            computing_us += count * self._alone_us(self._writer.rows("", [action], Lane.GRADIENTS))
+        return Gathering(computing_us, sending_us)
+
+    def pipeline_bound(self, staging: Staging, micro_batches: int, pairs: bool) -> PipelineBound:
         """A stage must do its work, after a first pass has come down and before a last goes up."""
-        pipeline, stages = staging.pipeline, staging.stages
+        pipeline, stages, roofline = staging.pipeline, staging.stages, self._chunks.roofline
         kinds = _SPLIT if pipeline.schedule.is_zero_bubble else _WHOLE
-        slot_us = np.array([[self.slot_us(s, kind) for kind in kinds] for s in staging.slots])
-        pass_us = (staging.counts @ slot_us.reshape(len(slot_us), -1)).reshape(
-            -1, *slot_us.shape[1:]
-        )
-        pass_us += self._chunks.roofline.common.pass_us * (
-            stages > 1 and not self._chunks.roofline.is_one_graph
-        )  # By chunk, kind and slice.
-        work_us = micro_batches * pass_us.reshape(pipeline.vpp, stages, -1).sum((0, 2))
+        slot_us = self.slots_us(staging.slots, kinds)
+        turn_us = roofline.common.pass_us * (stages > 1 and not roofline.is_one_graph)
+        pass_us = staging.counts @ slot_us.reshape(len(slot_us), -1) + turn_us
+        chunk_us = pass_us.sum(axis=1)[staging.chunks_by_stage]
+        pass_us = pass_us.reshape(-1, *slot_us.shape[1:])  # By chunk, kind and slice.
+        work_us = micro_batches * chunk_us.sum(axis=1)
+        is_v = pipeline.schedule is PipelineSchedule.DUALPIPE_V
+        if pairs:
+            paired_us = staging.counts @ self.paired_us(staging.slots) + turn_us
+            # A chunk's first and last passes have no partner, and interleaving has more such.
+            unpaired = np.array([1 if is_v else stages] * (pipeline.vpp - 1) + [1])
+            saved_us = chunk_us - paired_us[staging.chunks_by_stage]
+            work_us -= saved_us @ (micro_batches - unpaired).clip(0)
         # The first slice is the first to go forward, and the last to go back.
         trip_us = pass_us[:stages, :2, 0].sum(axis=1)
         outside_us = np.cumsum(trip_us) - trip_us
-        if pipeline.nanopipe or pipeline.recompute_early:  # These work while they would wait.
+        if (
+            pipeline.nanopipe or pipeline.recompute_early or is_v
+        ):  # These work while they would wait.
             first_us = work_us[0]
         elif pipeline.schedule.is_zero_bubble:
             # Until its first gradient is back, the first stage can only fill its memory.
@@ -182,6 +224,35 @@ class LayerTimes:
         else:
             first_us = (outside_us + work_us).max()
         return PipelineBound(float(work_us.max()), float(first_us))
+
+    def paired_us(self, slots: tuple[Slot, ...]) -> Sequence[float]:
+        """What each slot's two passes take at the least, whichever others they are paired with.
+
+        Each pass gets a share such that no two shares add up to more than their pair's time, and
+        none is more than the pass's time alone. The slot that gains most from a pair goes first.
+        """
+        pair_us = np.array([[self.pair_us(ahead, back) for back in slots] for ahead in slots])
+        forward_us, backward_us = np.array(
+            [
+                (
+                    min(self.slot_us(each, _WHOLE[0])[0], self.pair_us(each, None)),
+                    min(self.slot_us(each, _WHOLE[1])[0], self.pair_us(None, each)),
+                )
+                for each in slots
+            ]
+        ).T
+        gains_us = (forward_us + backward_us - pair_us.diagonal()).clip(0)
+        first = gains_us.argmax()
+        first_us = forward_us[first] - gains_us[first] / 2
+        backward_us = np.minimum(backward_us, pair_us[first] - first_us)
+        forward_us = np.minimum(forward_us, (pair_us - backward_us).min(axis=1))
+        return [*forward_us + backward_us]
+
+    def pair_us(self, ahead: Slot | None, back: Slot | None) -> float:
+        return self._alone_us(self._writer.rows("", pair_actions(self._chunks, ahead, back)))
+
+    def slots_us(self, slots: tuple[Slot, ...], kinds: tuple[PassKind, ...]) -> Floats:
+        return np.array([[self.slot_us(slot, kind) for kind in kinds] for slot in slots])
 
     def slot_us(self, slot: Slot, kind: PassKind) -> list[float]:
         """By slice."""
@@ -223,88 +294,116 @@ def step_bound_us(chunks: Chunks, passes: PipelineBound, time_of: TimeOf) -> flo
         return action.time_us if isinstance(action, Compute) else 0.0
 
     ready_us = passes.first_stage_us + sum(map(time_us, data.reduce(0)))
-    if data.reduces_every_pass:
-        sharded_us = job.batch.micro_batches * LayerTimes(chunks, time_of).sharded_us()
-        ready_us = max(ready_us, sharded_us)
     return max(passes.any_stage_us, ready_us + sum(map(time_us, data.update(0))))
 
 
-class LayoutFamily:
-    """`plain` is the family on one stage, once for each way in which it may split experts.
+def uncontended_us(chunks: Chunks, placed: Placed, time_of: TimeOf) -> float:
+    """The whole step, if no two messages met on a link. Its schedule must have a fixed order."""
+    job, message_time = chunks.job, cache(partial(time_of, chunks.job.layout))
+    order = fixed_order(job, job.batch.micro_batches)
+    order = with_early_recompute(order) if job.pipeline.recompute_early else order
+    ranks = PlacedLayout(job.layout, placed.gpus)
+    programs = Programs(chunks, ranks, lambda sent: message_time(sent).slowest_us, order)
 
-    `known` holds the costs of layers, most of which several families have in common.
-    """
+    def timeline_of(graph: PipelineGraph) -> Timeline:
+        sent_us = [message_time(each).least_us for each in programs.writer.communications]
+        return retimed(graph, graph.tasks.duration_us + graph.per_task(sent_us, 0.0))
+
+    probe = programs.probe()
+    pass_us = probe.pass_times_us(timeline_of(probe))[1].tolist()
+    folded_us = dict(zip(programs.probed, pass_us, strict=True))
+    return timeline_of(programs.step(order, folded_us).graph).total_us
+
+
+class LayoutFamily(LayerTimes):
+    """`plain` is the family on one stage. `known` holds the costs of layers, most of which several
+    families have in common."""
 
     def __init__(
-        self, space: Space, plain: list[Chunks], time_of: TimeOf, known: dict[Hashable, Any]
+        self, space: Space, plain: Chunks, time_of: TimeOf, known: dict[Hashable, Any]
     ) -> None:
-        self._space, self._plain = space, plain
-        self._layers = [_SharedLayers(chunks, time_of, known) for chunks in plain]
-
-    def spread_evenly_us(self) -> float:
-        """If there were no bubble and no DP traffic."""
-        job, slots = self._plain[0].job, self._plain[0].contents[0]
-        if self._space.fixed.get("recompute_early"):  # A pipeline then keeps its last layer.
+        super().__init__(plain, time_of)
+        job, options, slots = plain.job, plain.job.options, plain.contents[0]
+        self._space, self._known = space, known
+        self._shape = _of_any_layer(options)
+        self._moe_shape = self._shape, _of_experts(options)
+        self._weights = job.parallel.tp, job.parallel.ep, job.parallel.expert_tp
+        if space.fixed.get("recompute_early"):  # A pipeline then keeps its last layer.
             slots = tuple(Slot(slot.kind) for slot in slots)
-        batches: float = self._space.global_batch / job.batch.micro_batch / job.parallel.dp
-        return batches * min(each.work_us(slots) for each in self._layers)
+        self._counts = Counter(slots)
+        self._batches: float = space.global_batch / job.batch.micro_batch / job.parallel.dp
 
-    def pipeline_bound(self, staging: Staging, micro_batches: int) -> PipelineBound:
-        bounds = [each.pipeline_bound(staging, micro_batches) for each in self._layers]
-        return PipelineBound(*map(min, zip(*bounds, strict=True)))
+    def computing_us(self) -> float:
+        """If no message took any time, and the host could launch a whole step ahead."""
+
+        def kernels(slot: Slot) -> list[float]:
+            pieces = range(len(self._chunks.makers))
+            passes = (layer_actions(self._chunks, slot, k, p) for k in _WHOLE for p in pieces)
+            own = (each for actions in passes for each in actions if isinstance(each, Compute))
+            return [*np.sum([(each.time_us, each.launches) for each in own], axis=0)]
+
+        each = [self._shared("kernels", (slot,), partial(kernels, slot)) for slot in self._counts]
+        time_us, launches = np.dot([*self._counts.values()], each).tolist()
+        return self._batches * self._alone_us(self._writer.rows("", [Compute(time_us, launches)]))
+
+    def spread_evenly_us(self, pairs: bool) -> float:
+        """If there were no bubble and no DP traffic. A split backward pass is no shorter."""
+        slots = (*self._counts,)
+        each_us = self.paired_us(slots) if pairs else self.slots_us(slots, _WHOLE).sum(axis=(1, 2))
+        return self._batches * float(np.dot([*self._counts.values()], each_us))
 
     def least_bytes(self, staging: Staging, member: Values) -> float:
-        """Of the first stage, or of one that is past an MoE model's dense layers."""
-        stages = {0, staging.stages // 4}
-        return min(
-            max(self._stage_bytes(layers, staging, stage, member) for stage in stages)
-            for layers in self._layers
-        )
-
-    def _stage_bytes(
-        self, layers: "_SharedLayers", staging: Staging, stage: int, member: Values
-    ) -> float:
-        counts = zip(staging.slots, staging.stage_counts[stage], strict=True)
-        sizes = [(count, layers.sizes(slot)) for slot, count in counts]
-        stored_bytes = sum(count * each[1] for count, each in sizes)
-        data, state = self._space.data_parallel(member["zero"]), 0.0
-        for group, copies in zip(COPY_GROUPS, layers.copies, strict=True):
-            tally = Tally.of((count, each[0][group]) for count, each in sizes)
-            shards = Shards(copies / staging.stages, copies / staging.stages)
-            state += sum(state_bytes(data, tally, shards, layers.copy_bytes))
-        # Under any schedule, a stage stores a slice for itself and for each stage after it.
-        batches = max((staging.stages - stage) // member["sp_splits"], 1)
-        return state + min(batches, int(member["micro_batches"])) * stored_bytes
-
-
-class _SharedLayers(LayerTimes):
-    def __init__(self, chunks: Chunks, time_of: TimeOf, known: dict[Hashable, Any]) -> None:
-        super().__init__(chunks, time_of)
-        job, parallel, self._known = chunks.job, chunks.job.parallel, known
-        inside = job.kernels.recompute is Recompute.OPERATOR, job.kernels.recompute_modules
-        sizes = job.batch.micro_batch, job.pipeline.sp_splits
-        self._shape = parallel.tp, parallel.cp, *sizes, inside
-        self._moe_shape = *self._shape, parallel.ep, parallel.expert_tp
-        self.copies = job.layout.size(Group.DP), job.layout.size(Group.DP_EP)
-        self.copy_bytes = copy_bytes(chunks)
+        states = self.state_bytes(staging, member).items()
+        return max(state + self._stored_bytes(staging, stage, member) for stage, state in states)
 
     def slot_us(self, slot: Slot, kind: PassKind) -> list[float]:
         slot, find = Slot(slot.kind) if kind is PassKind.FORWARD else slot, super().slot_us
-        return self._shared(slot, kind, lambda: find(slot, kind))
+        return self._shared(kind, (slot,), lambda: find(slot, kind))
 
-    def sizes(self, slot: Slot) -> tuple[dict[Group, Tally], float]:
-        """Its weights, and the bytes that it stores for a micro-batch."""
+    def slots_us(self, slots: tuple[Slot, ...], kinds: tuple[PassKind, ...]) -> Floats:
+        return self._shared(kinds, slots, partial(super().slots_us, slots, kinds))
 
-        def find() -> tuple[dict[Group, Tally], float]:
-            chunks = self._chunks
-            stored = (pass_bytes(chunks, (slot,), piece)[0] for piece in range(len(chunks.makers)))
-            return chunks.layer(slot.kind).tally, sum(stored)
+    def paired_us(self, slots: tuple[Slot, ...]) -> Sequence[float]:
+        return self._shared("paired", slots, partial(super().paired_us, slots))
 
-        return self._shared(slot, None, find)
+    def pair_us(self, ahead: Slot | None, back: Slot | None) -> float:
+        return self._shared("pair", (ahead, back), partial(super().pair_us, ahead, back))
 
-    def _shared(self, slot: Slot, kind: PassKind | None, find: Callable[[], T]) -> T:
-        is_moe = isinstance(slot.kind, LayerShape) and slot.kind.mlp is Mlp.MOE
-        key = self._moe_shape if is_moe else self._shape, slot, kind
+    def state_bytes(self, staging: Staging, sharding: Values) -> dict[int, float]:
+        """Of the first stage, and of one that is past an MoE model's dense layers."""
+        chunks, zero, replicas = self._chunks, sharding["zero"], sharding["dp_replicate"]
+        if (key := (self._weights, staging, zero, replicas)) in self._known:
+            return cast(dict[int, float], self._known[key])
+        data = self._space.data_parallel(zero)
+        by_stage = dict.fromkeys((0, staging.stages // 4), 0.0)
+        for group, stage in product(COPY_GROUPS, by_stage):
+            whole = -(-chunks.job.layout.size(group) // staging.stages)
+            shard = whole // gcd(whole, replicas)
+            shards = Shards(shard, whole if data.spread_optimizer else shard)
+            tallies = (chunks.layer(slot.kind).tally[group] for slot in staging.slots)
+            tally = Tally.of(zip(staging.stage_counts[stage], tallies, strict=True))
+            by_stage[stage] += sum(state_bytes(data, tally, shards, copy_bytes(chunks)))
+        self._known[key] = by_stage
+        return by_stage
+
+    def _stored_bytes(self, staging: Staging, stage: int, member: Values) -> float:
+        """Under any schedule, a stage stores a slice for itself and for each stage after it."""
+
+        def find(slot: Slot) -> float:
+            pieces = range(len(self._chunks.makers))
+            return sum(pass_bytes(self._chunks, (slot,), piece)[0] for piece in pieces)
+
+        slots = staging.slots
+        each = self._shared("stored", slots, lambda: [*map(find, slots)])
+        is_v = staging.pipeline.schedule is PipelineSchedule.DUALPIPE_V  # Its way back stores few.
+        counts = staging.counts[stage] if is_v else staging.stage_counts[stage]
+        batches = max((staging.stages - stage) // member["sp_splits"], 1)
+        return float(min(batches, member["micro_batches"]) * sum(map(mul, counts, each)))
+
+    def _shared(self, what: Hashable, slots: tuple[Slot | None, ...], find: Callable[[], T]) -> T:
+        kinds = (each.kind for each in slots if each)
+        is_moe = any(isinstance(kind, LayerShape) and kind.mlp is Mlp.MOE for kind in kinds)
+        key = self._moe_shape if is_moe else self._shape, what, slots
         if (found := self._known.get(key)) is None:
             found = self._known[key] = find()
         return found

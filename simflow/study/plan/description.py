@@ -1,15 +1,25 @@
-"""Describes a layout that the search found: its Megatron arguments, its limit and its notes."""
+"""Describes a layout that the search found: its fields, its Megatron arguments and its notes."""
 
 from collections.abc import Collection, Iterator
 
+from simflow.errors import InputError
 from simflow.names import flag
 from simflow.results.study import Plan
 from simflow.results.training import TrainResult
-from simflow.study.plan.layouts import Values
+from simflow.study.plan.candidates import refusal_beside_schedule
+from simflow.study.plan.choices import options_text, train_options
+from simflow.study.plan.layouts import Values, is_ascend
+from simflow.study.plan.reasons import limit_of
+from simflow.topology.fabric import Fabric
 from simflow.training.job import Job, job_of
 from simflow.training.launch.reading import request_of
-from simflow.training.launch.spelling import megatron_arguments, needs_transformer_engine
-from simflow.training.options import PipelineSchedule, Recompute, Stack
+from simflow.training.launch.request import Request
+from simflow.training.launch.spelling import (
+    megatron_arguments,
+    megatron_environment,
+    megatron_refusal,
+)
+from simflow.training.options import PipelineSchedule
 
 # MindSpeed has these off unless asked.
 _MINDSPEED_SWITCHES = {
@@ -21,57 +31,62 @@ _MINDSPEED_SWITCHES = {
 }
 # Spelt in another way, or a property of the data.
 _NOT_ARGUMENTS = ("layers_per_chunk", "sequence_parallel", "imbalance")
-_FORKS = {
-    PipelineSchedule.SEQ1F1B: "github.com/thunlp/Seq1F1B",
-    PipelineSchedule.ZB_1P: "github.com/sail-sg/zero-bubble-pipeline-parallelism",
-    PipelineSchedule.ZB_2P: "github.com/sail-sg/zero-bubble-pipeline-parallelism",
+_ZERO_BUBBLE = "a fork of Megatron (github.com/sail-sg/zero-bubble-pipeline-parallelism)"
+_NEEDS = {
+    PipelineSchedule.SEQ1F1B: "a fork of Megatron (github.com/thunlp/Seq1F1B)",
+    PipelineSchedule.ZB_1P: _ZERO_BUBBLE,
+    PipelineSchedule.ZB_2P: _ZERO_BUBBLE,
+    PipelineSchedule.DUALPIPE_V: "another framework, such as torchtitan",
+    PipelineSchedule.GPIPE: "another framework, such as torchtitan",
 }
-_RECOMPUTED_SHARE = 1 / 4  # A second forward pass, beside a backward one that takes two.
-_LEAST_LIMITING_SHARE = 0.01
 
 
-def arguments_of(job: Job, gpu_type: str, fixed: Collection[str]) -> tuple[str, list[str]]:
+def described(
+    job: Job, step: TrainResult, fabric: Fabric, request: Request, fixed: Values
+) -> tuple[Plan, list[str]]:
+    """With notes on where its arguments fall short."""
+    chosen = fixed.keys() - (request.assumed - request.given.keys())
+    arguments, lost = _arguments(job, fabric, chosen)
+    fullest = step.memory_parts[step.memory_per_stage_gb.index(step.peak_memory_gb)]
+    values = step.job | dict(step)
+    values |= {
+        # With a TP of 1 it changes nothing, and the job has it off.
+        "sequence_parallel": fixed.get("sequence_parallel", values["sequence_parallel"]),
+        "memory_gb": {name.removesuffix("_gb"): size_gb for name, size_gb in fullest},
+        "limit": limit_of(step.breakdown_s, step.compute_s),
+        "options": options_text(train_options(job, request)),
+        "env": megatron_environment(step.job, fabric.gpu_type.architecture),
+        "megatron_args": arguments,
+        "megatron_refusal": megatron_refusal(step.job),
+    }
+    plan = Plan(**{name: values[name] for name in Plan.model_fields.keys() & values.keys()})
+    return plan, [*_notes(job, lost, fabric)]
+
+
+def _arguments(job: Job, fabric: Fabric, fixed: Collection[str]) -> tuple[str, list[str]]:
     """With the `fixed` options that they cannot express."""
-    options = job.options
+    options, gpus, gpu_type = job.options, job.layout.gpus, fabric.gpu_type.name
     words = [megatron_arguments(options)]
 
     def lost() -> list[str]:
-        request = request_of({}, job.layout.gpus, None, None, " ".join(words), None, gpu_type)
-        read = job_of(request.options, job.layout.gpus)[0].options
+        try:
+            request = request_of({}, gpus, megatron_args=" ".join(words), gpu_type=gpu_type)
+            read = job_of(request.options, gpus)[0].options
+        except InputError:  # Megatron has no flags for such a model, which a note says.
+            return []
         return [name for name, value in options.items() if read[name] != value]
 
-    words += [_MINDSPEED_SWITCHES[n] for n in lost() if n in _MINDSPEED_SWITCHES and options[n]]
+    if is_ascend(fabric):
+        words += [_MINDSPEED_SWITCHES[n] for n in lost() if n in _MINDSPEED_SWITCHES and options[n]]
     return " ".join(words), [n for n in lost() if n in fixed and n not in _NOT_ARGUMENTS]
 
 
-def plan_of(step: TrainResult, arguments: str, fixed: Values) -> Plan:
-    values = step.job | dict(step)
-    # With a TP of 1 it changes nothing, and the job has it off.
-    values["sequence_parallel"] = fixed.get("sequence_parallel", values["sequence_parallel"])
-    own = {name: values[name] for name in Plan.model_fields.keys() & values.keys()}
-    return Plan(**own, limit=_limit(step), megatron_args=arguments)
-
-
-def _limit(step: TrainResult) -> str:
-    shares = {name: time_s / step.step_time_s for name, time_s in step.breakdown_s.items()}
-    compute = shares.pop("compute")
-    name = max(shares, key=shares.__getitem__)
-    if step.job["recompute"] is Recompute.FULL and compute * _RECOMPUTED_SHARE > shares[name]:
-        return "recompute"
-    what = "the bubble" if name == "bubble" else f"exposed {name.upper()}"
-    return f"{what} ({shares[name]:.0%})" if shares[name] >= _LEAST_LIMITING_SHARE else "compute"
-
-
-def plan_notes(step: TrainResult, lost: list[str], fixed: Values) -> Iterator[str]:
-    if (schedule := step.job["schedule"]) in _FORKS and "schedule" not in fixed:
-        yield (
-            f"{schedule} needs a fork of Megatron ({_FORKS[schedule]}). --schedule 1f1b or "
-            "--schedule interleaved keeps to Megatron's own."
-        )
-    if step.job["stack"] is Stack.FUSED and needs_transformer_engine(step.job):
-        yield (
-            "The times are for --stack fused. Megatron runs flash attention, CP and more "
-            "only on Transformer Engine: --stack tuned plans for that."
-        )
+def _notes(job: Job, lost: list[str], fabric: Fabric) -> Iterator[str]:
+    if (schedule := job.pipeline.schedule) in _NEEDS:
+        yield f"Today's Megatron has no {schedule}, which needs {_NEEDS[schedule]}."
+    if is_ascend(fabric):
+        yield "The arguments are for MindSpeed, and were not checked against it."
+    elif cause := refusal_beside_schedule(job.options):
+        yield f"{cause}. So the arguments will not start the job that was timed."
     if flags := ", ".join(map(flag, lost)):
         yield f"Megatron's arguments cannot express {flags}, which the times include."
