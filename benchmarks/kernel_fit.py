@@ -16,7 +16,7 @@ from scipy.optimize import least_squares
 from training_runs import Run
 
 from simflow.hardware.profiles import flattened
-from simflow.training.model.roofline import Constants
+from simflow.training.model.roofline import Constants, generation_of
 from simflow.training.setup import training_setup
 from simflow.training.step import simulate_step
 
@@ -53,7 +53,7 @@ class Slope(NamedTuple):
 
 def slope_of(values: Values, run: Run) -> Slope:
     job, cluster, *_ = training_setup(None, None, run.options)
-    own = ("common", cluster.fabric.gpu_type.architecture, job.kernels.stack)
+    own = ("common", generation_of(cluster.fabric.gpu_type), job.kernels.stack)
 
     def log_time(changes: Values) -> float:
         return np.log(simulate_step(job, cluster, constants_of(values | changes)).time_us / 1e6)

@@ -31,7 +31,11 @@ _NOTED: dict[str, dict[str, Any]] = {
     "Ulysses": {"cp_algo": "ulysses"},
     "Gradients reduced in bf16": {"gradient_bytes": 2},
     "1 dense layer": {"dense_layers": 1},
-    "padded to capacity 1": {"dispatcher": "alltoall", "capacity_factor": 1, "pad_to_capacity": True},
+    "padded to capacity 1": {
+        "dispatcher": "alltoall",
+        "capacity_factor": 1,
+        "pad_to_capacity": True,
+    },
 }
 # Rows of grade C count once simflow can describe them, but not if their source contradicts itself.
 _DESCRIBED = ("Columns cannot describe", "Needs MLA", "NVFP4")
@@ -56,8 +60,10 @@ class Run(NamedTuple):
 
     @property
     def is_fitted(self) -> bool:
-        """Runs that their source calls bound by its own software are scored, but not fitted."""
-        return self.step_time_s is not None and "2021 DeepSpeed" not in self.row["note"]
+        """Some are scored but not fitted: those that their source calls bound by its own software,
+        and those whose time comes from TFLOP/s by a formula that it does not state."""
+        is_unsure = "2021 DeepSpeed" in self.row["note"] or self.source == "nemolong"
+        return self.step_time_s is not None and not is_unsure
 
     @property
     def is_plain(self) -> bool:
@@ -97,6 +103,8 @@ def options_of(row: dict[str, str]) -> dict[str, Any]:
         "stack": next(stacks, "fused"),
         "gpu_type": _gpu_type(row["gpu"]),
     }
+    if "Composer" in row["framework"]:
+        options["fused_loss"] = True  # llm-foundry's default.
     if (model := row["model"].removesuffix("-4L")) in _MODELS:
         options = {name: options[name] for name in options if name not in _SHAPE.split()}
         options["model"] = model
@@ -112,7 +120,9 @@ def with_flags(options: dict[str, Any], flags: str | None) -> dict[str, Any]:
     if flags is None:
         return options
     stated = request_of({}, megatron_args=flags).options.keys() & {"recompute", "precision", "zero"}
-    return {name: options[name] for name in options if name not in stated} | {"megatron_args": flags}
+    return {name: options[name] for name in options if name not in stated} | {
+        "megatron_args": flags
+    }
 
 
 @cache

@@ -17,7 +17,7 @@ from simflow.results.training import Activity, Pass, Span, StageMemory, TrainMes
 from simflow.training.model.actions import Message, Part
 from simflow.training.model.counts import model_flops, parameters
 from simflow.training.options import Attention, Mixer, PipelineSchedule, Precision, Stack
-from simflow.training.pipeline.memory import GIB, held_bytes
+from simflow.training.pipeline.memory import GIB
 from simflow.training.pipeline.rows import SLOWED_BY_DP, Work
 from simflow.training.pipeline.schedules import PassKind
 from simflow.training.setup import TrainingSetup
@@ -49,8 +49,8 @@ def train_result(setup: TrainingSetup, step: TrainingStep) -> TrainResult:
     job, gpu, time_s = step.job, step.cluster.fabric.gpu_type, step.time_us / 1e6
     assert gpu.bf16_tflops is not None
     assert gpu.memory_gib is not None
-    held = held_bytes(step.chunks, step.order)
-    per_stage_gb, needed_gb = (held.total / GIB).tolist(), held.needed(constants.memory).max() / GIB
+    held, per_stage_gb = step.held, (step.held.total / GIB).tolist()
+    needed_gb = held.needed(constants.memory, job.layout).max() / GIB
     tflops = model_flops(job) / time_s / job.layout.gpus / 1e12
     notes = [*setup.notes, *step.cluster.fabric.warnings, *simulation_notes(step.probed)]
     notes += [*simulation_notes(step.simulation), *step.notes]

@@ -22,7 +22,7 @@ from simflow.notes import Note, NoteKind
 from simflow.training.job import Job
 from simflow.training.model.roofline import Constants, Roofline
 from simflow.training.pipeline.chunks import Chunks
-from simflow.training.pipeline.memory import pass_bytes
+from simflow.training.pipeline.memory import Held, held_bytes, pass_bytes, retry_shares
 from simflow.training.pipeline.passes import Blocks, PassKey
 from simflow.training.pipeline.rows import RowWriter, block_of
 from simflow.training.pipeline.schedules import (
@@ -48,6 +48,7 @@ from simflow.workload.simai.layers import GroupCollective
 from simflow_native.jit import Flags, Floats, Longs
 
 _CLOSING_PASSES = 3
+_LEAST_NOTED_SHARE = 0.02
 _MOST_SPELLED_TASKS = 2_000_000
 
 
@@ -226,6 +227,7 @@ class TrainingStep:
     pass_of: Longs
     folded: Longs
     """These two are those of `StepGraph`."""
+    held: Held
     notes: list[str]
 
     @property
@@ -293,16 +295,35 @@ def simulate_step(
         times_us = _pass_us(programs, probe, at_full_speed)
         order = _with_recompute(job, _zero_bubble_order(chunks, programs, times_us, alone_us))
     foldable, notes = _foldable(probe, at_full_speed, programs.uses(order), folding)
+    held = held_bytes(chunks, order)
+    retries = retry_shares(chunks, held, constants)
+    if (share := retries.max()) >= _LEAST_NOTED_SHARE:
+        notes.append(
+            f"Memory is nearly full, so compute takes {share:.0%} longer for the allocator's retries. That is an average: some such runs lose nothing, and some a quarter."
+        )
 
     def at_speed(speed: Floats | None) -> TrainingStep:
         """With each stage's compute at its `speed`."""
+        if retries.any():
+            speed = (1 if speed is None else speed) / (1 + retries)
         probed = at_full_speed if speed is None else simulate(probe.slowed(speed), cluster)
         times_us = _pass_us(programs, probe, probed)
         graph, pass_of, folded = programs.step(order, dict(compress(times_us.items(), foldable)))
         graph = graph.slowed(speed, graph.first_task[pass_of[folded != NONE]] + 1)
         simulation = simulate(graph, cluster)
         return TrainingStep(
-            chunks, ranks, programs, order, probe, probed, graph, simulation, pass_of, folded, []
+            chunks,
+            ranks,
+            programs,
+            order,
+            probe,
+            probed,
+            graph,
+            simulation,
+            pass_of,
+            folded,
+            held,
+            [],
         )
 
     in_lockstep = job.data.gathers_layers

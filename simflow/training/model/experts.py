@@ -105,8 +105,20 @@ def _own_experts(make: Operators, routed: float) -> tuple[list[Operator], int]:
         second = freeing(second, [activation], second.stored_bytes)
     if kernels.fused_experts:
         activation = activation._replace(forward=(), backward=())
+    else:
+        first, second = (_by_expert(make, each, count) for each in (first, second))
     first = make.offloading(OffloadedModule.EXPERT_FC1, first)
     return [first, make.offloading(OffloadedModule.MOE_ACT, activation), second], own // count
+
+
+def _by_expert(make: Operators, linear: Operator, count: int) -> Operator:
+    """One launch starts a kernel for each expert, on a few streams."""
+    added_us = (count - 1) * make.roofline.common.expert_us
+
+    def slower(actions: Sequence[Action]) -> list[Action]:
+        return [a._replace(time_us=a.time_us + added_us) for a in actions if isinstance(a, Compute)]
+
+    return linear._replace(forward=slower(linear.forward), backward=slower(linear.backward))
 
 
 def _routed(make: Operators, tokens: float, gpus_per_domain: int, beside: Operator) -> Operator:

@@ -44,6 +44,7 @@ _LOOKUP = Traffic(8, 12, 4, 6)
 # For each logit. Unfused, it is cast to fp32 and passed over five times.
 _LOSS = {True: Traffic(14, 10, 4, 2, 4), False: Traffic(38, 14, 12, 4, 4)}
 # Megatron turns the logits into their gradient in place. PyTorch makes two fp32 gradients.
+_EAGER_LOSS = Traffic(16, 22, 3, 3, 4)
 _LOSS_SCRATCH_BYTES = {True: 2, False: 8}
 _FLOAT_BYTES = 4
 
@@ -224,9 +225,11 @@ def _head(make: Operators, kind: OuterLayer) -> list[Operator]:
     if kind is OuterLayer.MTP_HEAD or not (job.model.untied_embeddings or job.copies_embedding):
         head = head._replace(tensors=())
     logits = make.tokens * job.padded_vocab / (make.tp if job.kernels.parallel_loss else 1)
-    loss = make.elementwise("loss", logits, _LOSS[job.kernels.fused_loss])
-    forward = [*_mask(make) * (job.parallel.pp > 1), *loss.forward]
     in_place = job.kernels.fused_loss or job.kernels.stack is not Stack.EAGER
+    loss = make.elementwise(
+        "loss", logits, _LOSS[job.kernels.fused_loss] if in_place else _EAGER_LOSS
+    )
+    forward = [*_mask(make) * (job.parallel.pp > 1), *loss.forward]
     scratch_bytes = logits * _LOSS_SCRATCH_BYTES[in_place]
     if job.kernels.parallel_loss or make.tp == 1:
         size = (make.tokens, "tokens"), (_FLOAT_BYTES, "B")

@@ -183,14 +183,18 @@ class Operators:
 
     def column(self, name: str, *matrices: Matrix) -> Operator:
         """Each TP rank makes a share of the outputs, from all the inputs."""
-        work, operator = self._linear(name, matrices, (1, self.tp), self.tokens, self.own_tokens)
+        # Megatron keeps only its share of the input, and gathers that again. PyTorch keeps it whole.
+        regathers = self.is_split and self.job.kernels.stack is not Stack.EAGER
+        kept_tokens = self.own_tokens if regathers else self.tokens
+        work, operator = self._linear(name, matrices, (1, self.tp), self.tokens, kept_tokens)
         forward: Sequence[Action] = work.forward
         reduction = self.reduction(name, matrices[0].inputs)
         first: list[Action] = [*work.input_gradient]
-        if self.is_split:  # Only a share of the input was kept, so it is gathered again.
+        if self.is_split:
             gather = self._gather(name, matrices[0].inputs, 1)
             forward = [*self._largest(), *self._gathered(gather, work.forward)]
-            first = self._beside(gather, work.input_gradient) if work.weight_gradient else first
+            if regathers and work.weight_gradient:
+                first = self._beside(gather, work.input_gradient)
         backward = [*first, *self._beside(reduction, work.weight_gradient)]
         return operator._replace(forward=forward, backward=backward)
 

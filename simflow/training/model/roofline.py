@@ -27,6 +27,7 @@ class Common(Record):
     pass_us: float = Field(description="Idle while the host turns to a stage's next pass.")
     skew_us: float = Field(description="Between the ranks that arrive at a blocking collective.")
     dispatch_sync_us: float = Field(description="Idle while the host reads the experts' counts.")
+    expert_us: float = Field(description="What each further expert adds to a grouped kernel.")
 
 
 class ByGeneration(Record):
@@ -44,11 +45,13 @@ class ByStack(Record):
     overlap_cost: float = Field(description="Of a collective's time, taken from compute beside it.")
     memory_efficiency: float = Field(description="Of the passes over memory that are counted.")
     host_us: float = Field(description="The host's time to launch one kernel.")
+    retry_cost: float = Field(description="Of compute, lost to the allocator when memory is full.")
 
 
 class Memory(Record):
     fragmentation: float = Field(description="Reserved and unusable, for each byte of activations.")
-    context_gib: float = Field(description="Outside PyTorch: the driver, kernels and NCCL.")
+    context_gib: float = Field(description="Outside PyTorch: the driver and the kernels.")
+    group_gib: float = Field(description="NCCL's buffers, for each kind of group.")
 
 
 class Constants(Record):

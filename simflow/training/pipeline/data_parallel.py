@@ -227,8 +227,9 @@ class DataParallelActions:
     def _reductions(self, buckets: Sequence[Bucket]) -> list[Message]:
         """Under HSDP a shard's ranks reduce first, and then the copies of each piece."""
         data, layout, sent = self._data, self._job.layout, []
-        # Muon updates whole matrices, which a reducescatter would cut.
-        is_whole = data.optimizer is Optimizer.MUON and data.zero < 2
+        # Muon and PyTorch's own ZeRO-1 update whole tensors, which a reducescatter would cut.
+        is_eager = self._job.kernels.stack is Stack.EAGER
+        is_whole = (data.optimizer is Optimizer.MUON or is_eager) and data.zero < 2
         scatters = data.zero > (2 if self._is_deepspeed else 0) and not is_whole
         across = Collective.REDUCESCATTER if data.spread_optimizer else Collective.ALLREDUCE
         for group, weights, _ in buckets:

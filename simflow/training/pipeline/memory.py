@@ -5,17 +5,21 @@ from typing import NamedTuple
 
 import numpy as np
 
+from simflow.names import Group
 from simflow.training.model.actions import ELEMENT_BYTES
 from simflow.training.model.layers import COPY_GROUPS, Tally
 from simflow.training.model.operators import quantized_copy_bytes
-from simflow.training.model.roofline import Memory
+from simflow.training.model.roofline import Constants, Memory
 from simflow.training.options import Sharding, Stack
 from simflow.training.pipeline.chunks import Chunks, Content, Redo
 from simflow.training.pipeline.optimizer import Shards, state_bytes
 from simflow.training.pipeline.schedules import Order, PassKind
+from simflow.workload.groups import ParallelLayout
 from simflow_native.jit import Floats
 
 GIB = 1 << 30
+_GROUPS = (Group.TP, Group.CP, Group.CP_HEADS, Group.DP, Group.EP)
+_RETRIES_FROM = 0.8  # Of the GPU's memory. Below that, the allocator's cache has room for all.
 
 
 class Held(NamedTuple):
@@ -33,10 +37,12 @@ class Held(NamedTuple):
         total: Floats = np.sum(self, axis=0)
         return total
 
-    def needed(self, constants: Memory) -> Floats:
+    def needed(self, constants: Memory, layout: ParallelLayout) -> Floats:
         """With what the allocator wastes, and what lies outside it."""
+        groups = sum(layout.size(each) > 1 for each in _GROUPS) + (layout.pp > 1)
+        outside_gib = constants.context_gib + constants.group_gib * groups
         wasted = constants.fragmentation * (self.activations + self.workspace)
-        needed: Floats = self.total + wasted + constants.context_gib * GIB
+        needed: Floats = self.total + wasted + outside_gib * GIB
         return needed
 
 
@@ -48,6 +54,15 @@ def held_bytes(chunks: Chunks, order: Order) -> Held:
     return Held(
         states[0], states[1], states[2], _activation_bytes(chunks, order), np.array(workspace)
     )
+
+
+def retry_shares(chunks: Chunks, held: Held, constants: Constants) -> Floats:
+    """Per stage: how much longer its compute takes, on average, since an allocator that is short
+    of memory waits for the GPU, empties its cache and tries again."""
+    job, memory_bytes = chunks.job, (chunks.roofline.gpu.memory_gib or 0) * GIB
+    full = held.needed(constants.memory, job.layout) / memory_bytes
+    shares: Floats = ((full - _RETRIES_FROM) / (1 - _RETRIES_FROM)).clip(0, 1)
+    return shares * constants.stack[job.kernels.stack].retry_cost
 
 
 def pass_bytes(chunks: Chunks, content: Content, piece: int) -> tuple[float, float]:
