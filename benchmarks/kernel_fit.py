@@ -16,6 +16,7 @@ from scipy.optimize import least_squares
 from training_runs import Run
 
 from simflow.hardware.profiles import flattened
+from simflow.training.job import Job, job_of
 from simflow.training.model.roofline import Constants, generation_of
 from simflow.training.setup import training_setup
 from simflow.training.step import simulate_step
@@ -25,11 +26,12 @@ Values = dict[str, float]
 START: Values = dict(
     flattened(tomllib.loads(Path(__file__).with_name("starting_kernels.toml").read_text()))
 )
-# The fused stack is the yardstick of the others, and eager calls the same GEMMs. Tuned attention
-# has constants of its own.
-_HELD = ("memory.", "fused.gemm", "eager.gemm", "fused.attention", "tuned.attention")
+# The fused stack's attention is the yardstick of eager's, and cuDNN has a constant of its own.
+_HELD = ("memory.", "fused.attention", "tuned.attention")
 KEYS = [key for key in START if not key.removeprefix("stack.").startswith(_HELD)]
 _STEP = 0.05
+_ROUNDS, _LEAST_BATCHES = 4, 16
+_OF_EXPERTS = ("dispatch_sync_us", "dispatch_launches", "expert_us")
 _RUN_NOISE, _RUNS_PER_SOURCE, _SOURCE_SPREAD = 0.03, 12, 0.03
 
 
@@ -52,20 +54,29 @@ class Slope(NamedTuple):
 
 
 def slope_of(values: Values, run: Run) -> Slope:
+    """To save time, the gradient is that of a step with fewer micro-batches."""
     job, cluster, *_ = training_setup(None, None, run.options)
     own = ("common", generation_of(cluster.fabric.gpu_type), job.kernels.stack)
+    unused = _OF_EXPERTS * (not job.model.experts) + ("pass_us",) * (job.parallel.pp == 1)
+    unused += tuple(
+        f"{each}_efficiency" for each in ("fp8", "fp4") if each not in job.kernels.precision
+    )
+    batches = min(job.batch.micro_batches, max(_ROUNDS, _LEAST_BATCHES // job.parallel.pp) * job.parallel.pp)
+    short = job_of(job.options | {"global_batch": None, "micro_batches": batches}, job.layout.gpus)[
+        0
+    ]
 
-    def log_time(changes: Values) -> float:
+    def log_time(job: Job, changes: Values) -> float:
         return np.log(simulate_step(job, cluster, constants_of(values | changes)).time_us / 1e6)
 
-    here = log_time({})
+    here = log_time(short, {})
     gradient = [
-        (log_time({key: values[key] * np.exp(_STEP)}) - here) / _STEP
-        if key.split(".")[-2] in own
+        (log_time(short, {key: values[key] * np.exp(_STEP)}) - here) / _STEP
+        if key.split(".")[-2] in own and not key.endswith(unused)
         else 0.0
         for key in KEYS
     ]
-    return Slope(here - np.log(run.step_time_s), np.array(gradient))
+    return Slope(log_time(job, {}) - np.log(run.step_time_s), np.array(gradient))
 
 
 def improved(values: Values, runs: Sequence[Run], slopes: Sequence[Slope]) -> Values:

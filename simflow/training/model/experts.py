@@ -136,6 +136,7 @@ def _routed(make: Operators, tokens: float, gpus_per_domain: int, beside: Operat
     if job.kernels.one_hot_dispatch:
         product = roofline.gemm(routed, width, tokens)
         shuffle = shuffle._replace(forward=[product.times(2)], backward=[product.times(3)])
+    bookkeeping = Compute(0, roofline.common.dispatch_launches)
     if GraphScope.MOE_PREPROCESS in job.kernels.cuda_graphs:
         (shuffle,) = graphed([shuffle])
 
@@ -158,8 +159,8 @@ def _routed(make: Operators, tokens: float, gpus_per_domain: int, beside: Operat
     spare = _STASH_SPARE if parallel.paged_stash else 1.0
     return Operator(
         "experts",
-        [*_counts(make), *around(forward, shuffle.forward, beside.forward)],
-        around(backward, shuffle.backward, beside.backward),
+        [*_counts(make), bookkeeping, *around(forward, shuffle.forward, beside.forward)],
+        [bookkeeping, *around(backward, shuffle.backward, beside.backward)],
         shuffle.stored_bytes + spare * repeats * sum(part.stored_bytes for part in inner),
         3 * routed * parallel.expert_tp * width * ELEMENT_BYTES,
         tensors=tuple(
@@ -180,7 +181,8 @@ def _counts(make: Operators) -> list[Action]:
         return []
     size = (model.experts, "experts"), (parallel.expert_tp * parallel.ep, "ranks")
     counts = message("token counts", Collective.ALLGATHER, Group.TP_EP, *size, (_COUNT_BYTES, "B"))
-    return [counts, Compute(make.roofline.common.dispatch_sync_us, 1, Part.HOST)]
+    sync = Compute(make.roofline.common.dispatch_sync_us, 1, Part.HOST)
+    return [sync] if parallel.dispatcher.is_fused else [counts, sync]  # Those count as they send.
 
 
 def _dispatch(

@@ -20,13 +20,16 @@ class Common(Record):
     kernel_us: float = Field(description="A kernel's start and end on the GPU.")
     speed_spread: float = Field(description="Among GPUs, of which the slowest sets the pace.")
     exposed_share: float = Field(description="Of the lesser of a GEMM's arithmetic and traffic.")
-    gemm_tail_waves: float = Field(description="Waves of tiles that a GEMM's last one wastes.")
-    attention_tail_waves: float = Field(description="The same for attention.")
+    gemm_tail_share: float = Field(description="Of the gap in a GEMM's last wave, what is lost.")
+    attention_tail_waves: float = Field(description="Waves of blocks that attention's last wastes.")
     attention_ramp_tokens: float = Field(description="Keys' worth of set-up for each query.")
     cudnn_efficiency: float = Field(description="Of its benchmarked rate, what a job sustains.")
     pass_us: float = Field(description="Idle while the host turns to a stage's next pass.")
     skew_us: float = Field(description="Between the ranks that arrive at a blocking collective.")
     dispatch_sync_us: float = Field(description="Idle while the host reads the experts' counts.")
+    dispatch_launches: float = Field(
+        description="The host's other work in a dispatch, in launches."
+    )
     expert_us: float = Field(description="What each further expert adds to a grouped kernel.")
 
 
@@ -40,8 +43,7 @@ class ByGeneration(Record):
 
 
 class ByStack(Record):
-    gemm_factor: float = Field(description="Its GEMMs' speed over the usual.")
-    attention_factor: float = Field(description="The same for attention.")
+    attention_factor: float = Field(description="Its attention's speed over the usual.")
     overlap_cost: float = Field(description="Of a collective's time, taken from compute beside it.")
     memory_efficiency: float = Field(description="Of the passes over memory that are counted.")
     host_us: float = Field(description="The host's time to launch one kernel.")
@@ -76,7 +78,7 @@ def generation_of(gpu: GpuType) -> str:
 
 
 _GEMM_TILE_AREA = 128 * 256
-_GEMM_GRAIN, _HEAD_GRAIN, _QUERY_BLOCK = 64, 32, 128
+_GEMM_GRAIN, _HEAD_GRAIN, _QUERY_BLOCK = 128, 32, 128
 _USUAL_WIDTHS = 256  # Of a key and a value together.
 _FLASH_BACKWARD = 2.5  # It forms the scores again, and then four products for the forward's two.
 _QUANTIZED_BYTES = {Precision.FP8: 1.0, Precision.MXFP8: 33 / 32, Precision.NVFP4: 9 / 16}
@@ -98,7 +100,7 @@ class Roofline:
         stack = constants.stack[kernels.stack]
         own = constants.generation.get(generation_of(gpu), constants.generation[Architecture.OTHER])
         # The fitted factors can exceed 1, but no GEMM exceeds the data sheet's peak.
-        gemm_share = min(gpu.best_gemm_share * own.gemm_efficiency * stack.gemm_factor, 1.0)
+        gemm_share = min(gpu.best_gemm_share * own.gemm_efficiency, 1.0)
         self._gemm_flops_per_us = self._quantized_flops_per_us = 1e6 * gpu.bf16_tflops * gemm_share
         if kernels.precision.is_quantized:
             share = gemm_share * self._quantized_efficiency(job, own)
@@ -152,8 +154,8 @@ class Roofline:
         result_bytes: float = ELEMENT_BYTES,
     ) -> Compute:
         """`count` products in one kernel. `result_bytes` move for each element of a result."""
-        area = count * _padded(rows, _GEMM_GRAIN) * _padded(columns, _GEMM_GRAIN / 2)
-        area += self.common.gemm_tail_waves * self.gpu.multiprocessors * _GEMM_TILE_AREA
+        area = count * _tiled(rows) * _tiled(columns)
+        area += self.common.gemm_tail_share * (-area % (self.gpu.multiprocessors * _GEMM_TILE_AREA))
         rate = self._quantized_flops_per_us if quantized else self._gemm_flops_per_us
         moved = (rows + columns) * depth * (self.quantized_bytes if quantized else ELEMENT_BYTES)
         moved_us = count * (moved + rows * columns * result_bytes) / self._bytes_per_us
@@ -198,6 +200,11 @@ def peak_tflops(gpu: GpuType, precision: Precision) -> float:
         other = "fp8" if gpu.fp8_tflops else "bf16"
         raise InputError(f"the {gpu.name} has no {precision}", f"Use --precision {other}")
     return peak
+
+
+def _tiled(size: float) -> float:
+    """A thin matrix gets smaller tiles."""
+    return _padded(size, _GEMM_GRAIN if size > _GEMM_GRAIN else _GEMM_GRAIN / 4)
 
 
 def _padded(size: float, grain: float) -> float:
