@@ -31,8 +31,8 @@ _HELD = ("memory.", "fused.attention", "tuned.attention")
 KEYS = [key for key in START if not key.removeprefix("stack.").startswith(_HELD)]
 _STEP = 0.05
 _ROUNDS, _LEAST_BATCHES = 4, 16
-_OF_EXPERTS = ("dispatch_sync_us", "dispatch_launches", "expert_us")
-_RUN_NOISE, _RUNS_PER_SOURCE, _SOURCE_SPREAD = 0.03, 12, 0.03
+_OF_EXPERTS = ("dispatch_sync_us", "expert_us")
+_RUN_NOISE, _RUNS_PER_SOURCE, _SOURCE_SPREAD = 0.03, 12, 0.04
 
 
 def constants_of(values: Mapping[str, float]) -> Constants:

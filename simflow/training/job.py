@@ -211,11 +211,12 @@ def _pipeline(values: Values, notes: list[str]) -> None:
     values["recompute_in_bubble"] &= values["schedule"] is PipelineSchedule.INTERLEAVED
     if not values["chunk_layers"]:
         _check_chunk_count(pp, values["vpp"], layers)
-        values["chunk_layers"] = counts = _spread(layers, pp * values["vpp"])
+        spread = _spread_with_ends if values["stack"] is Stack.EAGER else _spread
+        values["chunk_layers"] = counts = spread(layers, pp * values["vpp"])
         if min(counts) < max(counts):
             notes.append(
-                f"{layers} layers do not divide over {len(counts)} chunks, so those at the ends "
-                f"hold {min(counts)} and the others {max(counts)} (--chunk-layers)."
+                f"The {len(counts)} chunks hold {min(counts)} to {max(counts)} of the {layers} "
+                "layers each, with the fewest at the ends (--chunk-layers)."
             )
 
 
@@ -249,6 +250,15 @@ def _spread(layers: int, chunks: int) -> tuple[int, ...]:
     short = most * chunks - layers
     first, last = short // 2, short - short // 2
     return (most - 1,) * first + (most,) * (chunks - short) + (most - 1,) * last
+
+
+def _spread_with_ends(layers: int, chunks: int) -> tuple[int, ...]:
+    """As PyTorch's pipelines do it: the embedding and the head each count as a layer."""
+    each, spare = divmod(layers + 2, chunks)
+    counts = [each + (chunk < spare) for chunk in range(chunks)]
+    counts[0] -= 1
+    counts[-1] -= 1
+    return tuple(counts)
 
 
 def _data_parallel(values: Values) -> None:

@@ -136,7 +136,6 @@ def _routed(make: Operators, tokens: float, gpus_per_domain: int, beside: Operat
     if job.kernels.one_hot_dispatch:
         product = roofline.gemm(routed, width, tokens)
         shuffle = shuffle._replace(forward=[product.times(2)], backward=[product.times(3)])
-    bookkeeping = Compute(0, roofline.common.dispatch_launches)
     if GraphScope.MOE_PREPROCESS in job.kernels.cuda_graphs:
         (shuffle,) = graphed([shuffle])
 
@@ -159,8 +158,8 @@ def _routed(make: Operators, tokens: float, gpus_per_domain: int, beside: Operat
     spare = _STASH_SPARE if parallel.paged_stash else 1.0
     return Operator(
         "experts",
-        [*_counts(make), bookkeeping, *around(forward, shuffle.forward, beside.forward)],
-        [bookkeeping, *around(backward, shuffle.backward, beside.backward)],
+        [*_counts(make), *around(forward, shuffle.forward, beside.forward)],
+        around(backward, shuffle.backward, beside.backward),
         shuffle.stored_bytes + spare * repeats * sum(part.stored_bytes for part in inner),
         3 * routed * parallel.expert_tp * width * ELEMENT_BYTES,
         tensors=tuple(

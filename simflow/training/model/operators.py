@@ -161,8 +161,13 @@ class Operators:
 
     def mlp(self, name: str, ffn: int) -> list[Operator]:
         up, down = self.mlp_matrices(self.job.model.hidden, ffn)
+        columns = [self.column(f"{name} up", *up)]
+        if self.job.kernels.stack is Stack.EAGER and not self.is_split:
+            # Each is a module of its own, which reduces its own gradient of the input they share.
+            first, *others = (self.column(f"{name} up", each) for each in up)
+            columns = [first, *(each._replace(stored_bytes=0) for each in others)]
         return [
-            self.column(f"{name} up", *up),
+            *columns,
             self.activation(self.tokens * ffn / self.tp),
             self.row(f"{name} down", down),
         ]

@@ -19,17 +19,15 @@ from simflow.training.options import Fp8Scaling, GraphScope, Precision, Stack
 class Common(Record):
     kernel_us: float = Field(description="A kernel's start and end on the GPU.")
     speed_spread: float = Field(description="Among GPUs, of which the slowest sets the pace.")
-    exposed_share: float = Field(description="Of the lesser of a GEMM's arithmetic and traffic.")
+    exposed_share: float = Field(description="Of the time to write a GEMM's result.")
     gemm_tail_share: float = Field(description="Of the gap in a GEMM's last wave, what is lost.")
     attention_tail_waves: float = Field(description="Waves of blocks that attention's last wastes.")
     attention_ramp_tokens: float = Field(description="Keys' worth of set-up for each query.")
     cudnn_efficiency: float = Field(description="Of its benchmarked rate, what a job sustains.")
     pass_us: float = Field(description="Idle while the host turns to a stage's next pass.")
     skew_us: float = Field(description="Between the ranks that arrive at a blocking collective.")
+    jitter: float = Field(description="In the time that they took since the last, as a share.")
     dispatch_sync_us: float = Field(description="Idle while the host reads the experts' counts.")
-    dispatch_launches: float = Field(
-        description="The host's other work in a dispatch, in launches."
-    )
     expert_us: float = Field(description="What each further expert adds to a grouped kernel.")
 
 
@@ -157,10 +155,11 @@ class Roofline:
         area = count * _tiled(rows) * _tiled(columns)
         area += self.common.gemm_tail_share * (-area % (self.gpu.multiprocessors * _GEMM_TILE_AREA))
         rate = self._quantized_flops_per_us if quantized else self._gemm_flops_per_us
-        moved = (rows + columns) * depth * (self.quantized_bytes if quantized else ELEMENT_BYTES)
-        moved_us = count * (moved + rows * columns * result_bytes) / self._bytes_per_us
-        lesser_us, greater_us = sorted((2 * area * depth / rate, moved_us))
-        return self._kernels(greater_us + self.common.exposed_share * lesser_us, 1, Part.GEMMS)
+        read = (rows + columns) * depth * (self.quantized_bytes if quantized else ELEMENT_BYTES)
+        read_us, written_us = (count * each / self._bytes_per_us for each in (read, rows * columns * result_bytes))
+        # Operands arrive during the arithmetic, but a tile's result leaves only after it.
+        time_us = max(2 * area * depth / rate + self.common.exposed_share * written_us, read_us + written_us)
+        return self._kernels(time_us, 1, Part.GEMMS)
 
     def arithmetic(self, flops: float, launches: float) -> Compute:
         """Large GEMMs in bf16."""

@@ -19,7 +19,7 @@ from simflow_native.jit import Floats
 
 GIB = 1 << 30
 _GROUPS = (Group.TP, Group.CP, Group.CP_HEADS, Group.DP, Group.EP)
-_RETRIES_FROM = 0.8  # Of the GPU's memory. Below that, the allocator's cache has room for all.
+_RETRIES_FROM = 0.85  # Of the GPU's memory. Below that, the allocator's cache has room for all.
 
 
 class Held(NamedTuple):

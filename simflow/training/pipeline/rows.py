@@ -1,6 +1,7 @@
 """Turns actions into rows of tasks, with what the host and overlapped messages cost the GPU."""
 
 from collections.abc import Callable, Iterable
+from math import log, sqrt
 from typing import NamedTuple
 
 import numpy as np
@@ -53,7 +54,6 @@ class RowWriter:
         """Started messages go on `lane` unless they name their own. If the host launches a layer's
         actions more slowly than the GPU runs them, its kernels are spaced out."""
         in_layer = lane is Lane.OVERLAPPED
-        skew_us = self._roofline.common.skew_us * in_layer
         rows: list[tuple[float, ...]] = []
         computing: list[int] = []
         spent_us, started = [0.0] * len(Part), {Lane.GRADIENTS, Lane.HOST_COPIES}
@@ -79,9 +79,9 @@ class RowWriter:
                     (Lane.HOST_COPIES, action.time_us, NONE, 0, self.label(_HOST_COPY), 0, 0)
                 )
             elif self._sends(sent := action.message if isinstance(action, Start) else action):
+                tail_us = self._late_us(sent) + in_layer * self._skew_us(sent, unwritten_us)
                 write_compute()
                 launches += _LAUNCHES_PER_MESSAGE
-                tail_us = skew_us + self._late_us(sent)
                 if not isinstance(action, Start):
                     rows.append(self._row(sent, Lane.FOREGROUND, tail_us))
                     blocked_us += in_layer and tail_us + self._alone_us(sent.communication)
@@ -118,6 +118,11 @@ class RowWriter:
     def _sends(self, sent: Message) -> bool:
         each = sent.communication
         return each.size_bytes > 0 and self._layout.size(each.group) > 1
+
+    def _skew_us(self, sent: Message, computed_us: float) -> float:
+        """Until the last of its ranks arrives: about the greatest of that many normal deviates."""
+        common, ranks = self._roofline.common, self._layout.size(sent.communication.group)
+        return common.skew_us + common.jitter * computed_us * sqrt(2 * log(ranks))
 
     def _late_us(self, sent: Message) -> float:
         """By how much its kernel is slower than the links."""
