@@ -61,7 +61,9 @@ def slope_of(values: Values, run: Run) -> Slope:
     unused += tuple(
         f"{each}_efficiency" for each in ("fp8", "fp4") if each not in job.kernels.precision
     )
-    batches = min(job.batch.micro_batches, max(_ROUNDS, _LEAST_BATCHES // job.parallel.pp) * job.parallel.pp)
+    batches = min(
+        job.batch.micro_batches, max(_ROUNDS, _LEAST_BATCHES // job.parallel.pp) * job.parallel.pp
+    )
     short = job_of(job.options | {"global_batch": None, "micro_batches": batches}, job.layout.gpus)[
         0
     ]
@@ -77,6 +79,11 @@ def slope_of(values: Values, run: Run) -> Slope:
         for key in KEYS
     ]
     return Slope(log_time(job, {}) - np.log(run.step_time_s), np.array(gradient))
+
+
+def error_of(values: Values, run: Run) -> float:
+    job, cluster, *_ = training_setup(None, None, run.options)
+    return np.log(simulate_step(job, cluster, constants_of(values)).time_us / 1e6 / run.step_time_s)
 
 
 def improved(values: Values, runs: Sequence[Run], slopes: Sequence[Slope]) -> Values:
@@ -96,7 +103,7 @@ def improved(values: Values, runs: Sequence[Run], slopes: Sequence[Slope]) -> Va
         softened = np.sign(missed) * np.sqrt(2 * weight * np.log1p(missed**2 / 2))
         return np.r_[softened, (from_start + change) / spread, level / _SOURCE_SPREAD]
 
-    change = least_squares(residuals, np.zeros(len(KEYS) + sites.max() + 1)).x
+    change = least_squares(residuals, np.r_[-from_start, np.zeros(sites.max() + 1)]).x
     return values | {
         key: values[key] * np.exp(each) for key, each in zip(KEYS, change, strict=False)
     }

@@ -2,8 +2,8 @@
 
     python benchmarks/training.py FOLDER [--refit] [--jobs N]
 
-FOLDER holds `measured.csv`. Each source is simulated with constants fitted without it. `--refit`
-also rewrites the built-in constants, fitted to all sources.
+FOLDER holds `measured.csv`, `recent.csv` and `recipe_flags.csv`. Each source is simulated with
+constants fitted without it. `--refit` also rewrites the built-in constants, fitted to all sources.
 """
 
 import argparse
@@ -11,11 +11,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor
 from functools import partial
+from math import nan
 from pathlib import Path
 from statistics import mean
 from typing import NamedTuple
 
-from kernel_fit import KEYS, START, Values, constants_of, improved, kernels_text, slope_of
+from kernel_fit import KEYS, START, Values, constants_of, error_of, improved, kernels_text, slope_of
+from numpy import nanmean, quantile
 from training_runs import Run, read_runs
 
 import simflow.training
@@ -32,6 +34,8 @@ So is the *typical* run, whose uncalibrated error is their median."""
 class Outcome(NamedTuple):
     run: Run
     step_time_s: float
+    fitted_s: float
+    """With the constants that all sources give."""
     memory_gb: float
     oom: bool
     calibrated_s: list[float]
@@ -43,19 +47,24 @@ class Outcome(NamedTuple):
 
 
 def fitted(runs: Sequence[Run], pool: Executor) -> tuple[Values, dict[str, Values]]:
-    """For all sources, and without each. The last round's slopes serve all of these fits."""
+    """For all sources, and without each. A fit without one starts anew, and is corrected with the
+    others' simulated errors at its own constants. It borrows only the last round's gradients."""
     used, values = [run for run in runs if run.is_fitted], START
     for _ in range(ROUNDS):
         at, slopes = values, list(pool.map(partial(slope_of, values), used, chunksize=8))
         values = improved(at, used, slopes)
     without = {}
     for source in dict.fromkeys(run.source for run in used):
-        others = [pair for pair in zip(used, slopes, strict=True) if pair[0].source != source]
-        without[source] = improved(at, *zip(*others, strict=True))
+        pairs = (pair for pair in zip(used, slopes, strict=True) if pair[0].source != source)
+        others, their_slopes = zip(*pairs, strict=True)
+        first = improved(at, others, their_slopes)
+        errors = pool.map(partial(error_of, first), others, chunksize=8)
+        corrected = [s._replace(error=e) for s, e in zip(their_slopes, errors, strict=True)]
+        without[source] = improved(first, others, corrected)
     return values, without
 
 
-def outcomes_of(runs: Sequence[Run], values: Values) -> list[Outcome]:
+def outcomes_of(fitted: Values, runs: Sequence[Run], values: Values) -> list[Outcome]:
     """Of one source and GPU."""
 
     def setup_of(run: Run) -> TrainingSetup:
@@ -82,6 +91,7 @@ def outcomes_of(runs: Sequence[Run], values: Values) -> list[Outcome]:
             Outcome(
                 run,
                 result.step_time_s,
+                own._replace(constants=constants_of(fitted)).simulate().time_us / 1e6,
                 result.peak_memory_gb,
                 result.oom,
                 calibrated_s,
@@ -99,21 +109,30 @@ def grouped(items: Iterable, key: Callable) -> dict:
 
 
 def print_times(title: str, outcomes: Iterable[Outcome]) -> None:
-    print(f"\n| {title} | Runs | Bias | Error | After a typical run | After any run |")
-    print("|---|---|---|---|---|---|")
-    totals = []
+    print(f"\n| {title} | Runs | Bias | Error | Worst | Fitted | After a typical run | After any |")
+    print("|---|---|---|---|---|---|---|---|")
+    totals, outcomes = [], list(outcomes)
     for source, own in grouped(outcomes, lambda each: each.run.source).items():
         typical = [(each.after_typical_s, each) for each in own if each.after_typical_s]
         spaced = [(time_s, each) for each in own for time_s in each.calibrated_s]
         errors = [
-            mean(abs(time_s / each.run.step_time_s - 1) for time_s, each in pairs)
-            for pairs in ([(each.step_time_s, each) for each in own], typical, spaced)
+            mean([abs(time_s / each.run.step_time_s - 1) for time_s, each in pairs] or [nan])
+            for pairs in (
+                [(each.step_time_s, each) for each in own],
+                [(each.fitted_s, each) for each in own],
+                typical,
+                spaced,
+            )
         ]
         totals.append(errors)
-        cells = " | ".join(f"{error:.1%}" for error in errors)
+        worst = max(abs(each.error) for each in own)
+        cells = " | ".join(f"{e:.1%}" for e in (errors[0], worst, *errors[1:])).replace("nan%", "")
         print(f"| {source} | {len(own)} | {mean(each.error for each in own):+.1%} | {cells} |")
-    means = " | ".join(f"**{mean(column):.1%}**" for column in zip(*totals, strict=True))
-    print(f"| **mean** | | | {means} |")
+    first, *others = (f"**{nanmean(column):.1%}**" for column in zip(*totals, strict=True))
+    print(f"| **mean** | | | {first} | | {' | '.join(others)} |")
+    errors = [abs(each.error) for each in outcomes]
+    print(f"\nOver the {len(errors)} runs: mean {mean(errors):.1%}, median", end=" ")
+    print(f"{quantile(errors, 0.5):.1%}, and nine in ten within {quantile(errors, 0.9):.1%}.")
 
 
 def print_memory(outcomes: Iterable[Outcome]) -> None:
@@ -154,18 +173,23 @@ def main() -> None:
     sites = grouped(runs, lambda run: (run.source, run.row["gpu"]))
     with ProcessPoolExecutor(given.jobs) as pool:
         values, without = fitted(runs, pool)
-        by_site = pool.map(outcomes_of, sites.values(), [without[source] for source, _ in sites])
+        by_site = pool.map(
+            partial(outcomes_of, values), sites.values(), [without[source] for source, _ in sites]
+        )
         outcomes = [each for own in by_site for each in own]
     timed = [each for each in outcomes if each.run.step_time_s]
     print_times("Dense bf16 and fp16", (each for each in timed if each.run.is_plain))
-    print_times("FP8 and MoE", (each for each in timed if not each.run.is_plain))
+    print_times("Low precision and MoE", (each for each in timed if not each.run.is_plain))
+    print_times("With their recipe's flags", (each for each in timed if each.run.has_flags))
     print_memory(outcomes)
+    ran = [each.oom for each in outcomes if each.run.row["oom"] != "true"]
+    print(f"\n{sum(ran)} of the {len(ran)} runs that ran are called OOM ({mean(ran):.1%}).")
     print_choices(timed)
     if given.refit:
         heading = (
             f"The speed of training kernels: {len(KEYS)} constants, fitted to "
             f"{sum(run.is_fitted for run in runs)} published runs from {len(without)} sources. "
-            "training/constants.py explains each. Written by `benchmarks/training.py --refit`; "
+            "roofline.py explains each. Written by `benchmarks/training.py --refit`; "
             "docs/training-accuracy.md has the method."
         )
         path = Path(simflow.training.__file__).parent / "model" / "data" / "kernels.toml"

@@ -14,11 +14,19 @@ from simflow.hardware.gpus import Architecture
 from simflow.names import Group
 from simflow.results.network import HotLink
 from simflow.results.training import Activity, Pass, Span, StageMemory, TrainMessage, TrainResult
-from simflow.training.model.actions import Message, Part
+from simflow.training.model.actions import ComputePart, Message
 from simflow.training.model.counts import model_flops, parameters
-from simflow.training.options import Attention, Mixer, PipelineSchedule, Precision, Stack
+from simflow.training.model.experts import needs_hybridep
+from simflow.training.options import (
+    Attention,
+    Dispatcher,
+    Mixer,
+    PipelineSchedule,
+    Precision,
+    Stack,
+)
 from simflow.training.pipeline.memory import GIB
-from simflow.training.pipeline.rows import SLOWED_BY_DP, Work
+from simflow.training.pipeline.rows import SLOWED_BY_DP, WorkLabel
 from simflow.training.pipeline.schedules import PassKind
 from simflow.training.setup import TrainingSetup
 from simflow.training.step import TrainingStep, estimated_us
@@ -71,7 +79,7 @@ def train_result(setup: TrainingSetup, step: TrainingStep) -> TrainResult:
         mfu=tflops / gpu.bf16_tflops,
         breakdown_s={name: time_us / 1e6 for name, time_us in parts_us.items()},
         peak_tflops=gpu.bf16_tflops,
-        compute_s={each.name.lower(): compute_us[each] / 1e6 for each in Part},
+        compute_s={each.name.lower(): compute_us[each] / 1e6 for each in ComputePart},
         busiest_stage=stage,
         peak_memory_gb=max(per_stage_gb),
         memory_per_stage_gb=per_stage_gb,
@@ -117,6 +125,9 @@ def _unchecked_notes(step: TrainingStep) -> Iterator[str]:
     }
     if listed := ", ".join(name for name, is_used in unchecked.items() if is_used):
         yield f"No published run checks the time of {listed}; it follows from FLOPs and bytes."
+    is_wide = needs_hybridep(job, gpu.gpus_per_server, step.chunks.gpus_per_domain)
+    if is_wide and job.parallel.ep > 1 and job.parallel.dispatcher is Dispatcher.DEEPEP:
+        yield "DeepEP cannot use NVLink between servers, so the dispatch is timed as HybridEP's."
     is_flash = job.kernels.attention is Attention.FLASH
     if (
         gpu.architecture is Architecture.BLACKWELL
@@ -135,16 +146,16 @@ def _busiest_stage(step: TrainingStep) -> int:
 
 
 def _breakdown_us(step: TrainingStep, stage: int) -> tuple[dict[str, float], list[float]]:
-    """With the compute by `Part`."""
+    """With the compute by `ComputePart`."""
     graph, probe, labels = step.graph, step.probe, step.programs.writer.labels
     spelled_us = exposed_per_task(graph, step.simulation.timeline, stage)
     folded_us = exposed_per_task(probe, step.probed.timeline, stage) * step.uses_of_probe
     spelled, folded = _by_part(step, graph, spelled_us), _by_part(step, probe, folded_us)
     parts = {name: spelled[name] + folded[name] for name in _PARTS}
     parts["compute"] -= sum(folded.values())  # In the step, a folded pass is one computation.
-    shares = np.zeros((len(labels) + 1, len(Part)))  # The spare row is that of NONE.
+    shares = np.zeros((len(labels) + 1, len(ComputePart)))  # The spare row is that of NONE.
     for each, label in labels.items():
-        if isinstance(each, Work) and each != SLOWED_BY_DP:
+        if isinstance(each, WorkLabel) and each != SLOWED_BY_DP:
             shares[label + 1] = each.shares
     by_label_us = sum(
         np.bincount(own.tasks.label + 1, task_us, len(shares))

@@ -299,7 +299,8 @@ def simulate_step(
     retries = retry_shares(chunks, held, constants)
     if (share := retries.max()) >= _LEAST_NOTED_SHARE:
         notes.append(
-            f"Memory is nearly full, so compute takes {share:.0%} longer for the allocator's retries. That is an average: some such runs lose nothing, and some a quarter."
+            f"Memory is nearly full, so compute takes {share:.0%} longer for the allocator's "
+            "retries. That is an average: most such runs lose nothing, and some a quarter."
         )
 
     def at_speed(speed: Floats | None) -> TrainingStep:

@@ -64,7 +64,7 @@ def test_recomputing_the_moe_repeats_its_all_to_alls():
 
 
 def test_torchtitans_recompute_keeps_every_second_product():
-    """It stores 4h + 4q + 2kv + 2f, and repeats K, attention's output and one of the MLP's three."""
+    """It stores 4h + 4q + 2kv + 2f, and repeats K, attention's output and one MLP matrix."""
     kv, f = H // 4, 4096
     assert stored_per_token(**LLAMA, recompute="op") == 4 * H + 4 * H + 2 * kv + 2 * f
     job = LLAMA | {"hidden": 8192, "ffn": 8192, "vocab": 128, "micro_batch": 8}

@@ -17,7 +17,7 @@ _MIRRORED = {
 }
 
 
-class Part(IntEnum):
+class ComputePart(IntEnum):
     """What compute is spent on."""
 
     ATTENTION = 0
@@ -34,7 +34,7 @@ class Part(IntEnum):
 class Compute(NamedTuple):
     time_us: float
     launches: float = 1
-    part: Part = Part.OTHER
+    part: ComputePart = ComputePart.OTHER
     is_weight_gradient: bool = False
     """Nothing in the pass needs its result, so a schedule may put it off."""
 
@@ -125,7 +125,7 @@ class Operator(NamedTuple):
 def redone(operators: Iterable[Operator]) -> list[Action]:
     """Their forward actions, as part of a backward pass."""
     return [
-        action._replace(part=Part.RECOMPUTE) if isinstance(action, Compute) else action
+        action._replace(part=ComputePart.RECOMPUTE) if isinstance(action, Compute) else action
         for each in operators
         for action in each.forward
     ]

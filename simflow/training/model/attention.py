@@ -5,17 +5,17 @@ from simflow.training.model.actions import (
     ELEMENT_BYTES,
     Action,
     Compute,
+    ComputePart,
     Join,
     Message,
     Operator,
-    Part,
     Start,
     freeing,
     message,
     redone,
 )
 from simflow.training.model.counts import head_widths, keys_seen
-from simflow.training.model.operators import Matrix, Operators, Traffic, as_attention
+from simflow.training.model.operators import Operators, Traffic, WeightMatrix, as_attention
 from simflow.training.options import (
     Attention,
     ContextAlgorithm,
@@ -69,18 +69,18 @@ def _projections(
 ) -> tuple[list[Operator], list[Operator]]:
     """Those down to latents, which each TP rank has whole, and those up to heads."""
     model, hidden = make.job.model, make.job.model.hidden
-    query = [Matrix(model.q_rank or hidden, queries, LoraTarget.Q)]
+    query = [WeightMatrix(model.q_rank or hidden, queries, LoraTarget.Q)]
     query += [
-        Matrix(query[0].inputs, shape.heads * shape.v_dim, LoraTarget.Q)
+        WeightMatrix(query[0].inputs, shape.heads * shape.v_dim, LoraTarget.Q)
     ] * model.attention_gate
     kv_heads = shape.heads if model.kv_rank else shape.kv_heads * (1 + (shape.compression > 0))
     kv = [
-        Matrix(model.kv_rank or hidden, kv_heads * width, target)
+        WeightMatrix(model.kv_rank or hidden, kv_heads * width, target)
         for width, target in ((shape.head_dim, LoraTarget.K), (shape.v_dim, LoraTarget.V))
     ]
     if latent := model.q_rank + model.kv_rank:
         outputs = latent + model.rope_dim * (model.kv_rank > 0)
-        first = make.local("latent", make.own_tokens, Matrix(hidden, outputs, LoraTarget.Q))
+        first = make.local("latent", make.own_tokens, WeightMatrix(hidden, outputs, LoraTarget.Q))
         down = [first, make.norm(make.own_tokens * latent, latent)]
         return down, [make.column("q", *query), make.column("kv", *kv)]
     up = [make.offloading(OffloadedModule.QKV_LINEAR, make.column("qkv", *query, *kv))]
@@ -98,10 +98,10 @@ def _output(make: Operators, shape: LayerShape) -> list[Operator]:
     if model.attention_gate:
         parts.append(make.elementwise("gate", make.tokens * width / make.tp, _GATE))
     if model.out_rank:
-        down = Matrix(width, model.out_rank, LoraTarget.OUT)
+        down = WeightMatrix(width, model.out_rank, LoraTarget.OUT)
         parts.append(make.local("output latent", make.tokens, down, split=(make.tp, 1)))
         width = model.out_rank * model.out_groups
-    out = make.row("attention out", Matrix(width, model.hidden, LoraTarget.OUT))
+    out = make.row("attention out", WeightMatrix(width, model.hidden, LoraTarget.OUT))
     return [*parts, make.offloading(OffloadedModule.ATTN_PROJ, out)]
 
 
@@ -111,8 +111,8 @@ def _indexer(make: Operators, shape: LayerShape) -> list[Operator]:
     if shape.mixer is not Mixer.SPARSE:
         return []
     model, tokens, roofline = make.job.model, make.tokens / make.tp, make.roofline
-    queries = Matrix(model.q_rank or model.hidden, model.index_heads * model.index_dim)
-    keys = Matrix(model.hidden, model.index_dim + model.index_heads)
+    queries = WeightMatrix(model.q_rank or model.hidden, model.index_heads * model.index_dim)
+    keys = WeightMatrix(model.hidden, model.index_dim + model.index_heads)
     earlier = (make.end - make.length / 2) / (shape.compression or 1)
     picked = min(earlier, model.index_topk)
     scoring, learning = (
@@ -221,7 +221,7 @@ def _block(make: Operators, shape: LayerShape, ring: int, turns: int) -> Operato
         seen = keys_seen(job.model, shape, make.end - make.length, make.end)
         seen += _KEY_BLOCK * (shape.mixer is Mixer.WINDOW and job.model.window < make.end)
         work = roofline.flash(heads, queries, seen / turns, widths)
-        backward = Compute(work.time_us * roofline.attention_backward, 3, Part.ATTENTION)
+        backward = Compute(work.time_us * roofline.attention_backward, 3, ComputePart.ATTENTION)
         return Operator("", [work, *bias], [backward, *bias], 0, len(bias) * scores * ELEMENT_BYTES)
     softmax = _UNFUSED_SOFTMAX if job.kernels.stack is Stack.EAGER else _SOFTMAX
     passes = [make.elementwise("", scores, softmax)]

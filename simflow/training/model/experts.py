@@ -5,14 +5,15 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 
 from simflow.names import Collective, Group
+from simflow.training.job import Job
 from simflow.training.model.actions import (
     ELEMENT_BYTES,
     Action,
     Compute,
+    ComputePart,
     Join,
     Message,
     Operator,
-    Part,
     Start,
     checkpointed,
     freeing,
@@ -20,7 +21,7 @@ from simflow.training.model.actions import (
     message,
     pipelined,
 )
-from simflow.training.model.operators import Matrix, Operators, Traffic
+from simflow.training.model.operators import Operators, Traffic, WeightMatrix
 from simflow.training.options import (
     Dispatcher,
     GraphScope,
@@ -45,13 +46,13 @@ def experts(make: Operators, plain: Operators, gpus_per_domain: int) -> list[Ope
     tokens, hidden = make.tokens / make.tp, model.hidden
     routing = _ROUTING[make.job.kernels.fused_router]
     before = [
-        plain.local("router", tokens, Matrix(hidden, model.experts)),
+        plain.local("router", tokens, WeightMatrix(hidden, model.experts)),
         make.elementwise("routing", tokens * model.experts, routing),
     ]
     after, shared = [], []
     if latent := model.expert_latent:
-        before.append(make.local("narrowing", tokens, Matrix(hidden, latent, LoraTarget.UP)))
-        after.append(make.local("widening", tokens, Matrix(latent, hidden, LoraTarget.DOWN)))
+        before.append(make.local("narrowing", tokens, WeightMatrix(hidden, latent, LoraTarget.UP)))
+        after.append(make.local("widening", tokens, WeightMatrix(latent, hidden, LoraTarget.DOWN)))
     if not make.is_split and make.tp > 1:  # Each TP rank routed its share of the tokens.
         size = (make.tokens, "tokens"), (hidden, "wide"), (ELEMENT_BYTES, "B")
         gather = message("experts' output", Collective.ALLGATHER, Group.TP, *size)
@@ -180,7 +181,7 @@ def _counts(make: Operators) -> list[Action]:
         return []
     size = (model.experts, "experts"), (parallel.expert_tp * parallel.ep, "ranks")
     counts = message("token counts", Collective.ALLGATHER, Group.TP_EP, *size, (_COUNT_BYTES, "B"))
-    sync = Compute(make.roofline.common.dispatch_sync_us, 1, Part.HOST)
+    sync = Compute(make.roofline.common.dispatch_sync_us, 1, ComputePart.HOST)
     return [sync] if parallel.dispatcher.is_fused else [counts, sync]  # Those count as they send.
 
 
@@ -208,7 +209,9 @@ def _dispatch(
         exchange = sent(
             Collective.ALLTOALL, Group.EP, (reached(parallel.ep), "ranks reached"), copies[1]
         )
-        gbs = parallel.dispatch_sms * make.roofline.rates["sm_gbs"][parallel.dispatcher]
+        is_wide = needs_hybridep(make.job, make.roofline.gpu.gpus_per_server, gpus_per_domain)
+        library = Dispatcher.HYBRIDEP if is_wide else parallel.dispatcher
+        gbs = parallel.dispatch_sms * make.roofline.rates["sm_gbs"][library]
         least_us = exchange.communication.size_bytes / gbs / 1e3
         domains = parallel.ep * min(parallel.expert_tp, gpus_per_domain) // gpus_per_domain
         if domains > 1:
@@ -223,6 +226,11 @@ def _dispatch(
     elif parallel.dispatcher is Dispatcher.ALLTOALL_SEQ:
         sends.insert(0, sent(Collective.ALLTOALL, Group.TP))
     return [each for each in sends if make.job.layout.size(each.communication.group) > 1]
+
+
+def needs_hybridep(job: Job, gpus_per_server: int, gpus_per_domain: int) -> bool:
+    """Whether tokens take NVLink between servers, which DeepEP cannot do."""
+    return min(job.layout.size(Group.TP_EP), gpus_per_domain) > gpus_per_server
 
 
 @cache

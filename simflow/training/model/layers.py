@@ -23,7 +23,7 @@ from simflow.training.model.actions import (
 )
 from simflow.training.model.attention import ATTENTION, attention
 from simflow.training.model.experts import experts
-from simflow.training.model.operators import ACTIVATION, Matrix, Operators, Traffic
+from simflow.training.model.operators import ACTIVATION, Operators, Traffic, WeightMatrix
 from simflow.training.model.recurrent import recurrent
 from simflow.training.options import (
     GraphScope,
@@ -215,13 +215,13 @@ def _mtp_input(make: Operators) -> list[Operator]:
     """Joins the last layer's output with the next token's embedding."""
     hidden = make.job.model.hidden
     lookup = _embedding(make)[0]._replace(tensors=())
-    join = make.column("MTP join", Matrix(2 * hidden, hidden, LoraTarget.UP))
+    join = make.column("MTP join", WeightMatrix(2 * hidden, hidden, LoraTarget.UP))
     return [lookup, make.norm(), make.norm(), join]
 
 
 def _head(make: Operators, kind: OuterLayer) -> list[Operator]:
     job = make.job
-    head = make.column("head", Matrix(job.model.hidden, job.padded_vocab))
+    head = make.column("head", WeightMatrix(job.model.hidden, job.padded_vocab))
     if kind is OuterLayer.MTP_HEAD or not (job.model.untied_embeddings or job.copies_embedding):
         head = head._replace(tensors=())
     logits = make.tokens * job.padded_vocab / (make.tp if job.kernels.parallel_loss else 1)

@@ -13,10 +13,10 @@ from simflow.training.model.actions import (
     ELEMENT_BYTES,
     Action,
     Compute,
+    ComputePart,
     Join,
     Message,
     Operator,
-    Part,
     Start,
     Tensor,
     graphed,
@@ -79,7 +79,7 @@ _CASTS = {
 _COMPILED_CAST = Cast(8, 1, 1, False)
 
 
-class Matrix(NamedTuple):
+class WeightMatrix(NamedTuple):
     """Of a linear layer, whole. Several with one input may share a GEMM."""
 
     inputs: int
@@ -155,9 +155,11 @@ class Operators:
         gated = _SWIGLU if self.job.kernels.fused_activation else _UNFUSED_SWIGLU
         return self.elementwise(ACTIVATION, elements, gated if self.job.model.gated_mlp else _GELU)
 
-    def mlp_matrices(self, inputs: int, ffn: int) -> tuple[list[Matrix], Matrix]:
-        gate = [Matrix(inputs, ffn, LoraTarget.GATE)] * self.job.model.gated_mlp
-        return [*gate, Matrix(inputs, ffn, LoraTarget.UP)], Matrix(ffn, inputs, LoraTarget.DOWN)
+    def mlp_matrices(self, inputs: int, ffn: int) -> tuple[list[WeightMatrix], WeightMatrix]:
+        gate = [WeightMatrix(inputs, ffn, LoraTarget.GATE)] * self.job.model.gated_mlp
+        return [*gate, WeightMatrix(inputs, ffn, LoraTarget.UP)], WeightMatrix(
+            ffn, inputs, LoraTarget.DOWN
+        )
 
     def mlp(self, name: str, ffn: int) -> list[Operator]:
         up, down = self.mlp_matrices(self.job.model.hidden, ffn)
@@ -176,17 +178,17 @@ class Operators:
         self,
         name: str,
         tokens: float,
-        *matrices: Matrix,
+        *matrices: WeightMatrix,
         count: int = 1,
         split: tuple[int, int] = (1, 1),
         casts: bool = True,
     ) -> Operator:
-        """`count` linear layers that send nothing, with inputs and outputs split that many ways."""
+        """`count` linear layers that send nothing. `split` divides their inputs and outputs."""
         work, operator = self._linear(name, matrices, split, tokens, tokens, count, casts)
         backward = [*work.input_gradient, *work.weight_gradient]
         return operator._replace(forward=work.forward, backward=backward)
 
-    def column(self, name: str, *matrices: Matrix) -> Operator:
+    def column(self, name: str, *matrices: WeightMatrix) -> Operator:
         """Each TP rank makes a share of the outputs, from all the inputs."""
         # Megatron keeps only its share of the input, and gathers that again. PyTorch keeps it whole.
         regathers = self.is_split and self.job.kernels.stack is not Stack.EAGER
@@ -203,7 +205,7 @@ class Operators:
         backward = [*first, *self._beside(reduction, work.weight_gradient)]
         return operator._replace(forward=forward, backward=backward)
 
-    def row(self, name: str, matrix: Matrix) -> Operator:
+    def row(self, name: str, matrix: WeightMatrix) -> Operator:
         """Each TP rank has a share of the inputs, and their results are summed."""
         work, operator = self._linear(name, [matrix], (self.tp, 1), self.tokens, self.tokens)
         backward: Sequence[Action] = work.input_gradient
@@ -235,7 +237,7 @@ class Operators:
     def _linear(
         self,
         name: str,
-        matrices: Sequence[Matrix],
+        matrices: Sequence[WeightMatrix],
         split: tuple[int, int],
         tokens: float,
         stored_tokens: float,
@@ -295,7 +297,7 @@ class Operators:
         frozen: Products,
         tokens: float,
         inputs: int,
-        adapted: Sequence[Matrix],
+        adapted: Sequence[WeightMatrix],
         split: int,
         count: int,
     ) -> Products:
@@ -350,7 +352,9 @@ def quantized_copy_bytes(job: Job, roofline: Roofline) -> float:
 
 
 def as_attention(actions: Sequence[Action]) -> list[Action]:
-    return [a._replace(part=Part.ATTENTION) if isinstance(a, Compute) else a for a in actions]
+    return [
+        a._replace(part=ComputePart.ATTENTION) if isinstance(a, Compute) else a for a in actions
+    ]
 
 
 def _newton_schulz_flops(rows: int, columns: int) -> int:

@@ -3,7 +3,7 @@
 from simflow.names import Collective, Group
 from simflow.training.model.actions import ELEMENT_BYTES, Operator, freeing, message
 from simflow.training.model.counts import CONVOLUTION_WIDTH, scan_flops, state_widths
-from simflow.training.model.operators import Matrix, Operators, Traffic, as_attention
+from simflow.training.model.operators import Operators, Traffic, WeightMatrix, as_attention
 from simflow.training.options import LoraTarget, Mixer, RecomputedModule
 
 _CONVOLUTION = Traffic(4, 8, 1, 2, 2)
@@ -19,11 +19,11 @@ def recurrent(make: Operators, mixer: Mixer) -> list[Operator]:
     projected, convolved, inner = state_widths(model, mixer)
     taps = CONVOLUTION_WIDTH * convolved // make.tp
     norm = make.elementwise("gated norm", per_width * inner, _GATED_NORM)
-    out = make.row(f"{mixer} out", Matrix(inner, model.hidden, LoraTarget.OUT))
+    out = make.row(f"{mixer} out", WeightMatrix(inner, model.hidden, LoraTarget.OUT))
     if mixer is Mixer.LINEAR and make.redoes(RecomputedModule.GDN_NORM_OUT):
         out = freeing(out, [norm], out.stored_bytes)
     return [
-        make.column(f"{mixer} in", Matrix(model.hidden, projected, LoraTarget.Q)),
+        make.column(f"{mixer} in", WeightMatrix(model.hidden, projected, LoraTarget.Q)),
         *_exchange(make, projected),
         make.elementwise("convolution", per_width * convolved, _CONVOLUTION, taps),
         _scan(make, mixer),

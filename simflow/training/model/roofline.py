@@ -12,14 +12,14 @@ from simflow.errors import InputError
 from simflow.hardware.gpus import Architecture, GpuType
 from simflow.hardware.validation import Record
 from simflow.training.job import Job
-from simflow.training.model.actions import ELEMENT_BYTES, Compute, Part
+from simflow.training.model.actions import ELEMENT_BYTES, Compute, ComputePart
 from simflow.training.options import Fp8Scaling, GraphScope, Precision, Stack
 
 
 class Common(Record):
     kernel_us: float = Field(description="A kernel's start and end on the GPU.")
     speed_spread: float = Field(description="Among GPUs, of which the slowest sets the pace.")
-    exposed_share: float = Field(description="Of the time to write a GEMM's result.")
+    result_cost: float = Field(description="Writing a GEMM's result, over its time at full speed.")
     gemm_tail_share: float = Field(description="Of the gap in a GEMM's last wave, what is lost.")
     attention_tail_waves: float = Field(description="Waves of blocks that attention's last wastes.")
     attention_ramp_tokens: float = Field(description="Keys' worth of set-up for each query.")
@@ -140,7 +140,7 @@ class Roofline:
     def memory(self, size_bytes: float, launches: float = 1) -> Compute:
         """Kernels that only move this much to and from memory."""
         time_us = size_bytes / self._bytes_per_us / self._memory_efficiency
-        return self._kernels(time_us, launches, Part.OTHER)
+        return self._kernels(time_us, launches, ComputePart.OTHER)
 
     def gemm(
         self,
@@ -156,14 +156,18 @@ class Roofline:
         area += self.common.gemm_tail_share * (-area % (self.gpu.multiprocessors * _GEMM_TILE_AREA))
         rate = self._quantized_flops_per_us if quantized else self._gemm_flops_per_us
         read = (rows + columns) * depth * (self.quantized_bytes if quantized else ELEMENT_BYTES)
-        read_us, written_us = (count * each / self._bytes_per_us for each in (read, rows * columns * result_bytes))
+        read_us, written_us = (
+            count * each / self._bytes_per_us for each in (read, rows * columns * result_bytes)
+        )
         # Operands arrive during the arithmetic, but a tile's result leaves only after it.
-        time_us = max(2 * area * depth / rate + self.common.exposed_share * written_us, read_us + written_us)
-        return self._kernels(time_us, 1, Part.GEMMS)
+        time_us = max(
+            2 * area * depth / rate + self.common.result_cost * written_us, read_us + written_us
+        )
+        return self._kernels(time_us, 1, ComputePart.GEMMS)
 
     def arithmetic(self, flops: float, launches: float) -> Compute:
         """Large GEMMs in bf16."""
-        return self._kernels(flops / self._gemm_flops_per_us, launches, Part.GEMMS)
+        return self._kernels(flops / self._gemm_flops_per_us, launches, ComputePart.GEMMS)
 
     def flash(self, heads: float, queries: float, keys: float, widths: tuple[int, int]) -> Compute:
         """Forward. Each query sees `keys` on average. `widths` are a key's and a value's."""
@@ -171,7 +175,7 @@ class Roofline:
         each = keys * sum(_padded(width, _HEAD_GRAIN) for width in widths)
         each += self.common.attention_ramp_tokens * _USUAL_WIDTHS
         time_us = 2 * (heads * queries + tail) * each / self._attention_flops_per_us
-        return self._kernels(time_us, 1, Part.ATTENTION)
+        return self._kernels(time_us, 1, ComputePart.ATTENTION)
 
     def host_copy_us(self, size_bytes: float) -> float:
         """One way. The GPUs of one Grace share its link's far end."""
@@ -184,7 +188,7 @@ class Roofline:
         gbs: float = self.rates["host_update_gbs"] / self.gpu.gpus_per_server
         return size_bytes / gbs / 1e3
 
-    def _kernels(self, time_us: float, launches: float, part: Part) -> Compute:
+    def _kernels(self, time_us: float, launches: float, part: ComputePart) -> Compute:
         return Compute((time_us + launches * self.common.kernel_us) / self._speed, launches, part)
 
 

@@ -49,13 +49,13 @@ class Chunks:
             Counter(slot.kind for chunk in self.on_stage(stage) for slot in self.contents[chunk])
             for stage in range(job.parallel.pp)
         ]
-        self._gpus_per_domain = gpus_per_domain
+        self.gpus_per_domain = gpus_per_domain
         self._layers: dict[tuple[LayerKind, int], Layer] = like._layers if like else {}
 
     def layer(self, kind: LayerKind, piece: int = 0) -> Layer:
         if (kind, piece) not in self._layers:
             makers = self.makers[piece], self._plain_makers[piece]
-            self._layers[kind, piece] = layer_of(kind, *makers, self._gpus_per_domain)
+            self._layers[kind, piece] = layer_of(kind, *makers, self.gpus_per_domain)
         return self._layers[kind, piece]
 
     def layers(self, chunk: int) -> list[Layer]:

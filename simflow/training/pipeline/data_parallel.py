@@ -12,9 +12,9 @@ from simflow.training.model.actions import (
     ELEMENT_BYTES,
     Action,
     Compute,
+    ComputePart,
     Join,
     Message,
-    Part,
     Start,
     message,
 )
@@ -219,7 +219,9 @@ class DataParallelActions:
         if not self._data.offload_weights:
             return []
         size = sum(each.weights / self._per_shard(each.group)[0] for each in buckets)
-        return [Compute(self._chunks.roofline.host_copy_us(size * ELEMENT_BYTES), 1, Part.HOST)]
+        return [
+            Compute(self._chunks.roofline.host_copy_us(size * ELEMENT_BYTES), 1, ComputePart.HOST)
+        ]
 
     def _issued(self, sent: Sequence[Message]) -> list[Action]:
         return [Start(each) if self._data.dp_overlap else each for each in sent]

@@ -58,10 +58,11 @@ def held_bytes(chunks: Chunks, order: Order) -> Held:
 
 def retry_shares(chunks: Chunks, held: Held, constants: Constants) -> Floats:
     """Per stage: how much longer its compute takes, on average, since an allocator that is short
-    of memory waits for the GPU, empties its cache and tries again."""
+    of memory waits for the GPU, empties its cache and tries again. A job that does not fit is timed
+    as if it had room."""
     job, memory_bytes = chunks.job, (chunks.roofline.gpu.memory_gib or 0) * GIB
     full = held.needed(constants.memory, job.layout) / memory_bytes
-    shares: Floats = ((full - _RETRIES_FROM) / (1 - _RETRIES_FROM)).clip(0, 1)
+    shares: Floats = ((full - _RETRIES_FROM) / (1 - _RETRIES_FROM)).clip(0) * (full.max() <= 1)
     return shares * constants.stack[job.kernels.stack].retry_cost
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from simflow.names import Group
 from simflow.training.job import Job
-from simflow.training.model.actions import ELEMENT_BYTES, Compute, Part
+from simflow.training.model.actions import ELEMENT_BYTES, Compute, ComputePart
 from simflow.training.model.layers import COPY_GROUPS, Tally
 from simflow.training.options import DataParallel, Optimizer, Sharding, Stack
 from simflow.training.pipeline.chunks import Chunks
@@ -52,7 +52,7 @@ def update_actions(chunks: Chunks, stage: int) -> list[Compute]:
             roofline.host_copy_us(on_host * ELEMENT_BYTES) * (not data.offload_weights),
         )
         work.append(Compute(max(times_us) if data.offload_overlap else sum(times_us)))
-    return [each._replace(part=Part.OPTIMIZER) for each in work]
+    return [each._replace(part=ComputePart.OPTIMIZER) for each in work]
 
 
 def state_bytes(

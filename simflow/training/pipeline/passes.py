@@ -5,7 +5,15 @@ from itertools import zip_longest
 from typing import NamedTuple
 
 from simflow.names import Collective, Group
-from simflow.training.model.actions import Action, Compute, HostCopy, Join, Message, Part, redone
+from simflow.training.model.actions import (
+    Action,
+    Compute,
+    ComputePart,
+    HostCopy,
+    Join,
+    Message,
+    redone,
+)
 from simflow.training.model.operators import ACTIVATION
 from simflow.training.options import PipelineSchedule
 from simflow.training.pipeline.chunks import Chunks, Redo, Slot
@@ -43,7 +51,7 @@ class Blocks:
         if key.kind in (PassKind.PAIRED_BACKWARD, PassKind.PAIR_TAIL):
             return
         if key.kind is not PassKind.RECOMPUTE and (turn_us := self._chunks.roofline.pass_us):
-            yield self.data_rows([Compute(turn_us, 1, Part.HOST)], "host")
+            yield self.data_rows([Compute(turn_us, 1, ComputePart.HOST)], "host")
         layers = self._pair(key) if key.kind is PassKind.PAIR else self._layers(key)
         copies = self._host_copies(key)
         for index, (rows, around) in enumerate(layers):

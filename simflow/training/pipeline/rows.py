@@ -7,7 +7,15 @@ from typing import NamedTuple
 import numpy as np
 
 from simflow.graph.tasks import NONE
-from simflow.training.model.actions import Action, Compute, HostCopy, Join, Message, Part, Start
+from simflow.training.model.actions import (
+    Action,
+    Compute,
+    ComputePart,
+    HostCopy,
+    Join,
+    Message,
+    Start,
+)
 from simflow.training.model.roofline import Roofline
 from simflow.workload.groups import ParallelLayout
 from simflow.workload.pipeline import Lane, TaskBlock, block_from
@@ -22,20 +30,20 @@ _DURATION, _LABEL = (TaskBlock._fields.index(name) for name in ("duration_us", "
 _LAUNCHES_PER_MESSAGE = 2
 
 
-class Work(NamedTuple):
+class WorkLabel(NamedTuple):
     """What computing tasks stand for."""
 
     name: str
     shares: tuple[float, ...]
-    """Of their time together, by `Part`."""
+    """Of their time together, by `ComputePart`."""
 
     @classmethod
-    def of(cls, name: str, part: Part) -> "Work":
-        return cls(name, tuple(float(each is part) for each in Part))
+    def of(cls, name: str, part: ComputePart) -> "WorkLabel":
+        return cls(name, tuple(float(each is part) for each in ComputePart))
 
 
-SLOWED_BY_DP = Work.of("lost to DP traffic", Part.OVERLAP)
-_HOST_COPY = Work.of("activations to or from the host", Part.HOST)
+SLOWED_BY_DP = WorkLabel.of("lost to DP traffic", ComputePart.OVERLAP)
+_HOST_COPY = WorkLabel.of("activations to or from the host", ComputePart.HOST)
 
 
 class RowWriter:
@@ -47,7 +55,7 @@ class RowWriter:
     ) -> None:
         self._layout, self._roofline, self._alone_us = layout, roofline, alone_us
         self.communications: dict[GroupCollective, int] = {}
-        self.labels: dict[Work | Message, int] = {}
+        self.labels: dict[WorkLabel | Message, int] = {}
         """What tasks stand for."""
 
     def rows(self, title: str, actions: Iterable[Action], lane: Lane = Lane.OVERLAPPED) -> Rows:
@@ -56,7 +64,7 @@ class RowWriter:
         in_layer = lane is Lane.OVERLAPPED
         rows: list[tuple[float, ...]] = []
         computing: list[int] = []
-        spent_us, started = [0.0] * len(Part), {Lane.GRADIENTS, Lane.HOST_COPIES}
+        spent_us, started = [0.0] * len(ComputePart), {Lane.GRADIENTS, Lane.HOST_COPIES}
         unwritten_us = blocked_us = launches = 0.0
 
         def write_compute() -> None:
@@ -90,7 +98,7 @@ class RowWriter:
                 started.add(action.lane or lane)
                 if in_layer:
                     unwritten_us = self._lost_us(sent)
-                    spent_us[Part.OVERLAP] += unwritten_us
+                    spent_us[ComputePart.OVERLAP] += unwritten_us
                 elif action.slows_next:
                     rows.append(self._slowed_row([sent]))
         write_compute()
@@ -99,8 +107,8 @@ class RowWriter:
             # Kernels differ in length, so gaps open before the host is slower on average.
             host_us, gpu_us = launches * self._roofline.host_us * in_layer, computed_us + blocked_us
             gaps_us = (host_us**3 + gpu_us**3) ** (1 / 3) - gpu_us if host_us else 0.0
-            spent_us[Part.HOST] += gaps_us
-            work = Work(title, tuple(each / (computed_us + gaps_us) for each in spent_us))
+            spent_us[ComputePart.HOST] += gaps_us
+            work = WorkLabel(title, tuple(each / (computed_us + gaps_us) for each in spent_us))
             table[computing, _DURATION] *= 1 + gaps_us / computed_us
             table[computing, _LABEL] = self.label(work)
         return table
@@ -112,7 +120,7 @@ class RowWriter:
         """The compute that is lost to these DP collectives."""
         return np.array([self._slowed_row(beside)], np.float64)
 
-    def label(self, meaning: Work | Message) -> int:
+    def label(self, meaning: WorkLabel | Message) -> int:
         return self.labels.setdefault(meaning, len(self.labels))
 
     def _sends(self, sent: Message) -> bool:
