@@ -105,6 +105,11 @@ def _fill(values: Values, **defaults: object) -> None:
     values.update(defaults | values)
 
 
+def usual_ffn(hidden: int, gated: bool) -> int:
+    """Megatron's."""
+    return max(8 * hidden // 3 // 64 * 64, 64) if gated else 4 * hidden
+
+
 def _model(values: Values) -> None:
     hidden, gated = values["hidden"], values["gated_mlp"]
     if "head_dim" not in values:
@@ -113,7 +118,7 @@ def _model(values: Values) -> None:
         values,
         kv_heads=values["heads"],
         head_dim=hidden // values["heads"],
-        ffn=max(8 * hidden // 3 // 64 * 64, 64) if gated else 4 * hidden,
+        ffn=usual_ffn(hidden, gated),
         topk=min(2, values["experts"] or 1),
         norm=Norm.RMS if gated else Norm.LAYER,
         positions=Positions.ROPE if gated else Positions.LEARNED,

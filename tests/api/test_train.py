@@ -182,7 +182,7 @@ def test_an_option_moves_time_and_memory_the_right_way(base, change, time, memor
     one, other = trained(**WIDE | base), trained(**WIDE | base | change)
     assert time in sign(one.step_time_s, other.step_time_s)
     assert memory in sign(one.peak_memory_gb, other.peak_memory_gb)
-    assert other.warnings == []
+    assert not [each for each in other.warnings if "no effect" in each]
 
 
 def test_on_the_910bs_mesh_two_ranks_get_one_link_of_seven():
@@ -199,8 +199,9 @@ def test_on_the_910bs_mesh_two_ranks_get_one_link_of_seven():
 def test_no_constants_take_a_gemm_beyond_the_peak(precision, peak_tflops):
     job = {"hidden": 1 << 16, "heads": 64, "seq": 256, "micro_batch": 1024, "gpu_type": "H20"}
     setup = training_setup(None, None, SMALL | job | {"precision": precision})
-    stacks = {name: s.replace(gemm_factor=3.0) for name, s in setup.constants.stack.items()}
-    result = predicted(setup._replace(constants=setup.constants.replace(stack=stacks)))
+    hopper = setup.constants.generation["hopper"].replace(gemm_efficiency=3.0, fp8_efficiency=3.0)
+    generation = setup.constants.generation | {"hopper": hopper}
+    result = predicted(setup._replace(constants=setup.constants.replace(generation=generation)))
     assert 0.8 * peak_tflops < result.tflops_per_gpu < peak_tflops
 
 

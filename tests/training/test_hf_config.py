@@ -61,6 +61,7 @@ def block(group, mult):
         ("RefinedWeb", SIZE | {"n_head_kv": 2}, {"kv_heads": 2}),
         ("baichuan", DENSE, {"positions": "alibi"}),
         ("bert", DENSE | {"is_decoder": True}, {"positions": "learned"}),
+        ("bert", DENSE, {"causal": False}),
         (
             "chatglm",
             SIZE
@@ -190,7 +191,6 @@ def test_the_weights_of_a_hybrid_by_hand():
     [
         ("new", DENSE, "line 2: `model_type` is 'new'.* --layers"),
         (None, DENSE, "no `model_type`"),
-        ("bert", DENSE, "an encoder"),
         ("t5", DENSE | {"is_encoder_decoder": True}, "an encoder-decoder"),
         ("jamba", DENSE, "Mamba-1"),
         ("gemma4_text", DENSE, "`hidden_size_per_layer_input` is '256'"),

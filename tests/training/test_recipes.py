@@ -174,10 +174,11 @@ def test_cuda_graphs_remove_only_the_hosts_gaps():
 
 def test_each_precision_is_faster_than_the_last_but_not_by_its_peak():
     job = {"gpu_type": "GB300", "hidden": 8192, "heads": 64, "seq": 8192, "stack": "tuned"}
+    job |= {"vocab": 128, "gradient_bytes": 2}
     bf16, mxfp8, nvfp4 = (trained(**job, precision=p).compute_s for p in ("bf16", "mxfp8", "nvfp4"))
     assert 1.4 < bf16["gemms"] / mxfp8["gemms"] < bf16["gemms"] / nvfp4["gemms"] < 6
     assert bf16["other"] < mxfp8["other"] < nvfp4["other"]
-    assert bf16["attention"] == pytest.approx(nvfp4["attention"], rel=0.04)
+    assert bf16["attention"] == pytest.approx(nvfp4["attention"])
     ends = trained(**job, precision="nvfp4", bf16_first_layers=3, bf16_last_layers=1).compute_s
     assert ends["gemms"] == pytest.approx((bf16["gemms"] + nvfp4["gemms"]) / 2)
 
@@ -337,7 +338,7 @@ def test_the_parts_of_compute_add_up(options):
 
 def test_compute_slows_when_memory_is_nearly_full():
     job = {"model": "llama2-7b", "layers": 32, "hidden": 4096, "heads": 32, "seq": 4096, "dp": 8}
-    job |= {"zero": 1, "micro_batch": 2, "stack": "eager"}
+    job |= {"zero": 1, "stack": "eager", "micro_batch": 1, "seq": 5632}
     roomy, tight = (trained(**job, gpu_type=each) for each in ("H200", "H100"))
-    assert tight.needed_memory_gb > 0.9 * 80
+    assert 0.9 * 80 < tight.needed_memory_gb < 80
     assert 1.005 < tight.compute_s["attention"] / roomy.compute_s["attention"] < 1.2

@@ -106,7 +106,7 @@ def find_launch(path: StrPath, script_args: Words | None = None, env: Env | None
     """As if the script were started with those arguments and variables."""
     finder = _LaunchFinder()
     script = Script(path, finder.see)
-    script.state.arguments = _words(script_args or (), "--script-args")
+    script.state.arguments = words_of(script_args or (), "--script-args")
     text = script.read(path)
     if _ONLY_FLAGS.match(text):
         text = "python pretrain.py " + re.sub(r"(?<!\S)#.*|\\[ \t]*$", "", text, flags=re.MULTILINE)
@@ -193,7 +193,7 @@ def _launcher_words(command: Command) -> list[str]:
     return words
 
 
-def _words(given: Words, option: str) -> list[str]:
+def words_of(given: Words, option: str) -> list[str]:
     is_text = isinstance(given, str) or not isinstance(given, Iterable)
     words = [str(given)] if is_text else [str(word) for word in given]
     if sum(map(len, words)) > MAX_ARGUMENT_CHARACTERS or not is_known("".join(words)):
@@ -207,7 +207,7 @@ def _words(given: Words, option: str) -> list[str]:
 
 def variables_of(env: Env) -> dict[str, str]:
     pairs = [f"{name}={value}" for name, value in env.items()] if isinstance(env, Mapping) else env
-    words = _words(pairs, "--env")
+    words = words_of(pairs, "--env")
     for word in words:
         if not re.match(r"[A-Za-z_]\w*=", word, re.ASCII):
             raise InputError(f"--env is {quoted(word)}", "Write it like TP=4")

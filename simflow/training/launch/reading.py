@@ -206,6 +206,13 @@ def request_of(
         launch = launch_request(script, megatron_args, deepspeed, given | named, script_args, env)
     if script is None and (script_args or env):
         launch.warnings.append("--script-args and --env have no effect without --from.")
+    return overridden(launch, given, gpus, model)
+
+
+def overridden(
+    launch: Request, given: dict[str, Any], gpus: int | None, model: StrPath | None
+) -> Request:
+    """The user's checked options over what was imported, and that over the model's."""
     name = launch.model if model is None else str(model)
     shape = Request() if name is None else model_request(name)
     is_mxfp8 = launch.options.get("precision") is Precision.MXFP8 and "fp8_scaling" not in given

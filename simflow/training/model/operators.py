@@ -190,7 +190,7 @@ class Operators:
 
     def column(self, name: str, *matrices: WeightMatrix) -> Operator:
         """Each TP rank makes a share of the outputs, from all the inputs."""
-        # Megatron keeps only its share of the input, and gathers that again. PyTorch keeps it whole.
+        # Megatron keeps only its share of the input, and gathers again. PyTorch keeps it whole.
         regathers = self.is_split and self.job.kernels.stack is not Stack.EAGER
         kept_tokens = self.own_tokens if regathers else self.tokens
         work, operator = self._linear(name, matrices, (1, self.tp), self.tokens, kept_tokens)

@@ -347,3 +347,9 @@ def test_damaged_arguments_are_read_or_refused(data):
     except InputError as error:
         said = [str(error)]
     assert all(each.isprintable() and len(each) < 400 for each in said)
+
+
+def test_dense_layers_have_megatrons_own_width_if_only_the_experts_have_one():
+    flags = f"{SIZE} --hidden-size 2048 --swiglu --num-experts 4 --moe-ffn-hidden-size 512"
+    options = launch_request(None, flags, None, {}).options
+    assert (options["ffn"], options["dense_ffn"]) == (512, 5440)

@@ -29,7 +29,7 @@ from simflow.training.launch.frameworks.tables import (
     not_read,
 )
 from simflow.training.launch.hf_config import config_options
-from simflow.training.launch.launch_command import Launch, _words, find_launch, variables_of
+from simflow.training.launch.launch_command import Launch, find_launch, variables_of, words_of
 from simflow.training.launch.request import Env, Words
 from simflow.training.launch.shell.interpreter import Command
 from simflow.training.launch.shell.state import known_part, require_known
@@ -111,7 +111,7 @@ def find_source(path: StrPath, script_args: Words | None, env: Env | None) -> So
     keys = read_keys(path, files)
     if (framework := framework_of(keys)) is None:
         raise not_read(keys, path)
-    words, variables = _words(script_args or (), "--script-args"), variables_of(env or ())
+    words, variables = words_of(script_args or (), "--script-args"), variables_of(env or ())
     if words and not words[0].startswith(("--", "~")) and "=" not in words[0]:
         cause = f"--script-args starts with {quoted(words[0])}, which overrides no key"
         raise InputError(cause, "Write it like model.num_layers=8, or --training.seq_len 4096")

@@ -329,6 +329,3 @@ def _number(term: str, text: str) -> float:
     if not re.fullmatch(r"[0-9]{1,9}", _word(text)) or int(_word(text)) < least:
         raise InputError("", f"Write a whole number, {least} or more")
     return int(_word(text))
-
-
-Reading = KeyReader  # As `logs/torchtitan.py` imports it.

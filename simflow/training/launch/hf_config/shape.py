@@ -44,8 +44,6 @@ def config_options(config: Section) -> Request:
 
 
 def _refuse_other_models(config: Config) -> None:
-    if config.family.get("encoder") and not config.switch("is_decoder"):
-        raise config.refusal("model_type", "an encoder (`is_decoder` is not true)")
     for name, feature in table("keys")["refused"].items():
         if config.get(name):
             raise config.refusal(name, feature)
@@ -73,7 +71,14 @@ def _block(config: Config) -> Options:
     traits = config.family | config.derived
     rates = {config.section.number(key) for key in config.spellings("dropout")} - {None}
     positions = traits.get("positions", Positions.ROPE)
+    is_encoder = traits.get("encoder") and not config.switch("is_decoder")
+    if is_encoder:
+        config.notes.append(
+            "This is an encoder (`is_decoder` is not true), so it has no causal mask. Its head is "
+            "taken to run on every token."
+        )
     return {
+        "causal": False if is_encoder else None,
         "hidden": config.need("hidden"),
         "vocab": config.need("vocab"),
         "untied_embeddings": not config.switch("tied"),

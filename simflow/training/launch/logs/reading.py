@@ -14,7 +14,7 @@ from simflow.hardware.gpus import gpu_type_of_device
 from simflow.names import flag
 from simflow.training.launch.logs import megatron, nemo, torchtitan
 from simflow.training.launch.logs.log import MAX_LOG_MIB, TrainingLog
-from simflow.training.launch.reading import _overruled, request_of, source_request
+from simflow.training.launch.reading import overridden, request_of, source_request
 from simflow.training.launch.request import Request
 
 _READERS = (megatron, nemo, torchtitan)
@@ -91,7 +91,8 @@ def logged_request(
     else:
         stated = source_request(log.source(), None, deepspeed, given) if not log.no_job else stated
         source = replace(log.source(), reader=None) if log.no_job and arguments else log.source()
-        request = _under(source_request(source, arguments, deepspeed, given), own)
+        logged = source_request(source, arguments, deepspeed, given)
+        request = overridden(logged, own.given, own.gpus, own.model)
         is_open = log.no_job or "global_batch" not in request.options
         if log.global_batch and is_open and not own.given.keys() & _BATCH:
             request.options["global_batch"] = log.global_batch
@@ -106,22 +107,6 @@ def logged_request(
     log.differences = _differences(stated, request)
     request.inputs.append(str(log.path))
     return replace(request, log=log, warnings=[*log.warnings, *request.warnings])
-
-
-def _under(logged: Request, own: Request) -> Request:
-    named = own if own.model or not logged.model else request_of({}, model=logged.model)
-    dropped = _overruled(named.options | logged.options, own.given)
-    kept = {name: value for name, value in logged.options.items() if name not in dropped}
-    return replace(
-        logged,
-        options=named.options | kept | own.given,
-        given=own.given,
-        model=named.model,
-        gpus=own.gpus or logged.gpus,
-        not_modelled=logged.not_modelled + named.not_modelled,
-        warnings=logged.warnings + named.warnings,
-        inputs=logged.inputs + named.inputs,
-    )
 
 
 def _differences(stated: Request, request: Request) -> list[str]:

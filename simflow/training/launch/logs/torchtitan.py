@@ -11,7 +11,7 @@ from itertools import pairwise
 from simflow.files import StrPath
 from simflow.training.launch.flags import Flag
 from simflow.training.launch.frameworks.sources import Source
-from simflow.training.launch.frameworks.tables import Reading, framework_named
+from simflow.training.launch.frameworks.tables import KeyReader, framework_named
 from simflow.training.launch.launch_command import Launch
 from simflow.training.launch.logs.log import (
     COUNT,
@@ -170,4 +170,4 @@ def _source(path: StrPath, keys: dict[str, str], shape: dict[str, str]) -> Sourc
     framework = replace(framework, defaults=defaults | _WHEN_UNSAID)
     layer = {key: Flag(key, [value], path) for key, value in keys.items()}
     flags = {name: Flag(f"--{name}", [value], path) for name, value in shape.items()}
-    return Source(Launch(flags, inputs=[str(path)]), [Reading(framework, [layer], {})], "")
+    return Source(Launch(flags, inputs=[str(path)]), [KeyReader(framework, [layer], {})], "")

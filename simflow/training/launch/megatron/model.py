@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from simflow.errors import InputError
+from simflow.training.job import usual_ffn
 from simflow.training.launch.catalogue import find_model, model_request
 from simflow.training.launch.flags import Draft
 from simflow.training.launch.megatron.defaults import is_fragment
@@ -140,6 +141,8 @@ def _read_mlp(draft: Draft) -> None:
     draft.count("ffn", "moe-ffn-hidden-size", "moe-intermediate-size")
     if "ffn" in draft.request.options or "dense_ffn" in draft.model_shape:
         draft.count("dense_ffn", "ffn-hidden-size")
+        if not draft.model_shape and not is_fragment(draft) and (hidden := draft.value("hidden")):
+            draft.assume(dense_ffn=usual_ffn(hidden, flags.on("swiglu")))
     else:
         draft.count("ffn", "ffn-hidden-size")
     draft.count("shared_ffn", "moe-shared-expert-intermediate-size")
