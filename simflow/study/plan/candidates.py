@@ -120,7 +120,9 @@ class Candidates:
             yield from by_depth.values()
 
     def _needed_gib(self, chunks: Chunks, order: Order) -> float:
-        return float(held_bytes(chunks, order).needed(self._constants.memory).max() / GIB)
+        return float(
+            held_bytes(chunks, order).needed(self._constants.memory, chunks.job.layout).max() / GIB
+        )
 
     def _job(self, options: Values) -> Job | None:
         try:
