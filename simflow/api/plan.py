@@ -6,7 +6,7 @@ from typing import Any
 from simflow.engine.settings import OnProgress, Settings, ignore_progress
 from simflow.errors import InputError
 from simflow.results.study import PlanResult
-from simflow.study.plan.choices import asked_options, imported_layout, options_text
+from simflow.study.plan.choices import asked_options
 from simflow.study.plan.planner import Planner
 from simflow.topology.fabric import Fabric
 from simflow.training.setup import read_job_inputs
@@ -61,13 +61,10 @@ def plan(
     questions = [*map(asked_options, [why] if isinstance(why, str | Mapping) else why)]
     if len(questions) > MAX_WHY:
         raise InputError(f"--why is given {len(questions):,} times", f"Give {MAX_WHY} at most")
-    inputs = read_job_inputs(fabric, settings, options)
-    planner = Planner(inputs, forks, any_layout, on_progress)
-    result = planner.ranking(top)
-    rivals = (
-        [planner.imported_rival(result)] if any_layout and imported_layout(inputs.request) else []
+    planner = Planner(
+        lambda more: read_job_inputs(fabric, settings, options | more),
+        forks,
+        any_layout,
+        on_progress,
     )
-    for asked in questions:
-        request = read_job_inputs(fabric, settings, options | asked).request
-        rivals.append(planner.rival(options_text(asked), request, result))
-    return result.model_copy(update={"why": rivals})
+    return planner.result(top, questions)

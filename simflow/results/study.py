@@ -55,6 +55,7 @@ class Plan(Result):
     tp_overlap: bool
     dp_overlap: bool
     dp_replicate: int
+    fused_rope: bool
     gradient_bytes: int
     step_time_s: float
     tokens_per_s: float

@@ -19,10 +19,14 @@ _TIME_COLOURS = {
 _HEADROOM = "fragmentation and driver"
 
 
-def plans_by_name(result: PlanResult) -> dict[str, Plan]:
-    """The first plans, and those that `--why` found."""
+def plans_by_name(result: PlanResult, too_large: bool) -> dict[str, Plan]:
+    """The first plans, and those that `--why` found. `too_large` keeps those out of memory."""
     ranked = {f"plan {n}": plan for n, plan in enumerate(result.plans[:_MOST_PLANS], 1)}
-    return ranked | {f"why {n}": each.plan for n, each in enumerate(result.why, 1) if each.plan}
+    return ranked | {
+        f"why {n}": each.plan
+        for n, each in enumerate(result.why, 1)
+        if each.plan and (too_large or each.verdict != "out_of_memory")
+    }
 
 
 def time_plot(plans: Mapping[str, Plan]) -> Json:

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import fields
 from itertools import groupby
@@ -22,9 +22,10 @@ _OF_ONE_LAYOUT = {
     *("defer_sync", "recompute_layers", "recompute_every", "recompute_interval"),
 }
 """A file sets these to suit its own layout."""
-_OF_PLANS = [
-    n for n in JOB_OPTIONS if n in {*_SEARCHED, *_OF_ONE_LAYOUT, "stack", "gradient_bytes"}
-]
+_ALIKE = ("stack", "gradient_bytes", "fused_rope")
+_OF_PLANS = [n for n in JOB_OPTIONS if n in {*_SEARCHED, *_OF_ONE_LAYOUT, *_ALIKE}]
+_IMPLIED = ("dp", "micro_batches", "dp_shard", "layers_per_chunk")
+"""By other options, which are listed in their place."""
 _MAIN = ("tp", "pp", "micro_batch", "zero")
 _OF_THE_WORK = {*(each.name for each in fields(Model)), "seq", "global_batch"}
 _BY_SPELLING = {folded(name): name for name in JOB_OPTIONS}
@@ -105,17 +106,22 @@ def _listed(items: tuple[object, ...]) -> str:
     return ",".join(f"{item}*{n}" if n > 2 else ",".join([str(item)] * n) for item, n in runs)
 
 
-def train_options(job: Job, request: Request) -> Values:
-    """What `train` needs for this job beside the plan's own options, and the main choices."""
+def train_options(job: Job, request: Request, read: Callable[[Values], Request]) -> Values:
+    """What `train` needs for this job beside the plan's own options, and the main choices.
+    `read` gives the request with more options."""
     wanted = job.options
-    base = {n: v for n, v in request.options.items() if n not in request.given.keys() & _SEARCHED}
+    base = {n: v for n, v in request.options.items() if n not in request.given.keys() & _OF_PLANS}
     listed = {name: wanted[name] for name in _OF_PLANS}
-    # What follows from other options goes first.
-    follow = ("dp", "micro_batches", "dp_shard", "layers_per_chunk")
-    for name in dict.fromkeys((*follow, *reversed(_OF_PLANS))):
+    # Megatron's default for expert TP would follow the TP that is added.
+    kept = {*_MAIN, *["vpp"] * (wanted["vpp"] > 1), *request.assumed & {"expert_tp"}}
+    for name in dict.fromkeys((*_IMPLIED, *reversed(_OF_PLANS))):
         fewer = {other: value for other, value in listed.items() if other != name}
-        if name in _MAIN or (name == "vpp" and wanted[name] > 1):
+        if name in kept:
             continue
         with suppress(InputError):
             listed = fewer if job_of(base | fewer, job.layout.gpus)[0].options == wanted else listed
+    if request.assumed:  # A program's defaults may follow from the options that were added.
+        with suppress(InputError):
+            found = job_of(read(listed).options, job.layout.gpus)[0].options
+            listed |= {name: value for name, value in wanted.items() if found[name] != value}
     return listed

@@ -7,7 +7,7 @@ from simflow.names import flag
 from simflow.results.study import Plan
 from simflow.results.training import TrainResult
 from simflow.study.plan.candidates import refusal_beside_schedule
-from simflow.study.plan.choices import options_text, train_options
+from simflow.study.plan.choices import options_text
 from simflow.study.plan.layouts import Values, is_ascend
 from simflow.study.plan.reasons import limit_of
 from simflow.topology.fabric import Fabric
@@ -42,9 +42,9 @@ _NEEDS = {
 
 
 def described(
-    job: Job, step: TrainResult, fabric: Fabric, request: Request, fixed: Values
+    job: Job, step: TrainResult, fabric: Fabric, request: Request, fixed: Values, options: Values
 ) -> tuple[Plan, list[str]]:
-    """With notes on where its arguments fall short."""
+    """With notes on where its arguments fall short. `options` are those for `train`."""
     chosen = fixed.keys() - (request.assumed - request.given.keys())
     arguments, lost = _arguments(job, fabric, chosen)
     fullest = step.memory_parts[step.memory_per_stage_gb.index(step.peak_memory_gb)]
@@ -54,7 +54,7 @@ def described(
         "sequence_parallel": fixed.get("sequence_parallel", values["sequence_parallel"]),
         "memory_gb": {name.removesuffix("_gb"): size_gb for name, size_gb in fullest},
         "limit": limit_of(step.breakdown_s, step.compute_s),
-        "options": options_text(train_options(job, request)),
+        "options": options_text(options),
         "env": megatron_environment(step.job, fabric.gpu_type.architecture),
         "megatron_args": arguments,
         "megatron_refusal": megatron_refusal(step.job),
@@ -76,7 +76,7 @@ def _arguments(job: Job, fabric: Fabric, fixed: Collection[str]) -> tuple[str, l
             return []
         return [name for name, value in options.items() if read[name] != value]
 
-    if is_ascend(fabric):
+    if is_ascend(fabric.gpu_type):
         words += [_MINDSPEED_SWITCHES[n] for n in lost() if n in _MINDSPEED_SWITCHES and options[n]]
     return " ".join(words), [n for n in lost() if n in fixed and n not in _NOT_ARGUMENTS]
 
@@ -84,7 +84,7 @@ def _arguments(job: Job, fabric: Fabric, fixed: Collection[str]) -> tuple[str, l
 def _notes(job: Job, lost: list[str], fabric: Fabric) -> Iterator[str]:
     if (schedule := job.pipeline.schedule) in _NEEDS:
         yield f"Today's Megatron has no {schedule}, which needs {_NEEDS[schedule]}."
-    if is_ascend(fabric):
+    if is_ascend(fabric.gpu_type):
         yield "The arguments are for MindSpeed, and were not checked against it."
     elif cause := refusal_beside_schedule(job.options):
         yield f"{cause}. So the arguments will not start the job that was timed."

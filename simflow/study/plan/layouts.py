@@ -10,7 +10,7 @@ from itertools import product
 from math import gcd
 from typing import Any
 
-from simflow.hardware.gpus import Architecture
+from simflow.hardware.gpus import Architecture, GpuType
 from simflow.study.plan.balance import Balancer
 from simflow.topology.fabric import Fabric
 from simflow.training.job import job_of
@@ -18,6 +18,7 @@ from simflow.training.options import (
     Attention,
     Dispatcher,
     Fp8Scaling,
+    Mixer,
     Mlp,
     PipelineSchedule,
     Precision,
@@ -56,18 +57,20 @@ _FORKS_PLAIN = (PipelineSchedule.ZB_1P, PipelineSchedule.ZB_2P)
 _IN_CHUNKS = (PipelineSchedule.INTERLEAVED, PipelineSchedule.DUALPIPE_V)
 
 
-def is_ascend(fabric: Fabric) -> bool:
-    return fabric.gpu_type.name.startswith("910")
+def is_ascend(gpu: GpuType) -> bool:
+    return gpu.name.startswith("910")
 
 
 def _alike_for_all(fixed: Mapping[str, Any], fabric: Fabric) -> Values:
     """What `train` would set by the ZeRO stage, and the stack that today's Megatron has."""
-    stack = fixed.get("stack", Stack.FUSED if is_ascend(fabric) else Stack.TUNED)
+    stack = fixed.get("stack", Stack.FUSED if is_ascend(fabric.gpu_type) else Stack.TUNED)
     is_megatrons = fixed.get("sharding", Sharding.MEGATRON) is Sharding.MEGATRON
     in_fp32 = (
         is_megatrons and stack is not Stack.EAGER and fixed.get("precision") is not Precision.FP16
     )
-    return {"stack": stack, "dp_overlap": True, "gradient_bytes": 4 if in_fp32 else 2}
+    alike = {"stack": stack, "dp_overlap": True, "gradient_bytes": 4 if in_fp32 else 2}
+    # Megatron's sparse attention refuses the fused kernel.
+    return alike | ({"fused_rope": False} if fixed.get("index_topk") else {})
 
 
 class Space:
@@ -87,6 +90,9 @@ class Space:
         self._fused_dispatchers = _fused_dispatchers(fabric) if self._has_engine else []
         self.delays_wgrad = self.fixed.get("delay_wgrad", self._has_engine)
         """Wherever passes run in pairs."""
+        # Megatron's hybrid models, whose layers each have one part, cannot run in pairs.
+        parts = {part for shape in serial.shapes for part in (shape.mixer, shape.mlp)}
+        self._may_pair = self._has_engine and not parts & {Mixer.MAMBA, Mixer.NONE, Mlp.NONE}
         self.offloads = bool(serial.kernels.offload_layers or serial.kernels.offload_modules)
         self._split = cache(Balancer(serial).split)
         self._pipelines, self._shardings = cache(self._pipelines_of), cache(self._shardings_of)
@@ -223,7 +229,7 @@ class Space:
                 own = {"pp": pp, "vpp": vpp, "schedule": schedule, "micro_batches": batches}
                 splits = self._split(pp, vpp, is_v, fixed.get("mtp_before_head"))
                 usual = PipelineSchedule.INTERLEAVED if pp > 1 else PipelineSchedule.ONE_F_ONE_B
-                overlaps = [False, *[True] * (has_ep and self._has_engine and schedule is usual)]
+                overlaps = [False, *[True] * (has_ep and self._may_pair and schedule is usual)]
                 for split, overlap in product(
                     splits if is_open else [{}], self._either("ep_overlap", overlaps)
                 ):

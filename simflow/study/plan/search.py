@@ -37,8 +37,9 @@ from simflow.workload.placement import Placed
 
 KIN = ("tp", "cp", "ep", "pp", "vpp", "schedule", "micro_batch")
 """Of the layouts that agree in these, only the fastest is listed."""
+SLACK = 0.999
+"""A shorter message moves the host's gaps about, which can put a bound a hair above the time."""
 
-_ROUNDING = 1 - 1e-9
 _USUAL_RISE = 0.2  # From the lowest bound to the plans. It only paces the progress bar.
 _kin_of = itemgetter(*KIN)
 _staged_by = itemgetter("pp", "vpp", "schedule", "sp_splits", "recompute")
@@ -81,7 +82,7 @@ class LayoutSearch:
             on_progress("Planning", 0.0)
         limit_us, least_us = inf, self._waiting[0][0] if self._waiting else 0.0
         risen_us = 0.0
-        while self._waiting and self._waiting[0][0] * _ROUNDING < limit_us:
+        while self._waiting and self._waiting[0][0] * SLACK < limit_us:
             bound_us, _, work = heapq.heappop(self._waiting)
             risen_us = max(risen_us, bound_us - least_us)
             left_us = min(limit_us - least_us - risen_us, _USUAL_RISE * least_us)
@@ -197,7 +198,7 @@ class LayoutSearch:
             self._narrow(kin, chunks, bound_us, closer_us, None if is_due else after)
 
     def _is_beaten(self, kin: Hashable, bound_us: float) -> bool:
-        return kin in self._found and bound_us * _ROUNDING >= self._found[kin].time_us
+        return kin in self._found and bound_us * SLACK >= self._found[kin].time_us
 
     def _narrow(
         self,

@@ -9,7 +9,7 @@ import simflow
 from simflow.engine.cluster import Cluster
 from simflow.study.plan.candidates import Candidates
 from simflow.study.plan.layouts import Space
-from simflow.study.plan.search import LayoutSearch, runs_pairs
+from simflow.study.plan.search import SLACK, LayoutSearch, runs_pairs
 from simflow.training.job import checked_options
 from simflow.training.model.roofline import built_in_constants
 from simflow.training.pipeline.memory import held_bytes
@@ -116,7 +116,7 @@ def closeness(given, seed):
         if chunks.job == step.job or not search.space.offloads:
             bounds_us += search.closer_bounds_us(chunks, passes)
         drawn = search.space.fixed, member | rung, search.space.gpus, settings
-        assert max(bounds_us) <= step.time_us * (1 + 1e-9), (bounds_us, step.time_us, drawn)
+        assert max(bounds_us) * SLACK <= step.time_us, (bounds_us, step.time_us, drawn)
     held = held_bytes(step.chunks, step.order).total.max()
     assert quick.least_bytes(staging, member) <= held * (1 + 1e-9), drawn
     return max(bounds_us) / step.time_us

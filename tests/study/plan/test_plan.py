@@ -79,6 +79,8 @@ def test_it_finds_what_trying_every_layout_finds(job, small_gpu):
         DENSE | {"gpu_type": "910B", "gated_mlp": True, "seq": 2048, "cp": 2},
         DENSE | {"precision": "fp8", "pp": 1, "zero": 3, "gpus": 16, "global_batch": 16},
         MOE | {"layers": 7, "mtp_layers": 1, "gated_mlp": True, "ffn": 4096, "pp": 2, "ep": 2},
+        DENSE
+        | {"gated_mlp": True, "kv_heads": 32, "kv_rank": 128, "q_rank": 128, "index_topk": 256},
     ],
 )
 def test_a_plans_fields_its_options_and_its_arguments_each_give_its_time(job, cli):
@@ -249,6 +251,14 @@ def test_the_dispatchers_suit_the_hardware(gpu_type, fused):
     fixed = checked_options({name: MOE[name] for name in MOE if name != "gpus"})
     space = Space(fixed, 16, simflow.build_fabric(16, gpu_type=gpu_type))
     assert {each["dispatcher"] for each in space.families()} == {"alltoall", *fused}
+
+
+def test_ep_overlap_is_searched_but_not_for_a_hybrid_model():
+    job = {name: MOE[name] for name in MOE if name != "gpus"}
+    for mlps, overlaps in (("moe", {False, True}), ("moe,none", {False})):
+        space = Space(checked_options(job | {"mlps": mlps}), 4, simflow.build_fabric(4))
+        members = (each for family in space.families() for each in space.members(family))
+        assert {each["ep_overlap"] for each in members} == overlaps
 
 
 def test_interleaving_takes_any_count_of_layers_and_of_micro_batches():

@@ -1,6 +1,7 @@
 import io
 import json
 import re
+import shlex
 from html import unescape
 from pathlib import Path
 
@@ -88,6 +89,17 @@ def test_an_imported_layout_stays_unless_any_is_allowed(cli):
     for plan in opened["plans"]:
         step = cli(f"train --from run.sh {plan['options']} --json").json
         assert step["step_time_s"] == plan["step_time_s"]
+
+
+def test_the_options_hold_where_a_programs_defaults_follow_from_them():
+    old = "--num-layers 2 --hidden-size 1024 --num-attention-heads 8 --seq-length 1024 --fp16 "
+    old += "--micro-batch-size 1 --global-batch-size 4 --checkpoint-activations --num-experts 2"
+    job = {"megatron_args": old, "gpus": 4}
+    result = simflow.plan(**job, top=10, why="fused_loss tp=2 ep=2")
+    for plan in (*result.plans, result.why[0].plan):
+        options = asked_options(" ".join(shlex.split(plan.options)))
+        assert simflow.train(**job, **options).step_time_s == plan.step_time_s
+        assert (plan.stack, plan.megatron_refusal) == ("tuned", None)
 
 
 def test_another_frameworks_file_gets_a_note_on_the_arguments(cli):
