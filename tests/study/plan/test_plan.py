@@ -54,7 +54,7 @@ def fastest_times(job, layouts, top):
 
 
 def test_it_finds_the_best_of_the_documented_layouts(small_gpu):
-    job = DENSE | small_gpu | {"vocab": 1024, "seq": 1536}
+    job = DENSE | small_gpu | {"vocab": 1024, "seq": 1536, "ffn": 24576}
     result = simflow.plan(**job, top=4)
     assert [p.step_time_s for p in result.plans] == fastest_times(job, documented_layouts(), 4)
     assert result.simulated < result.considered / 2
