@@ -3,6 +3,7 @@
 from simflow.errors import InputError
 from simflow.training.launch.flags import DTYPE_BYTES, Draft
 from simflow.training.launch.json_file import Section
+from simflow.training.launch.megatron.kernels import offload_checkpoints
 from simflow.training.launch.shell.state import known_part
 from simflow.training.options import Precision, Sharding
 
@@ -71,12 +72,11 @@ def read_deepspeed(draft: Draft, config: Section) -> None:
     if draft.value("zero") == 3:
         _read_sharded_weights(draft, zero)
     _read_offload(draft, zero)
+    _read_checkpoints(draft, config.section("activation_checkpointing"))
     _read_batch(draft, config)
     skipped = [key for key in config.values if key not in known and key not in _NO_EFFECT]
     skipped = [key for key in skipped if _is_on(config.get(key)) and not key.startswith("_")]
     skipped += _zero_keys_not_modelled(zero, draft.value("zero", 0))
-    if _is_on(config.section("activation_checkpointing").get("cpu_checkpointing")):
-        skipped.append("activation_checkpointing.cpu_checkpointing")
     optimizer = str(config.section("optimizer").get("type") or "adam")
     if optimizer.lower() not in ("adam", "adamw", "fusedadam"):
         skipped.append(f"optimizer.type {optimizer}")
@@ -122,6 +122,16 @@ def _read_offload(draft: Draft, zero: Section) -> None:
             raise section.error("ratio", "Write a share from 0 to 1")
         else:  # Only stage 3 can keep a part on the GPU.
             draft.state(offload_optimizer=1.0 if ratio is None or stage < 3 else ratio)
+
+
+def _read_checkpoints(draft: Draft, section: Section) -> None:
+    """These keys hold only in a program that recomputes through DeepSpeed."""
+    if draft.flags.on("deepspeed-activation-checkpointing"):
+        draft.state(distribute_checkpoints=section.switch("partition_activations") or None)
+        if section.switch("cpu_checkpointing"):
+            offload_checkpoints(draft)
+    elif section.switch("cpu_checkpointing"):
+        draft.request.not_modelled.append("activation_checkpointing.cpu_checkpointing")
 
 
 def _read_batch(draft: Draft, config: Section) -> None:

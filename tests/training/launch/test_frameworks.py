@@ -270,7 +270,7 @@ def check(request, expected):
             FOUNDRY,  # A rank has only 8 of the 64 sequences.
             {"gpus": 8},
             "seq=1024 ffn=3072 vocab=50368 positions=alibi micro_batch=8 zero=2 gradient_bytes=2",
-            ["fsdp_config.activation_cpu_offload"],
+            [],
         ),
         (FACTORY, {"gpus": 4}, "vocab=128256 seq=2048 global_batch=8 lora_rank=4 stack=eager", []),
         (
@@ -286,6 +286,37 @@ def test_a_file_gives_its_job(save, text, given, expected, not_modelled):
     request = read(save(text), **given)
     check(request, expected)
     assert request.not_modelled == not_modelled
+
+
+@pytest.mark.parametrize(
+    ("text", "arguments", "given", "expected"),
+    [
+        (NEMO, "model.cpu_offloading=false model.cpu_offloading_num_layers=3", {}, "offload_layers=0"),
+        (NEMO, "model.cpu_offloading=true model.cpu_offloading_num_layers=${sum:6,-1}", {}, "offload_layers=5"),
+        (NEMO, "", {}, "dropout=1"),
+        (NEMO, "model.hidden_dropout=0.0", {}, "dropout=0"),
+        (NEOX, "num_layers=4 checkpoint_activations=true checkpoint_in_cpu=true", {"gpus": 8}, "offload_layers=4"),
+        (NEOX, "checkpoint_activations=false checkpoint_in_cpu=true", {"gpus": 8}, "offload_layers=0"),
+        (FOUNDRY, "model.n_layers=3 fsdp_config.activation_checkpointing=true", {"gpus": 8}, "offload_layers=3"),
+        (FOUNDRY, "device_train_microbatch_size=auto", {"gpus": 8, "micro_batch": 2}, "micro_batch=2"),
+        (AUTOMODEL, "benchmark.num_nodes=4 benchmark.peak_tflops=989", {}, "gpus=32"),
+        (AUTOMODEL, "slurm.nodes=8 slurm.ntasks_per_node=4", {}, "gpus=32"),
+    ],
+    ids=range(10),
+)  # fmt: skip
+def test_keys_that_depend_on_others(save, text, arguments, given, expected):
+    check(read(save(text), script_args=arguments, **given), expected)
+
+
+def test_what_a_file_leaves_open_is_not_guessed(save):
+    blackwell = "benchmark.num_nodes=4 benchmark.peak_tflops=2250"  # A node has 4 GPUs, or 8.
+    assert read(save(AUTOMODEL), script_args=blackwell).gpus is None
+    tuning = save("step_scheduler: {a: 1}\nmodel: {pretrained_model_name_or_path: x/Llama-3.1-8B}")
+    with pytest.raises(InputError, match=r"no sequence length.*Give --seq"):
+        read(tuning, gpus=8)
+    check(read(tuning, gpus=8, seq=256), "seq=256")
+    with pytest.raises(InputError, match=r"depends on \$\{int_div:4,0\}"):
+        read(save(NEMO), script_args="model.num_layers=${int_div:4,0}")
 
 
 @pytest.mark.parametrize(

@@ -189,7 +189,7 @@ def test_a_log_with_only_the_job_or_only_the_steps(train, tmp_path):
     assert "nothing is measured" in step.warnings[0]
     with pytest.raises(InputError, match="log of the last rank"):
         simflow.calibrate_step(tmp_path / "train.log", tmp_path / "site.toml")
-    with pytest.raises(InputError, match=r"no table.*Give --model, --gpus, and"):
+    with pytest.raises(InputError, match=r"takes [0-9.]+ s, but it has no table.*--model, --gpus"):
         train(STEADY, seq=64)
     flags = "--num-layers 2 --hidden-size 64 --num-attention-heads 2 --seq-length 64 --bf16"
     assert train(STEADY, megatron_args=flags, gpus=8).job["global_batch"] == 32

@@ -92,6 +92,20 @@ def test_every_flag_that_is_listed_as_modelled_is_looked_up(monkeypatch):
         ("", {"attention": "flash", "dropout": True, "mask_broadcast": True, "micro_batches": 1}),
         ("--swiglu", {"gated_mlp": True, "norm": "layer", "positions": "learned"}),
         ("--attention-dropout 0.0", {"dropout": True}),
+        (
+            "--checkpoint-activations --checkpoint-in-cpu --partition-activations",
+            {"offload_layers": 8, "distribute_checkpoints": True},
+        ),
+        ("--checkpoint-in-cpu", {"offload_layers": None}),
+        ("--hybrid-attention-ratio 0.0 --hybrid-mlp-ratio 0.0", {"mixers": None}),
+        ("--hybrid-attention-ratio 0.0 --spec a mamba_stack_spec", {"mixers": ("mamba",)}),
+        (
+            "--hybrid-attention-ratio 0.25 --hybrid-mlp-ratio 0.25",  # MM*-M*M-
+            {
+                "mixers": ("mamba", "mamba", "full", "none", "mamba", "full", "mamba", "none"),
+                "mlps": ("none", "none", "none", "dense"),
+            },
+        ),
         ("--attention-dropout=0 --hidden_dropout 0", {"dropout": False}),
         ("--transformer-impl transformer_engine", {"stack": "tuned", "attention": "flash"}),
         ("--use-mcore-models", {"stack": "tuned", "attention": "flash"}),
@@ -327,12 +341,13 @@ def test_only_what_may_matter_is_reported():
         (f"{MOE} --moe-layer-freq {'[1]+' * 20000}[1]", "a list like"),
         (f"{SIZE} --decoder-num-layers 8", "--decoder-num-layers is for an encoder-decoder"),
         (f"{SIZE} --heterogeneous-layers-config-path a.json", "whose layers are in a file"),
+        (f"{SIZE} --hybrid-mlp-ratio 0.6 --hybrid-attention-ratio 0.6", "add up to 1 at most"),
         (f"{SIZE} --hybrid-layer-pattern MKM", "Use up to 4096 of the layers"),
         (f"{SIZE} --spec megatron.core.models.mamba x", "which layers are Mamba's"),
         (f"{SIZE} --experimental-attention-variant dsv4_hybrid", "can simulate only"),
         (f"{SIZE} --step-batch-size-schedule 0:8,1B", "Write it like"),
     ],
-    ids=range(17),
+    ids=range(18),
 )
 def test_refusals(arguments, message):
     with pytest.raises(InputError, match=message):

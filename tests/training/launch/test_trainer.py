@@ -197,3 +197,16 @@ def test_a_damaged_file_is_read_or_refused(tmp_path_factory, data):
     path = tmp_path_factory.getbasetemp() / "zero.json"
     request = result_or_clear_error(lambda file: launch_request(None, None, file, {}), path, data)
     assert request is None or request.options["sharding"] == "deepspeed"
+
+
+def test_deepspeeds_checkpoints_move_only_if_the_program_uses_them(read, tmp_path):
+    keys = '"activation_checkpointing": {"cpu_checkpointing": true, "partition_activations": true}'
+    (tmp_path / "ds.json").write_text(f'{{"zero_optimization": {{"stage": 1}}, {keys}}}')
+    script = (
+        "python a.py --num-layers 4 --hidden-size 64 --num-attention-heads 2 --fp16 "
+        "--checkpoint-activations --deepspeed_config ds.json"
+    )
+    used = read(f"{script} --deepspeed-activation-checkpointing")
+    assert {"offload_layers": 4, "distribute_checkpoints": True}.items() <= used.options.items()
+    assert used.not_modelled == []
+    assert "offload_layers" not in read(script).options

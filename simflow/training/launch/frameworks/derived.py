@@ -15,6 +15,7 @@ from simflow.training.launch.flags import SHAPE, Draft, Flag
 from simflow.training.launch.frameworks.keys import Keys
 from simflow.training.launch.frameworks.tables import KeyReader, matches, table
 from simflow.training.launch.json_file import Section
+from simflow.training.launch.megatron.kernels import offload_checkpoints
 from simflow.training.launch.shell.interpreter import find_beside
 from simflow.training.launch.shell.state import is_known, known_part
 from simflow.training.options import MAX_LAYERS, Model, PipelineSchedule
@@ -109,6 +110,9 @@ def derive(reading: KeyReader, draft: Draft) -> None:
         _width(reading.terms, draft)
         _vocabulary(reading, draft)
     elif "seq" in draft.model_shape.keys() - draft.request.options.keys() - draft.given.keys():
+        if key := reading.origins.get("model"):  # A fine-tune, whose samples may be far shorter.
+            cause = "it states no sequence length, so its data sets one"
+            raise InputError(cause, "Give --seq, a batch's usual length", key.path)
         draft.assume(seq=(seq := draft.model_shape["seq"]))
         text = f"No sequence length is stated, so it is the model's usual {seq:,} (--seq)."
         draft.request.warnings.append(text)
@@ -116,6 +120,8 @@ def derive(reading: KeyReader, draft: Draft) -> None:
     _batch(reading, draft)
     if draft.value("pp", 1) > 1 and "first_weight" in reading.terms:
         _chunks(reading, draft)
+    if reading.terms.get("offloads_checkpoints"):
+        offload_checkpoints(draft)
     if mib := reading.terms.get("bucket_mib"):
         draft.assume(bucket=(mib << 20) // draft.value("gradient_bytes", 2))
 
@@ -170,6 +176,10 @@ def _gpus(reading: KeyReader, draft: Draft) -> None:
     gpus = gpus or (replicas and replicas * _ranks_of_replica(draft))
     if not draft.given.keys() & {"gpus", "dp"}:
         request.gpus = terms.get("gpus") or request.gpus or gpus
+        if not request.gpus and terms.get("has_usual_servers") and "benchmark_nodes" in terms:
+            request.gpus = terms["benchmark_nodes"] * _USUAL_SERVER_GPUS
+            text = f"The benchmark's nodes are taken to have {_USUAL_SERVER_GPUS} GPUs each"
+            request.warnings.append(f"{text}, so the job has {request.gpus} (--gpus).")
         if replicas and request.gpus != replicas * _ranks_of_replica(draft):
             key = reading.origins.get("shards") or reading.origins["replicas"]
             cause = f"{key.shown} makes {replicas * _ranks_of_replica(draft)} GPUs, but "

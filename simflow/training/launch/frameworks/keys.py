@@ -7,6 +7,7 @@ import operator
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
 from itertools import islice
@@ -184,8 +185,9 @@ class Interpolation:
             name, *default = arguments
         elif name in _OPERATIONS:
             numbers = rest.split(",", 8)
-            if all(re.fullmatch(r" *[1-9][0-9]{0,17} *", each) for each in numbers):
-                return str(reduce(_OPERATIONS[name], map(int, numbers)))
+            if all(re.fullmatch(r" *-?[0-9]{1,18} *", each) for each in numbers):
+                with suppress(ZeroDivisionError):
+                    return str(reduce(_OPERATIONS[name], map(int, numbers)))
             return first_mark(rest) or _mark(f"${{{inner[:40]}}}", chain[-1])
         elif rest[:1] in ("", "-", "="):
             default = [rest[1:]] * bool(rest)

@@ -47,11 +47,12 @@ _TABLES = (
 )
 _TEXT_TERMS = ("model", "family", "flavor", "tokenizer", "rounding")
 _GIVEN_AS = {
-    "gpus": "gpus nodes per_server replicas shards",
+    "gpus": "gpus nodes per_server replicas shards benchmark_nodes",
     "dp": "gpus nodes replicas shards",
     "model": "model family flavor",
     "vocab": "tokenizer",
     "vpp": "stage_layers",
+    "micro_batch": "clips_micro_batch",
 }
 """The terms that each option makes needless."""
 _SPELLINGS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
@@ -294,7 +295,8 @@ class KeyReader:
             if self._draft.given.keys() & options:
                 return None
             other_way = f", or give {flag(options[0])}" if options else ""
-            raise key.error(f"{error.fix}{other_way}") from None
+            fix = "Only a run would settle it. Write a value" if value == "auto" else error.fix
+            raise key.error(f"{fix}{other_way}") from None
 
     def require_known(self) -> None:
         """One error for all the values that are needed and not known."""

@@ -135,4 +135,7 @@ def require_whole_job(request: Request, has_fabric: bool) -> None:
         if log.no_job:
             fix += ", and the layout (--tp, --pp, --micro-batch, --zero, --recompute)"
         fix += ". Or give the job's script or file with --from, and this with --log"
-        raise InputError(log.no_job or "it does not describe the whole job", fix, log.path)
+        cause = log.no_job or "it does not describe the whole job"
+        if log.steps and not log.is_per_token:
+            cause = f"its median step takes {log.step_time_s(1):.4g} s, but {cause}"
+        raise InputError(cause, fix, log.path)

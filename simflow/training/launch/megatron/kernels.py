@@ -150,4 +150,13 @@ def _read_recompute(draft: Draft) -> None:
         "distribute_checkpoints",
         "distribute-saved-activations",
         "distribute-checkpointed-activations",
+        "partition-activations",
     )
+    if flags.on("checkpoint-in-cpu"):
+        offload_checkpoints(draft)
+
+
+def offload_checkpoints(draft: Draft) -> None:
+    """DeepSpeed's way, which moves only what full recompute keeps."""
+    if draft.value("recompute") is Recompute.FULL:
+        draft.state(offload_layers=draft.value("layers"))

@@ -68,6 +68,7 @@ HYBRID_LAYERS = {
     "E": (Mixer.NONE, Mlp.MOE),
 }
 HYBRID_PATTERN = ("hybrid-layer-pattern", "hybrid-override-pattern")
+_HYBRID_RATIOS = {"*": "hybrid-attention-ratio", "-": "hybrid-mlp-ratio"}
 _VARIANTS = {"gdn": Mixer.LINEAR, "gated_delta_net": Mixer.LINEAR, "dsa": Mixer.SPARSE}
 _NORMS = {"LayerNorm": Norm.LAYER, "RMSNorm": Norm.RMS}
 _POSITIONS = {
@@ -179,11 +180,12 @@ def _read_hybrid_pattern(draft: Draft) -> str:
     """Each letter is a layer of one part. `|` cuts the pipeline, and `/` starts a depth of MTP."""
     flags = draft.flags
     flag, text = flags.find(*HYBRID_PATTERN), flags.text(*HYBRID_PATTERN, option="mixers")
+    if flag is None:
+        flag, text = flags.find(*_HYBRID_RATIOS.values()), _pattern_of_ratios(draft)
     if flag is None or text is None:
-        spec = flags.find("spec")
-        is_hybrid = spec and re.search("mamba|hybrid", " ".join(spec.values))
-        if spec and is_hybrid and draft.value("mixers") is None:
-            raise spec.error("Say which layers are Mamba's, with --hybrid-layer-pattern")
+        if _has_hybrid_spec(draft) and draft.value("mixers") is None:
+            fix = "Say which layers are Mamba's, with --hybrid-layer-pattern"
+            raise flags.by_name["spec"].error(fix)
         return ""
     layers, *depths = text.replace("|", "").split("/")
     letters = set(layers)
@@ -199,6 +201,30 @@ def _read_hybrid_pattern(draft: Draft) -> str:
     if set(depths) - {layers[-1]}:
         draft.request.not_modelled.append(f"{flag.shown} (MTP's layers are like the last one)")
     return layers
+
+
+def _has_hybrid_spec(draft: Draft) -> bool:
+    spec = draft.flags.find("spec")
+    return bool(spec and re.search("mamba|hybrid", " ".join(spec.values)))
+
+
+def _pattern_of_ratios(draft: Draft) -> str | None:
+    """Megatron spreads attention evenly among Mamba's layers, and then MLPs among the rest."""
+    flags = draft.flags
+    shares = {x: flags.number(name, option="mixers") or 0 for x, name in _HYBRID_RATIOS.items()}
+    # A log of any model lists both, as 0.
+    if not (any(shares.values()) or _has_hybrid_spec(draft)) or not draft.value("layers"):
+        return None
+    if sum(shares.values()) > 1 and (flag := flags.find(*_HYBRID_RATIOS.values())):
+        raise flag.error("The shares of attention and MLPs may add up to 1 at most")
+    layers = ["M"] * min(draft.value("layers"), MAX_LAYERS + 1)
+    for letter, share in shares.items():
+        if count := round(share * len(layers)):
+            free = [at for at, each in enumerate(layers) if each == "M"]
+            wait = gap = (len(free) - count) / (count + (letter == "*"))
+            for at in free:
+                layers[at], wait = (letter, wait + gap) if wait < 0.5 else ("M", wait - 1)
+    return "".join(layers)
 
 
 def _read_mixers(draft: Draft, is_hybrid: bool) -> None:
