@@ -171,8 +171,8 @@ def message(
     for value, noun in factors:
         divides = noun.startswith("/")
         size_bytes = size_bytes / value if divides else size_bytes * value
-        if value != 1 or not words:
-            number = f"{value:,.0f}" if value == int(value) else f"{value:,.3f}".rstrip("0")
+        if value != 1 or not words or noun == "B":
+            number = f"{value:,.3f}".rstrip("0").removesuffix(".")
             unit = noun.removeprefix("/").removesuffix("s" if value == 1 else "")
             words.append(f"{'/' if divides else 'x'} {number} {unit}")
     return Message(name, GroupCollective(collective, group, round(size_bytes)), " ".join(words)[2:])
