@@ -174,7 +174,9 @@ def main() -> None:
     with ProcessPoolExecutor(given.jobs) as pool:
         values, without = fitted(runs, pool)
         by_site = pool.map(
-            partial(outcomes_of, values), sites.values(), [without[source] for source, _ in sites]
+            partial(outcomes_of, values),
+            sites.values(),
+            [without.get(source, values) for source, _ in sites],
         )
         outcomes = [each for own in by_site for each in own]
     timed = [each for each in outcomes if each.run.step_time_s]

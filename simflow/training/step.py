@@ -307,7 +307,8 @@ def simulate_step(
         """With each stage's compute at its `speed`."""
         if retries.any():
             speed = (1 if speed is None else speed) / (1 + retries)
-        probed = at_full_speed if speed is None else simulate(probe.slowed(speed), cluster)
+        slowed = probe.slowed(speed)
+        probed = at_full_speed if speed is None else simulate(slowed, cluster)
         times_us = _pass_us(programs, probe, probed)
         graph, pass_of, folded = programs.step(order, dict(compress(times_us.items(), foldable)))
         graph = graph.slowed(speed, graph.first_task[pass_of[folded != NONE]] + 1)
@@ -317,7 +318,7 @@ def simulate_step(
             ranks,
             programs,
             order,
-            probe,
+            slowed,
             probed,
             graph,
             simulation,

@@ -2,6 +2,7 @@
 
 import pytest
 
+import simflow
 from simflow.errors import InputError
 from simflow.names import Group
 from simflow.training.model.actions import Compute, Join, Start, message
@@ -329,8 +330,9 @@ def test_an_offloaded_optimizer_takes_its_copies_and_the_hosts_update():
         ACROSS | {"pp": 2, "vpp": 2, "ep_overlap": True, "delay_wgrad": True, "dp_overlap": True},
     ],
 )
-def test_the_parts_of_compute_add_up(options):
-    result = trained(**options)
+@pytest.mark.parametrize("slow_gpu", [{}, {"slow_gpu": "1=0.5"}])
+def test_the_parts_of_compute_add_up(options, slow_gpu):
+    result = simflow.train(None, simflow.Settings(**slow_gpu), **SMALL | options)
     assert sum(result.compute_s.values()) == pytest.approx(result.breakdown_s["compute"])
     assert sum(result.breakdown_s.values()) == pytest.approx(result.step_time_s)
     assert min(result.compute_s["attention"], result.compute_s["gemms"]) > 0

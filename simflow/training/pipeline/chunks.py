@@ -68,11 +68,17 @@ class Chunks:
         counts = self._kinds_on[stage].items()
         return Tally.of((count, self.layer(kind).tally[group]) for kind, count in counts)
 
+    def checkpoint_bytes(self, piece: int) -> float:
+        """What a layer that is recomputed whole stores, on average."""
+        make, kernels = self.makers[piece], self.job.kernels
+        shared = make.tp if kernels.distribute_checkpoints and not make.is_split else 1
+        return make.input_bytes / shared / kernels.recompute_every
+
     def host_bytes(self, slot: Slot, piece: int) -> float:
         """What a forward pass sends to the host."""
         layer = self.layer(slot.kind, piece)
         if slot.redo is Redo.ALL:
-            return self.makers[piece].input_bytes * slot.is_offloaded
+            return self.checkpoint_bytes(piece) * slot.is_offloaded
         return layer.offloaded_bytes + layer.stored_bytes * slot.is_offloaded
 
     def activations(self, name: str, collective: Collective, group: Group, piece: int) -> Message:

@@ -68,8 +68,6 @@ def retry_shares(chunks: Chunks, held: Held, constants: Constants) -> Floats:
 
 def pass_bytes(chunks: Chunks, content: Content, piece: int) -> tuple[float, float]:
     """What a pass stores, and what stays of that if its weight gradients are put off."""
-    job, make = chunks.job, chunks.makers[piece]
-    shared = make.tp if job.kernels.distribute_checkpoints and not make.is_split else 1
     stored, deferred = 0.0, 0.0
     for slot in content:
         layer = chunks.layer(slot.kind, piece)
@@ -77,7 +75,7 @@ def pass_bytes(chunks: Chunks, content: Content, piece: int) -> tuple[float, flo
         if slot.is_offloaded:
             continue
         if slot.redo is Redo.ALL:
-            stored += make.input_bytes / shared / job.kernels.recompute_every
+            stored += chunks.checkpoint_bytes(piece)
         else:
             stored += layer.stored_bytes - (slot.redo is Redo.ACTIVATION) * layer.activated_bytes
     return stored, deferred

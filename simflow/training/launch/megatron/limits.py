@@ -134,6 +134,7 @@ _LATER_CHECKS: _Rules = {
         j.experts and j.tp > 1 and not j.sequence_parallel
     ),
     "EP overlap excludes full recomputation": lambda j: j.ep_overlap and j.recompute == "full",
+    "a hybrid model has no EP overlap": lambda j: j.ep_overlap and j.is_hybrid,
     "a paged stash needs HybridEP": lambda j: j.paged_stash and j.dispatcher != "hybridep",
     "a CUDA graph of experts needs a paged stash, or padding to capacity": lambda j: (
         j.experts
