@@ -10,7 +10,7 @@ from simflow.training.options import Precision
 from simflow.units import counted, format_seconds
 
 # The prediction's mean error on published runs, and the error that one run in ten is beyond.
-_DENSE_ERROR, _RECIPE_ERROR, _RARE_ERROR = 0.08, 0.12, 0.2
+_DENSE_ERROR, _RECIPE_ERROR, _RARE_ERROR = 0.09, 0.13, 0.22
 _SAME_SIZE = 0.03
 _UNSTEADY = 1.05
 _NEARLY_FULL = 0.92

@@ -115,7 +115,7 @@ def test_an_old_table_has_that_eras_names_and_kernels(train):
 @pytest.mark.parametrize(
     ("ratio", "verdict", "words"),
     [
-        (1.05, "healthy", "within simflow's usual error of about 8%"),
+        (1.05, "healthy", "within simflow's usual error of about 9%"),
         (1.15, "healthy", "shows no fault"),
         (1.5, "slow", "50% longer"),
         (0.7, "faster", "30% shorter"),
