@@ -97,8 +97,11 @@ class Programs:
         keys, index = self._distinct(order, np.zeros(len(order.kind), np.bool_))
         return np.bincount(np.array([self.probed[key] for key in keys])[index])
 
-    def step(self, order: Order, folded_us: Mapping[PassKey, float]) -> StepGraph:
-        """A pass with a time in `folded_us` becomes one task of that length."""
+    def step(
+        self, order: Order, folded_us: Mapping[PassKey, float], speed: Floats | None = None
+    ) -> StepGraph:
+        """A pass with a time in `folded_us` becomes one task of that length. The other compute
+        runs at its stage's `speed`."""
         job, stages, is_outer = self._job, self._job.parallel.pp, self._outer(order)
         keys, block = self._distinct(order, is_outer)
         tables = [self._pass_table(key, folded_us.get(key)) for key in keys]
@@ -138,6 +141,7 @@ class Programs:
             sends_block=not job.pipeline.p2p_overlap,
         )
         folded = np.array([self.probed[key] if key in folded_us else NONE for key in keys])
+        graph = graph.slowed(speed, graph.first_task[pass_of[folded[block] != NONE]] + 1)
         return StepGraph(graph, pass_of, folded[block])
 
     def _distinct(self, order: Order, is_outer: Flags) -> tuple[list[PassKey], Longs]:
@@ -310,8 +314,8 @@ def simulate_step(
         slowed = probe.slowed(speed)
         probed = at_full_speed if speed is None else simulate(slowed, cluster)
         times_us = _pass_us(programs, probe, probed)
-        graph, pass_of, folded = programs.step(order, dict(compress(times_us.items(), foldable)))
-        graph = graph.slowed(speed, graph.first_task[pass_of[folded != NONE]] + 1)
+        folded_us = dict(compress(times_us.items(), foldable))
+        graph, pass_of, folded = programs.step(order, folded_us, speed)
         simulation = simulate(graph, cluster)
         return TrainingStep(
             chunks,

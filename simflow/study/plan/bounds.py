@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import product
@@ -10,6 +11,7 @@ from operator import itemgetter, mul
 from typing import Any, NamedTuple, Self, TypeVar, cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from simflow.analysis.bottlenecks import bound_us_per_byte
 from simflow.engine.backends.base import Timeline
@@ -18,6 +20,7 @@ from simflow.engine.simulate import BACKENDS, collective_time_us, retimed
 from simflow.graph.tasks import NONE
 from simflow.names import Engine
 from simflow.study.plan.layouts import OF_FAMILIES, Space, Values
+from simflow.topology.faults import healthy
 from simflow.topology.links import Tier
 from simflow.training.model.actions import Action, Compute, Message, Start
 from simflow.training.model.layers import COPY_GROUPS, Tally
@@ -57,6 +60,22 @@ class MessageTime(NamedTuple):
 TimeOf = Callable[[ParallelLayout, GroupCollective], MessageTime]
 
 
+class SlowRank(NamedTuple):
+    """The job's slowest GPU, which sets the pace of its stage."""
+
+    rank: int
+    speed: float
+
+    @classmethod
+    def of(cls, cluster: Cluster, placed: Placed) -> Self | None:
+        speed = np.ones(1) if cluster.gpu_speed is None else cluster.gpu_speed[placed.gpus]
+        return cls(int(speed.argmin()), float(speed.min())) if speed.min() < 1 else None
+
+    def stage(self, layout: ParallelLayout, stages: int) -> int:
+        together = layout.tp * layout.cp if layout.pp_before_dp else layout.gpus // stages
+        return self.rank // together % stages
+
+
 class _Groups(NamedTuple):
     are_alike: bool
     network_us_per_byte: float | None
@@ -70,7 +89,11 @@ class MessageTimes:
         self._cluster, self._gpus = cluster, placed.gpus
         self._alone: dict[Hashable, MessageTime] = {}
         self._groups: dict[Hashable, _Groups] = {}
-        self._has_even_nvlink = _is_even(cluster, Tier.INTRA) and not cluster.settings.slow_gpu
+        self._has_even_nvlink = _is_even(cluster, Tier.INTRA)
+        self._at_full_speed: MessageTimes | None = None
+        if cluster.gpu_speed is not None:
+            unslowed = cluster.settings.replace(slow_gpu=())
+            self._at_full_speed = MessageTimes(Cluster(healthy(cluster.fabric), unslowed), placed)
         self._has_even_nics = _is_even(cluster, Tier.NIC)
 
     def rough(self, layout: ParallelLayout, sent: GroupCollective) -> MessageTime:
@@ -81,8 +104,9 @@ class MessageTimes:
         are_alike, us_per_byte = self._groups[key]
         if not are_alike:  # The slowest group then says nothing of another stage.
             return self._alone_in(layout, sent, 1)._replace(least_us=0.0)
-        if us_per_byte is None:
-            return self._alone_in(layout, sent, 1)
+        if us_per_byte is None:  # A slow GPU holds back only its own group.
+            least_us = (self._at_full_speed or self)._alone_in(layout, sent, 1).least_us
+            return self._alone_in(layout, sent, 1)._replace(least_us=least_us)
         return MessageTime(us_per_byte * sent.size_bytes, us_per_byte * sent.size_bytes)
 
     def exact(self, layout: ParallelLayout, sent: GroupCollective) -> MessageTime:
@@ -161,11 +185,20 @@ class Gathering(NamedTuple):
 class LayerTimes:
     """Of the layers of `chunks`, each with the GPU and the links to itself."""
 
-    def __init__(self, chunks: Chunks, time_of: TimeOf) -> None:
-        self._chunks, self._time_of = chunks, cache(partial(time_of, chunks.job.layout))
+    def __init__(self, chunks: Chunks, time_of: TimeOf, slow: SlowRank | None) -> None:
+        self._chunks, self._slow, self._speed = chunks, slow, 1.0
+        self._time_of = message_time = cache(partial(time_of, chunks.job.layout))
         self._writer = RowWriter(
-            chunks.job.layout, chunks.roofline, lambda sent: self._time_of(sent).slowest_us
+            chunks.job.layout, chunks.roofline, lambda sent: message_time(sent).slowest_us
         )
+
+    def on_stage(self, stage: int, stages: int) -> Self:
+        """At that stage's pace."""
+        if self._slow is None or self._slow.stage(self._chunks.job.layout, stages) != stage:
+            return self
+        slowed = copy(self)
+        slowed._speed = self._slow.speed
+        return slowed
 
     def sharded_us(self) -> float:
         """Of the first chunk, with the DP traffic that its passes start. 0 if there is none."""
@@ -194,15 +227,27 @@ class LayerTimes:
         """A stage must do its work, after a first pass has come down and before a last goes up."""
         pipeline, stages, roofline = staging.pipeline, staging.stages, self._chunks.roofline
         kinds = _SPLIT if pipeline.schedule.is_zero_bubble else _WHOLE
-        slot_us = self.slots_us(staging.slots, kinds)
+        slots = staging.slots
         turn_us = roofline.common.pass_us * (stages > 1 and not roofline.is_one_graph)
-        pass_us = staging.counts @ slot_us.reshape(len(slot_us), -1) + turn_us
+
+        def by_chunk(of_slots: Callable[[LayerTimes], ArrayLike]) -> Floats:
+            times_us: Floats = staging.counts @ np.reshape(of_slots(self), (len(slots), -1))
+            if self._slow:
+                stage = self._slow.stage(self._chunks.job.layout, stages)
+                own, slowed_us = (
+                    staging.chunks_by_stage[stage],
+                    of_slots(self.on_stage(stage, stages)),
+                )
+                times_us[own] = staging.counts[own] @ np.reshape(slowed_us, (len(slots), -1))
+            return times_us + turn_us
+
+        pass_us = by_chunk(lambda times: times.slots_us(slots, kinds))
         chunk_us = pass_us.sum(axis=1)[staging.chunks_by_stage]
-        pass_us = pass_us.reshape(-1, *slot_us.shape[1:])  # By chunk, kind and slice.
+        pass_us = pass_us.reshape(len(pass_us), len(kinds), -1)  # By chunk, kind and slice.
         work_us = micro_batches * chunk_us.sum(axis=1)
         is_v = pipeline.schedule is PipelineSchedule.DUALPIPE_V
         if pairs:
-            paired_us = staging.counts @ self.paired_us(staging.slots) + turn_us
+            paired_us = by_chunk(lambda times: times.paired_us(slots))[:, 0]
             # A chunk's first and last passes have no partner, and interleaving has more such.
             unpaired = np.array([1 if is_v else stages] * (pipeline.vpp - 1) + [1])
             saved_us = chunk_us - paired_us[staging.chunks_by_stage]
@@ -272,7 +317,7 @@ class LayerTimes:
         communications, now_us = list(self._writer.communications), 0.0
         ends_us: dict[int, list[float]] = defaultdict(list)
         for lane, compute_us, sent, tail_us, _, joins, pending in rows.tolist():
-            time_us = compute_us + tail_us
+            time_us = (compute_us + tail_us) / self._speed
             if sent != NONE:
                 time_us += self._time_of(communications[int(sent)]).least_us
             if lane != Lane.FOREGROUND:
@@ -297,7 +342,7 @@ def step_bound_us(chunks: Chunks, passes: PipelineBound, time_of: TimeOf) -> flo
     return max(passes.any_stage_us, ready_us + sum(map(time_us, data.update(0))))
 
 
-def uncontended_us(chunks: Chunks, placed: Placed, time_of: TimeOf) -> float:
+def uncontended_us(chunks: Chunks, placed: Placed, time_of: TimeOf, slow: SlowRank | None) -> float:
     """The whole step, if no two messages met on a link. Its schedule must have a fixed order."""
     job, message_time = chunks.job, cache(partial(time_of, chunks.job.layout))
     order = fixed_order(job, job.batch.micro_batches)
@@ -309,10 +354,13 @@ def uncontended_us(chunks: Chunks, placed: Placed, time_of: TimeOf) -> float:
         sent_us = [message_time(each).least_us for each in programs.writer.communications]
         return retimed(graph, graph.tasks.duration_us + graph.per_task(sent_us, 0.0))
 
-    probe = programs.probe()
+    speed = np.ones(job.parallel.pp)
+    if slow:
+        speed[slow.stage(job.layout, job.parallel.pp)] = slow.speed
+    probe = programs.probe().slowed(speed)
     pass_us = probe.pass_times_us(timeline_of(probe))[1].tolist()
     folded_us = dict(zip(programs.probed, pass_us, strict=True))
-    return timeline_of(programs.step(order, folded_us).graph).total_us
+    return timeline_of(programs.step(order, folded_us, speed).graph).total_us
 
 
 class LayoutFamily(LayerTimes):
@@ -320,9 +368,14 @@ class LayoutFamily(LayerTimes):
     families have in common."""
 
     def __init__(
-        self, space: Space, plain: Chunks, time_of: TimeOf, known: dict[Hashable, Any]
+        self,
+        space: Space,
+        plain: Chunks,
+        time_of: TimeOf,
+        slow: SlowRank | None,
+        known: dict[Hashable, Any],
     ) -> None:
-        super().__init__(plain, time_of)
+        super().__init__(plain, time_of, slow)
         job, options, slots = plain.job, plain.job.options, plain.contents[0]
         self._space, self._known = space, known
         self._shape = _of_any_layer(options)
@@ -403,7 +456,7 @@ class LayoutFamily(LayerTimes):
     def _shared(self, what: Hashable, slots: tuple[Slot | None, ...], find: Callable[[], T]) -> T:
         kinds = (each.kind for each in slots if each)
         is_moe = any(isinstance(kind, LayerShape) and kind.mlp is Mlp.MOE for kind in kinds)
-        key = self._moe_shape if is_moe else self._shape, what, slots
+        key = self._moe_shape if is_moe else self._shape, what, slots, self._speed
         if (found := self._known.get(key)) is None:
             found = self._known[key] = find()
         return found

@@ -23,7 +23,9 @@ from simflow.study.plan.bounds import (
     LayoutFamily,
     MessageTimes,
     PipelineBound,
+    SlowRank,
     Staging,
+    TimeOf,
     step_bound_us,
     uncontended_us,
 )
@@ -52,7 +54,10 @@ class LayoutSearch:
     ) -> None:
         self._cluster, self.space, self._constants = cluster, space, constants
         self._placed, self._times = placed, MessageTimes(cluster, placed)
-        self._candidates = Candidates(cluster, space, constants)
+        self._slow, self._candidates = (
+            SlowRank.of(cluster, placed),
+            Candidates(cluster, space, constants),
+        )
         self._families: dict[Hashable, LayoutFamily | None] = {}
         self._stagings: dict[Hashable, Staging] = {}
         self._gatherings: dict[Hashable, Gathering] = {}
@@ -98,7 +103,9 @@ class LayoutSearch:
         if (key := tuple(choices.values())) not in self._families:
             plain = self._candidates.unpipelined(choices)
             self._families[key] = (
-                LayoutFamily(self.space, plain, self._times.rough, self._known) if plain else None
+                LayoutFamily(self.space, plain, self._times.rough, self._slow, self._known)
+                if plain
+                else None
             )
         return self._families[key]
 
@@ -113,14 +120,17 @@ class LayoutSearch:
         """Each costs more to find than the one before."""
         job, times = chunks.job, self._times
         yield step_bound_us(chunks, passes, times.rough)
-        yield LayerTimes(chunks, times.rough).sharded_us()
-        exact = LayerTimes(chunks, times.exact)
+        yield self._on_first_stage(chunks, times.rough).sharded_us()
+        exact = LayerTimes(chunks, times.exact, self._slow)
         passes = exact.pipeline_bound(Staging.of(chunks), job.batch.micro_batches, job.runs_pairs)
         yield step_bound_us(chunks, passes, times.rough)
         if job.pipeline.schedule.is_zero_bubble:  # Its order follows from a simulation.
-            yield max(step_bound_us(chunks, passes, times.exact), exact.sharded_us())
+            yield max(
+                step_bound_us(chunks, passes, times.exact),
+                self._on_first_stage(chunks, times.exact).sharded_us(),
+            )
         else:
-            yield uncontended_us(chunks, self._placed, times.exact)
+            yield uncontended_us(chunks, self._placed, times.exact, self._slow)
 
     def sharded_bound_us(self, member: Values, passes: PipelineBound) -> float:
         """With FSDP's traffic, which many layouts have in common."""
@@ -129,8 +139,11 @@ class LayoutSearch:
         if (key := _gathered_by(member)) not in self._gatherings:
             if (chunks := self._candidates.chunks_of(member)) is None:
                 return max(passes)
-            self._gatherings[key] = LayerTimes(chunks, self._times.exact).gathering()
+            self._gatherings[key] = self._on_first_stage(chunks, self._times.exact).gathering()
         return self._gatherings[key].bound_us(passes, member["micro_batches"])
+
+    def _on_first_stage(self, chunks: Chunks, time_of: TimeOf) -> LayerTimes:
+        return LayerTimes(chunks, time_of, self._slow).on_stage(0, chunks.job.parallel.pp)
 
     def _wait(self, bound_us: float, method: Callable[..., None], *arguments: object) -> None:
         work: Callable[[], None] = partial(method, *arguments)

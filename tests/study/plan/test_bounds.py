@@ -22,6 +22,8 @@ _CLUSTERS = [
     (32, {"gpu_type": "A100", "nics_per_server": 2}, {"placement": "random"}),
     (16, {"gpu_type": "910B"}, {}),
     (16, {}, {"slow_nic": "9=0.05", "slow_gpu": "12=0.5", "degrade_link": "8-17=0.05"}),
+    (16, {}, {"slow_gpu": "3=0.5"}),
+    (24, {}, {"slow_gpu": ["9=0.2", "20=0.6"], "placement": "random"}),
     (16, {}, {"profile": "simai"}),
     (16, {"gpu_type": "GB200"}, {}),
 ]
