@@ -18,6 +18,13 @@ def bench(name: str, arguments: str, most_floors: float, most_mb: float) -> Case
     return Case(name, ["bench", *shlex.split(arguments)], most_floors, most_mb)
 
 
+def train(gpus: int, most_floors: float, most_mb: float) -> Case:
+    job = f"--model llama3-405b --tp 8 --pp 16 --zero 1 --seq 8192 --global-batch {gpus // 8}"
+    arguments = ["train", "--gpus", str(gpus), *job.split()]
+    return Case(f"`train`, Llama 3 405B, {gpus:,} GPUs", arguments, most_floors, most_mb)
+
+
+SLOW_PLAN = "plan --model llama3-70b --gpus 1024 --global-batch 1024 --seq 8192 --slow-gpu 3=0.5"
 CASES = [
     bench("allreduce, 16,384 GPUs", "allreduce --gpus 16384 --size 1G", 3, 600),
     bench("allreduce, 131,072 GPUs", "allreduce --gpus 131072 --size 1G", 8, 2000),
@@ -27,9 +34,17 @@ CASES = [
         15,
         3000,
     ),
-    bench("allreduce, 524,288 GPUs", "allreduce --gpus 524288 --size 1G", 30, 6000),
-    bench("the same at 1 MiB, as 16 trees", "allreduce --gpus 524288 --size 1M", 30, 6000),
+    bench(
+        "allreduce, 16,384 GPUs, 50 seeds", "allreduce --gpus 16384 --size 1G --seeds 50", 8, 400
+    ),
+    bench("allreduce, 1,048,576 GPUs, 16 GiB", "allreduce --gpus 1048576 --size 16G", 10, 3000),
+    bench("16 trees, 524,288 GPUs, 1 MiB", "allreduce --gpus 524288 --size 1M", 30, 6000),
     bench("all-to-all, 16,384 GPUs", "alltoall --gpus 16384 --size 1G", 20, 2000),
+    bench("all-to-all, 65,536 GPUs, 16 GiB", "alltoall --gpus 65536 --size 16G", 15, 2000),
+    bench("all-to-all, 262,144 GPUs, 16 GiB", "alltoall --gpus 262144 --size 16G", 60, 6000),
+    train(262_144, 5, 1500),
+    train(1_048_576, 20, 6000),
+    Case("`plan`, Llama 3 70B, 1,024 GPUs, one of them slow", SLOW_PLAN.split(), 15, 600),
     bench("16 rings, 51,200 GPUs", "allreduce --gpus 51200 --size 256G --algo ring", 8, 2000),
     bench("16 rings, 512,000 GPUs", "allreduce --gpus 512000 --size 256G --algo ring", 30, 6000),
 ]

@@ -22,7 +22,7 @@ from warm_training import warm_times_ms
 SIMFLOW = [sys.executable, "-m", "simflow"]
 WORKLOADS = Path(__file__).resolve().parents[1] / "workloads"
 SIMAI_SIZES = (4096, 1024)
-MOST_WARM_MS = 50
+MOST_WARM_MS = 10
 
 
 class Case(NamedTuple):

@@ -29,7 +29,7 @@ from simflow.training.pipeline.memory import GIB
 from simflow.training.pipeline.rows import SLOWED_BY_DP, WorkLabel
 from simflow.training.pipeline.schedules import PassKind
 from simflow.training.setup import TrainingSetup
-from simflow.training.step import TrainingStep, estimated_us
+from simflow.training.step import TrainingStep
 from simflow.workload.groups import ACROSS_REPLICAS
 from simflow.workload.pipeline import Lane, PipelineGraph
 from simflow_native.jit import Flags, Floats
@@ -222,7 +222,7 @@ def _messages(step: TrainingStep) -> Iterator[TrainMessage]:
             communicator = step.cluster.library(communication.members).communicator
             transfer = step.cluster.transfer(communication)
             assert transfer is not None
-            time_us = estimated_us(sent, step.ranks, step.cluster)
+            time_us = step.programs.writer.alone_us(sent)
             slowest = int((transfer.lead_us + transfer.alone_us).argmax())
             yield TrainMessage(
                 name=each.name,

@@ -24,7 +24,7 @@ from simflow.training.model.roofline import Constants, Roofline
 from simflow.training.pipeline.chunks import Chunks
 from simflow.training.pipeline.memory import Held, held_bytes, pass_bytes, retry_shares
 from simflow.training.pipeline.passes import Blocks, PassKey
-from simflow.training.pipeline.rows import RowWriter, block_of
+from simflow.training.pipeline.rows import Rows, RowWriter, blocks_of, joined_rows
 from simflow.training.pipeline.schedules import (
     BACKWARD_KINDS,
     FORWARD_KINDS,
@@ -39,8 +39,6 @@ from simflow.training.pipeline.schedules import (
 from simflow.workload.pipeline import (
     Passes,
     PipelineGraph,
-    TaskBlock,
-    joined_blocks,
     pipeline_graph,
 )
 from simflow.workload.placement import Placed, PlacedLayout, place, slowest_pace
@@ -72,7 +70,7 @@ class Programs:
         self._chunks, self._job, self._ranks = chunks, chunks.job, ranks
         self.writer = RowWriter(self._job.layout, chunks.roofline, alone_us)
         self.blocks = Blocks(chunks, self.writer)
-        self._tables: dict[Hashable, TaskBlock] = {}
+        self._tables: dict[Hashable, Rows] = {}
         self._task_count = 0
         keys = self._distinct(sample, np.zeros(len(sample.kind), np.bool_))[0]
         keys.sort(key=lambda key: self._job.stage_of(key.chunk))
@@ -81,7 +79,7 @@ class Programs:
     def probe(self) -> PipelineGraph:
         """Each stage runs each kind of its passes once, with no sends."""
         numbers: dict[Hashable, int] = {}
-        tables: list[TaskBlock] = []
+        tables: list[Rows] = []
         block = []
         for key in self.probed:
             if (alike := self._alike(key)) not in numbers:
@@ -90,7 +88,7 @@ class Programs:
             block.append(numbers[alike])
         stage = np.array([self._job.stage_of(key.chunk) for key in self.probed])
         passes = Passes(stage, np.array(block), np.full(len(stage), NONE))
-        return pipeline_graph(tables, self.writer.communications, passes, self._ranks)
+        return pipeline_graph(blocks_of(tables), self.writer.communications, passes, self._ranks)
 
     def uses(self, order: Order) -> Longs:
         """How often the order has each pass of the probe."""
@@ -128,13 +126,13 @@ class Programs:
         passes.block[others] = len(tables) + np.arange(len(others))
         tables += [table for own in range(stages) for table in self._outer_tables(own)]
         trailing = map(self.blocks.data.trailing, order.chunk[is_trailed].tolist())
-        tables += [block_of([self.writer.slowed(each)]) for each in trailing]
+        tables += [self.writer.slowed(each) for each in trailing]
         if not job.pipeline.schedule.is_zero_bubble:
             # No stage can update its weights until the norm of all gradients is known.
             passes.receives_from[tie[:-1]] = tie[1:]
             passes.receives_from[update[1:]] = tie[0]
         graph = pipeline_graph(
-            tables,
+            blocks_of(tables),
             self.writer.communications,
             passes,
             self._ranks,
@@ -164,26 +162,27 @@ class Programs:
         partner = key.kind is PassKind.PAIR and (contents[key.partner], key.partner > 0)
         return contents[key.chunk], key.chunk > 0, key.kind, key.slice, partner
 
-    def _table(self, key: PassKey) -> TaskBlock:
+    def _table(self, key: PassKey) -> Rows:
         if (alike := self._alike(key)) not in self._tables:
             parts = list(self.blocks.rows(key))
             self._task_count += sum(map(len, parts))
             check_task_count(self._task_count)
-            self._tables[alike] = block_of(parts)
+            self._tables[alike] = joined_rows(parts)
         return self._tables[alike]
 
-    def _pass_table(self, key: PassKey, folded_us: float | None) -> TaskBlock:
-        if folded_us is None:
-            return joined_blocks([self._table(key), block_of(self.blocks.send_rows(key))])
-        return block_of(
-            [np.array([[0, folded_us, NONE, 0, NONE, 0, 0]]), *self.blocks.send_rows(key)]
+    def _pass_table(self, key: PassKey, folded_us: float | None) -> Rows:
+        work = (
+            self._table(key)
+            if folded_us is None
+            else np.array([[0, folded_us, NONE, 0, NONE, 0, 0]])
         )
+        return np.concatenate([work, *self.blocks.send_rows(key)])
 
-    def _outer_tables(self, stage: int) -> list[TaskBlock]:
+    def _outer_tables(self, stage: int) -> list[Rows]:
         data, rows = self.blocks.data, self.blocks.data_rows
         tied = data.tie_embeddings() if stage == 0 else []
         parts = rows(data.start(stage)), rows([*data.reduce(stage)]), rows(tied)
-        return [block_of([each]) for each in (*parts, rows([*data.update(stage)], "optimizer"))]
+        return [*parts, rows([*data.update(stage)], "optimizer")]
 
     def _outer(self, order: Order) -> Flags:
         is_outer, data = np.zeros(len(order.kind), np.bool_), self.blocks.data

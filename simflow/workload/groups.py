@@ -2,6 +2,8 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
 from math import gcd, isqrt
 
 import numpy as np
@@ -15,8 +17,7 @@ _HYBRID = {
     Group.DP: (Group.DP_SHARD, Group.DP_REPLICA),
     Group.DP_EP: (Group.DP_EP_SHARD, Group.DP_EP_REPLICA),
 }
-_PART_OF = {part: whole for whole, parts in _HYBRID.items() for part in parts}
-ACROSS_REPLICAS = (Group.DP, Group.DP_EP, Group.EMBEDDING, *_PART_OF)
+ACROSS_REPLICAS = (Group.DP, Group.DP_EP, Group.EMBEDDING, *chain(*_HYBRID.values()))
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class ParallelLayout:
         return self.expert_tp or self.tp
 
     def size(self, group: Group) -> int:
-        return 2 if group in (Group.PP, Group.EMBEDDING) else self._stride_and_size(group)[1]
+        return 2 if group in (Group.PP, Group.EMBEDDING) else self._strides_and_sizes[group][1]
 
     def shard_group(self, copies: Group) -> Group:
         """Of DP or DP-EP: the ranks over which one copy of the state is sharded."""
@@ -85,7 +86,7 @@ class ParallelLayout:
     def identity(self, group: Group) -> Hashable:
         """Equal for layouts whose groups of this kind are."""
         by_stage = group in (Group.PP, Group.EMBEDDING)
-        shape = self.pp if by_stage else self._stride_and_size(group)
+        shape = self.pp if by_stage else self._strides_and_sizes[group]
         return group, self.gpus, shape, self.pp_before_dp and (self.pp, self.dp)
 
     def members(self, group: Group) -> NDArray[np.int32]:
@@ -102,19 +103,14 @@ class ParallelLayout:
             return np.stack([np.tile(ranks.ravel(), 2), receivers.ravel()], axis=1)
         if group is Group.EMBEDDING:
             return np.stack([ranks[0], ranks[-1]], axis=1)
-        stride, size = self._stride_and_size(group)
+        stride, size = self._strides_and_sizes[group]
         return ranks.reshape(-1, size, stride).swapaxes(1, 2).reshape(-1, size).copy()
 
-    def _stride_and_size(self, group: Group) -> tuple[int, int]:
+    @cached_property
+    def _strides_and_sizes(self) -> dict[Group, tuple[int, int]]:
         """Among the ranks of a stage. Weights are copied over CP too, so DP groups include it."""
-        if whole := _PART_OF.get(group):
-            stride, size = self._stride_and_size(whole)
-            shard = size // gcd(size, self.replicas)
-            return (
-                (stride, shard) if group is _HYBRID[whole][0] else (stride * shard, size // shard)
-            )
         experts = self._expert_tp * self.ep
-        return {
+        shapes = {
             Group.TP: (1, self.tp),
             Group.CP_HEADS: (self.tp, self.ulysses),
             Group.CP: (self.tp * self.ulysses, self.cp // self.ulysses),
@@ -123,7 +119,12 @@ class ParallelLayout:
             Group.EP: (self._expert_tp, self.ep),
             Group.TP_EP: (1, experts),
             Group.DP_EP: (experts, self.gpus // self.pp // experts),
-        }[group]
+        }
+        for whole, (sharing, copying) in _HYBRID.items():
+            stride, size = shapes[whole]
+            shard = size // gcd(size, self.replicas)
+            shapes |= {sharing: (stride, shard), copying: (stride * shard, size // shard)}
+        return shapes
 
 
 def divisors(number: int) -> list[int]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache
 from itertools import zip_longest
 from typing import NamedTuple
 
@@ -55,7 +54,7 @@ class DataParallelActions:
             self._data = replace(self._data, dp_overlap=False, param_overlap=False)
         data, self._groups = self._data, [g for g in COPY_GROUPS if chunks.job.layout.size(g) > 1]
         self._is_deepspeed = data.sharding is Sharding.DEEPSPEED
-        self._buckets = cache(self._fill_buckets)
+        self._filled: dict[int, list[list[Bucket]]] = {}
         self.reduces_every_pass = data.zero > 1 and not data.defer_sync
         has_copies = bool(self._groups)
         self.overlaps_last_pass = has_copies and data.dp_overlap and not self.reduces_every_pass
@@ -156,6 +155,11 @@ class DataParallelActions:
     def _whole(self, stage: int) -> list[Bucket]:
         tallies = ((group, self._chunks.tally(stage, group)) for group in self._groups)
         return [_trained(group, tally) for group, tally in tallies if tally.trained]
+
+    def _buckets(self, chunk: int) -> list[list[Bucket]]:
+        if chunk not in self._filled:
+            self._filled[chunk] = self._fill_buckets(chunk)
+        return self._filled[chunk]
 
     def _fill_buckets(self, chunk: int) -> list[list[Bucket]]:
         """Per layer: those that are full after its backward pass. Megatron makes one of each chunk

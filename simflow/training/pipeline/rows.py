@@ -1,6 +1,7 @@
 """Turns actions into rows of tasks, with what the host and overlapped messages cost the GPU."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate, pairwise
 from math import log, sqrt
 from typing import NamedTuple
 
@@ -53,7 +54,7 @@ class RowWriter:
         roofline: Roofline,
         alone_us: Callable[[GroupCollective], float],
     ) -> None:
-        self._layout, self._roofline, self._alone_us = layout, roofline, alone_us
+        self._layout, self._roofline, self.alone_us = layout, roofline, alone_us
         self.communications: dict[GroupCollective, int] = {}
         self.labels: dict[WorkLabel | Message, int] = {}
         """What tasks stand for."""
@@ -92,7 +93,7 @@ class RowWriter:
                 launches += _LAUNCHES_PER_MESSAGE
                 if not isinstance(action, Start):
                     rows.append(self._row(sent, Lane.FOREGROUND, tail_us))
-                    blocked_us += in_layer and tail_us + self._alone_us(sent.communication)
+                    blocked_us += in_layer and tail_us + self.alone_us(sent.communication)
                     continue
                 rows.append(self._row(sent, action.lane or lane, tail_us))
                 started.add(action.lane or lane)
@@ -134,11 +135,11 @@ class RowWriter:
 
     def _late_us(self, sent: Message) -> float:
         """By how much its kernel is slower than the links."""
-        return sent.least_us and max(sent.least_us - self._alone_us(sent.communication), 0.0)
+        return sent.least_us and max(sent.least_us - self.alone_us(sent.communication), 0.0)
 
     def _lost_us(self, sent: Message) -> float:
         share = self._roofline.overlap_cost if sent.sm_share is None else sent.sm_share
-        return share * max(self._alone_us(sent.communication), sent.least_us)
+        return share * max(self.alone_us(sent.communication), sent.least_us)
 
     def _slowed_row(self, beside: Iterable[Message]) -> tuple[float, ...]:
         lost_us = sum(map(self._lost_us, beside))
@@ -149,5 +150,11 @@ class RowWriter:
         return lane, 0, index, tail_us, self.label(sent), 0, 0
 
 
-def block_of(parts: Iterable[Rows]) -> TaskBlock:
-    return block_from(np.concatenate([np.empty((0, _COLUMNS)), *parts]).T)
+def joined_rows(parts: Iterable[Rows]) -> Rows:
+    return np.concatenate([np.empty((0, _COLUMNS)), *parts])
+
+
+def blocks_of(tables: Sequence[Rows]) -> list[TaskBlock]:
+    """One for each table. Their columns change type together, which is much quicker."""
+    whole, ends = block_from(joined_rows(tables).T), [*accumulate(map(len, tables))]
+    return [TaskBlock._make([each[a:b] for each in whole]) for a, b in pairwise([0, *ends])]
