@@ -111,16 +111,6 @@ def new_router(
     return RoutingState(*walkers, loads, gpus, nics.nic.astype(np.int64), adaptive, np.uint64(seed))
 
 
-def with_own_room(router: RoutingState) -> RoutingState:
-    """For another thread: the same tables, and a copy of all that routing writes to."""
-    nvlink, network = (
-        walker._replace(nodes=walker.nodes.copy(), arcs=walker.arcs.copy(), wet=walker.wet.copy())
-        for walker in (router.nvlink, router.network)
-    )
-    loads = LinkLoads(router.loads.links.copy(), router.loads.loaded.copy())
-    return router._replace(nvlink=nvlink, network=network, loads=loads)
-
-
 @kernel
 def route_connections(
     router: RoutingState, connections: Connections, routes: Routes, first: int, last: int

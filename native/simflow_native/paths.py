@@ -26,7 +26,6 @@ _NODE = np.dtype(
 )
 # A node's first `choices` arcs have, as next_hop, the indices of its arcs towards the target.
 _ARC = np.dtype([("link", "i4"), ("neighbour", "i4"), ("next_hop", "i4"), ("weight", "f4")])
-WALK = np.dtype([("key", "u8"), ("node", "i8"), ("latency", "f8")])
 
 
 class LinkLoads(NamedTuple):
@@ -119,27 +118,6 @@ def walk(
             latency += add_load(loads, widened(arc["link"]), share)
             node = widened(arc["neighbour"])
         longest = max(longest, latency)
-    return longest
-
-
-@outlined
-def walk_together(
-    walker: Walker, loads: LinkLoads, ends: tuple[int, int], walks: Records, load: float, paths: int
-) -> float:
-    """As `walk` for the key of each of `walks`. They go hop by hop together, so that the processor
-    can fetch for many at once."""
-    start, target = ends
-    longest, share = 0.0, load / paths
-    for path in range(paths):
-        for each in walks:
-            each["node"], each["latency"] = start, 0.0
-        for _ in range(hops_between(walker, start, target)):
-            for each in walks:
-                arc = walker.arcs[_hashed_arc(walker, each["node"], target, each["key"], path)]
-                each["latency"] += add_load(loads, widened(arc["link"]), share)
-                each["node"] = arc["neighbour"]
-        for each in walks:
-            longest = max(longest, each["latency"])
     return longest
 
 

@@ -10,7 +10,7 @@ from simflow.collectives.library import Library
 from simflow.collectives.tuning import MAX_CHANNELS
 from simflow.engine.cluster import Cluster
 from simflow.engine.simulate import Simulation
-from simflow.engine.transfer import FlowTransfer
+from simflow.engine.transfer import FlowTransfer, Transfer
 from simflow.hardware.gpus import Architecture
 from simflow.hardware.profiles import KernelKind, Profile
 from simflow.names import Collective, Intra
@@ -33,8 +33,20 @@ def simulation_notes(simulation: Simulation, ops: Sequence[OpResult] = ()) -> li
             own = [op for op in ops if op.group == members.name and op.channels]
             notes += (*_changed_plans(library, own, cluster.profile), *_stand_ins(library))
             notes += beyond_measured(cluster, library, own)
+    notes += estimate_notes(simulation.transfers)
     by_flows = [each for each in simulation.transfers if isinstance(each, FlowTransfer)]
     return [*dict.fromkeys([*notes, *_simai_notes(by_flows, cluster)])]
+
+
+def estimate_notes(transfers: Sequence[Transfer | None]) -> list[str]:
+    summed = (each for each in transfers if each and each.schedule.listed)
+    text = (
+        "An all-to-all has too many pairs to hash each one, so ECMP's loads between switches are "
+        "estimated, from --seed. Expect its time within 1% of the exact sum's. Among links that "
+        "are about as busy, the one that is named may differ."
+    )
+    is_estimated = any(each.loaded.pattern.is_estimated for each in summed)
+    return [Note(text, NoteKind.APPROXIMATION)] if is_estimated else []
 
 
 def _changed_plans(library: Library, ops: Sequence[OpResult], profile: Profile) -> Iterator[str]:

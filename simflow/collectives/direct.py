@@ -161,6 +161,7 @@ def _sum_pairs(communicator: Communicator, pxn: bool, parts: int, rounds: int) -
         np.arange(groups + 1),
         *rings_upstream(groups, 1),
         cyclic=True,
+        is_estimated=communicator.router.estimates_all_pairs(communicator.by_rank, parts),
     )
 
 

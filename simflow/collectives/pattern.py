@@ -47,6 +47,8 @@ class Pattern:
     """How many messages' worth of data each hop's busier GPU handles for each that it sends."""
     share: Floats | float = 1.0
     """Per hop: its size, relative to the schedule's payload. Its route's loads include that."""
+    is_estimated: bool = False
+    """Whether ECMP's loads were drawn at random, in place of hashing each pair."""
 
     def order_among(self, hops: slice) -> tuple[Ints, Longs]:
         """Pairs of a hop and one that it feeds, counted from the first of these whole streams."""

@@ -149,6 +149,7 @@ def _lay_out_summed_pairs(communicator: Communicator) -> FlowPattern:
         share=np.ones(groups),
         follows=np.zeros(groups, np.int64),
         flows_per_hop=ranks * (ranks - 1),
+        is_estimated=communicator.router.estimates_all_pairs(communicator.by_rank, 1),
     )
 
 

@@ -2,30 +2,29 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from simflow.errors import InputError
 from simflow.names import Routing
+from simflow.routing.leaf_traffic import LeafTraffic, is_worth_estimating
+from simflow.routing.pair_blocks import Attachment, pair_blocks, set_latencies
 from simflow.routing.routes import network_graph, nics_of_gpus, nvlink_graph, summed_routes
 from simflow.topology.blame import no_route
 from simflow.topology.connectivity import components
 from simflow.topology.fabric import Fabric
 from simflow.topology.links import Links
 from simflow_native import connections as native
-from simflow_native.all_pairs import AllPairs, route_all_pairs
+from simflow_native.all_pairs import Servers, load_servers
 from simflow_native.connections import ANY_NIC, NO_ROUTE, Connections, Routes
 from simflow_native.distances import Graph
 from simflow_native.jit import Ints
 from simflow_native.packets import route_flows
-from simflow_native.paths import WALK
-from simflow_native.threads import in_threads
 
 MAX_ROUTE_ENTRIES = 1 << 27
-MAX_PAIRS = 1 << 32
-_LEAST_SPLIT_PAIRS, _PIECES = 1 << 24, 16
+MAX_PAIRS = 1 << 40
 _CONNECTIONS_PER_CALL = 1 << 20  # Python gets control back this often, for progress and Ctrl-C.
 
 
@@ -74,10 +73,15 @@ class Router:
     def nics(self) -> native.Nics:
         return nics_of_gpus(self.fabric, self.links, self.nvlink.component, self.gpus_relay)
 
+    @cached_property
+    def network(self) -> Graph:
+        return network_graph(self.fabric, self.links, self.nics)
+
     def with_queue_pairs(self, count: int) -> "Router":
         """It shares this one's graphs and distances."""
         own = replace(self, queue_pairs=count)
         vars(own).update(nvlink=self.nvlink, nics=self.nics, _native=self._native)
+        vars(own).update(network=self.network, _network_of_node=self._network_of_node)
         return own
 
     @cached_property
@@ -85,7 +89,7 @@ class Router:
         """Made on first use, so that a case that is too large is refused before this work."""
         return native.new_router(
             self.nvlink,
-            network_graph(self.fabric, self.links, self.nics),
+            self.network,
             self.nics,
             self.links.head,
             self.links.latency_us,
@@ -139,53 +143,44 @@ class Router:
                 f"this all-to-all has {count:,} pairs, over the limit of {MAX_PAIRS:,}",
                 "Use smaller groups",
             )
-        leaf = np.append(self.links.head[self.nics.nic], 0)[self.nics.first_nic[members]]
-        order = np.lexsort((members % sender.shape[1], leaf), axis=1)
-        destinations = np.take_along_axis(members, order, axis=1)
-        route_to = partial(self._route_pairs_to, members, sender, self._with_channels(channels))
-        if count < _LEAST_SPLIT_PAIRS or members.shape[1] < _PIECES:
-            return route_to(destinations, self.on_progress)
-        # The pieces, and the order in which they are added, do not depend on the threads.
-        pieces = in_threads(
-            route_to, np.array_split(destinations, _PIECES, axis=1), self.on_progress
+        attachment = Attachment(
+            self.nics, self.domain, self.links.head, self._network_of_node, self.no_route
         )
-        return summed_routes(pieces)
+        servers, blocks = pair_blocks(attachment, members, sender)
+        routes = self._in_servers(servers)
+        if not len(blocks.receivers):
+            return self._finished(routes)
+        set_latencies(blocks)
+        traffic = LeafTraffic(self.network, self.links, blocks, len(members), self.on_progress)
+        if self.routing is Routing.ADAPTIVE:
+            across = traffic.spread()
+        elif self.estimates_all_pairs(members, channels):
+            across = traffic.estimated(self.seed, self.queue_pairs * channels, routes)
+        else:
+            across = traffic.hashed(self.seed, self.queue_pairs * channels)
+        across = across._replace(latency=across.latency + servers.pxn_latency)
+        return self._finished(summed_routes([routes, across]))
 
-    def _route_pairs_to(
-        self,
-        members: Ints,
-        sender: Ints,
-        router: native.RoutingState,
-        destinations: Ints,
-        on_progress: Callable[[float], None],
-    ) -> Routes:
-        pairs = AllPairs(
-            members,
-            np.ascontiguousarray(destinations),
-            self.domain[members],
-            sender,
-            np.zeros(sender.shape),
-            np.zeros(len(sender), np.int64),
-            np.zeros(len(sender), np.int64),
-            np.zeros(destinations.shape[1], WALK),
-            np.zeros((len(members), 2)),
-            np.full(2, -1, np.int64),
-        )
-        router = router if destinations.size == members.size else native.with_own_room(router)
-        routes, done = _empty_routes(len(members), 4 * members.size + len(self.links.head)), 0
-        while done < destinations.size:
-            done = route_all_pairs(router, pairs, routes, done)
-            if pairs.stuck[0] >= 0:
-                raise self.no_route(*pairs.stuck)
-            if routes.first_entry.max() > len(routes.link):
+    def estimates_all_pairs(self, members: Ints, channels: int) -> bool:
+        """Whether `route_all_pairs` draws ECMP's loads at random, in place of hashing each pair."""
+        lanes = int(np.diff(self.nics.first_nic)[members].max())
+        paths = members.shape[1] * self.queue_pairs * channels
+        is_hashed = self.routing is Routing.ECMP and len(self.network.link) > 0
+        return is_hashed and is_worth_estimating(members.size * lanes, paths)
+
+    def _in_servers(self, servers: Servers) -> Routes:
+        (groups, ranks), done = servers.members.shape, 0
+        routes = _empty_routes(groups, 6 * groups * ranks)
+        while done < groups:
+            last = min(groups, done + max(1, _CONNECTIONS_PER_CALL // 8 // ranks))
+            done = load_servers(self._native, servers, routes, done, last)
+            if done < last:
                 routes = _grown(routes)
-            on_progress(done / destinations.size)
-        return self._finished(routes._replace(latency=pairs.longest.max(axis=1)))
+        return _trimmed(routes)
 
     def _finished(self, routes: Routes) -> Routes:
         """Without spare room, and with the PCIe link behind each NIC that it limits."""
-        first_entry, entries = routes.first_entry, routes.first_entry[-1]
-        link, load = routes.link[:entries], routes.load[:entries]
+        first_entry, link, load, _ = _trimmed(routes)
         if self.links.pcie is not None:
             at = np.flatnonzero(self.links.pcie[link] >= 0)
             first_entry = first_entry + np.searchsorted(at, first_entry)
@@ -209,6 +204,11 @@ def _empty_routes(count: int, entries: int) -> Routes:
         np.empty(entries),
         np.empty(count),
     )
+
+
+def _trimmed(routes: Routes) -> Routes:
+    entries = routes.first_entry[-1]
+    return routes._replace(link=routes.link[:entries], load=routes.load[:entries])
 
 
 def check_entry_count(count: int) -> None:
