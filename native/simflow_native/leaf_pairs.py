@@ -76,8 +76,8 @@ class Hashing(NamedTuple):
     seed: np.uint64
     paths: int
     """Of each pair. With none, load is spread evenly over each switch's next hops."""
-    watched: Longs
-    """Rows of a link's tail and head. If there are any, pairs that can cross none are left out."""
+    wanted: NDArray[np.uint64]
+    """Per node, a mask as a source and one as a target. Only leaves that share a bit are hashed."""
 
 
 class Room(NamedTuple):
@@ -93,10 +93,11 @@ class Room(NamedTuple):
     local: Longs
     """Per leaf, all zero: room to count the pairs that share an NVLink domain."""
     key: NDArray[np.uint64]
-    """Per walk, as are the next four."""
+    """Per walk, as are the next five."""
     lead: Floats
     draw: NDArray[np.uint64]
     node: Indices
+    arc: Indices
     latency: Floats
     longest: Floats
     """Per group: the longest latency so far."""
@@ -124,6 +125,7 @@ def new_room(graph: Graph, receivers: Records, groups: int) -> Room:
         np.empty(walks),
         np.empty(walks, np.uint64),
         np.empty(walks, np.uint32),
+        np.empty(walks, np.uint32),
         np.empty(walks),
         np.zeros(groups),
         np.empty(2 * arcs, ENTRY),
@@ -145,7 +147,7 @@ def route_leaf_pairs(
         if hashing.paths:
             for index in range(to["first_senders"], to["end_senders"]):
                 senders = blocks.senders[index]
-                if _is_wanted(graph, hashing.watched, senders["leaf"], target):
+                if hashing.wanted[senders["leaf"], 0] & hashing.wanted[target, 1]:
                     walked = _hash_pairs(graph, arcs, blocks, hashing, room, senders, to)
                     latency = max(latency, walked)
                     steps += (senders["end"] - senders["first"]) * (to["end"] - to["first"])
@@ -171,17 +173,6 @@ def _hops(graph: Graph, node: int, leaf: int) -> int:
 
 
 @inlined
-def _is_wanted(graph: Graph, watched: Longs, leaf: int, target: int) -> bool:
-    for index in range(len(watched)):
-        tail, head = watched[index, 0], watched[index, 1]
-        if graph.component[tail] == graph.component[leaf] and (
-            _hops(graph, tail, leaf) + 1 + _hops(graph, head, target) == _hops(graph, leaf, target)
-        ):
-            return True
-    return len(watched) == 0
-
-
-@inlined
 def _hash_pairs(
     graph: Graph,
     arcs: Arcs,
@@ -192,22 +183,23 @@ def _hash_pairs(
     to: Records,
 ) -> float:
     """Load the paths of all pairs between two leaves. Returns the longest latency."""
-    start, target, share = senders["leaf"], to["leaf"], to["load"] / hashing.paths
+    start, target, lane, share = senders["leaf"], to["leaf"], to["lane"], to["load"] / hashing.paths
     destinations, longest, count = blocks.destinations[to["first"] : to["end"]], 0.0, 0
     for index in range(senders["first"], senders["end"]):
         source = blocks.sources[index]
         gpu, domain, lead = widened(source["gpu"]), source["domain"], source["latency"]
         for each in destinations:
-            room.key[count] = connection_key(hashing.seed, gpu, widened(each["gpu"]), to["lane"])
-            room.lead[count] = lead + each["latency"]
-            count += each["domain"] != domain
+            if each["domain"] != domain:
+                room.key[count] = connection_key(hashing.seed, gpu, widened(each["gpu"]), lane)
+                room.lead[count] = lead + each["latency"]
+                count += 1
         if count < _WALKS_AT_ONCE and index + 1 < senders["end"]:
             continue
         for path in range(hashing.paths):
             for walk in range(count):
                 room.node[walk], room.latency[walk] = start, room.lead[walk]
             for _ in range(_hops(graph, start, target)):
-                # The hashes have a loop of their own, which the compiler can vectorise.
+                # In short loops the hashes are vectorised, and no lookup waits for a store.
                 for walk in range(count):
                     room.draw[walk] = mix(room.key[walk], (path << 32) + widened(room.node[walk]))
                 for walk in range(count):
@@ -216,6 +208,9 @@ def _hash_pairs(
                         _list_next_hops(graph, arcs, room, widened(room.node[walk]), target)
                     choice = pick(room.draw[walk], widened(switch["choices"]))
                     arc = room.next_hop[np.uint64(switch["first_arc"] + choice)]
+                    room.arc[walk] = arc
+                for walk in range(count):
+                    arc = room.arc[walk]
                     room.load[arc] += share
                     room.latency[walk] += arcs.latency[arc]
                     room.node[walk] = arcs.neighbour[arc]
@@ -297,8 +292,9 @@ def _list_next_hops(graph: Graph, arcs: Arcs, room: Room, node: int, target: int
     first, nearer = graph.first_link[node], _hops(graph, node, target) - 1
     place = first
     for arc in range(first, graph.first_link[node + 1]):
-        room.next_hop[np.uint64(place)] = arc
-        place += hops[arcs.column[np.uint64(arc)]] == nearer
+        if hops[arcs.column[np.uint64(arc)]] == nearer:
+            room.next_hop[np.uint64(place)] = arc
+            place += 1
     switch["listed_for"], switch["choices"] = target, place - first
 
 

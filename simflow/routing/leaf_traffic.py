@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+from numpy.typing import NDArray
 
 from simflow.routing.routes import summed_routes
 from simflow.topology.links import Links
@@ -17,14 +18,16 @@ from simflow_native.jit import Floats, Longs, Records
 from simflow_native.leaf_pairs import Arcs, Blocks, Hashing, arcs_of, new_room, route_leaf_pairs
 from simflow_native.threads import Progress, in_threads
 
-_QUICK_PATHS = 1 << 29  # These are hashed in a few seconds,
-_MOST_PATHS = 1 << 32  # and these in under a minute.
-_LEAST_PATHS_A_LINK = 16_000  # With fewer, chance moves the busiest link's load by over 1%.
+_QUICK_PATHS = 1 << 28  # These are hashed in a few seconds,
+_MOST_PATHS = 1 << 32  # and these in about a minute.
+_LEAST_PATHS_A_LINK = 20_000  # With fewer, chance can move the busiest link's load by 1%.
 _DRAWS = 31
-_MOST_SCATTER = 0.0025  # Of the busiest link's load over the draws: a quarter of 1%.
-_REACH = 6  # In standard deviations: no draw is expected to be farther from its mean.
+_MOST_SCATTER = 0.002  # Of the busiest link's load over the draws: a fifth of 1%.
+_REACH, _LIKELY_REACH = 6, 3.5  # In standard deviations: how far any draw gets, and one link's.
+_MOST_WATCHED_LINKS, _MOST_WATCHED_PATHS = 4096, 3 << 28
 _LEAST_SPLIT_PAIRS, _PIECES = 1 << 24, 16
-_NO_LINKS = np.empty(0, np.int64)
+
+Masks = NDArray[np.uint64]
 
 
 def is_worth_estimating(ports: int, paths_a_port: int) -> bool:
@@ -35,7 +38,7 @@ def is_worth_estimating(ports: int, paths_a_port: int) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class LeafTraffic:
-    """Each method gives one route a group, whose latency is from GPU to GPU."""
+    """Each public method gives one route a group, whose latency is from GPU to GPU."""
 
     graph: Graph
     links: Links
@@ -44,37 +47,67 @@ class LeafTraffic:
     on_progress: Progress
 
     def spread(self) -> Routes:
-        return self.hashed(0, 0)
+        return self.hashed(0, paths=0)
 
-    def hashed(self, seed: int, paths: int, watched: Longs = _NO_LINKS) -> Routes:
-        """If some links are `watched`, only their loads are whole."""
-        ends = self.links.head[np.c_[watched ^ 1, watched]].astype(np.int64)
+    def hashed(self, seed: int, paths: int, wanted: Masks | None = None) -> Routes:
+        if wanted is None:
+            wanted = np.ones((len(self.graph.row), 2), np.uint64)
         arcs, receivers = arcs_of(self.graph, self.links.latency_us), self.blocks.receivers
-        route_to = partial(self._route_to, arcs, Hashing(np.uint64(seed), paths, ends))
-        if self.blocks.sources["load"].sum() < _LEAST_SPLIT_PAIRS:
+        route_to = partial(self._route_to, arcs, Hashing(np.uint64(seed), paths, wanted))
+        if self.blocks.destinations["load"].sum() < _LEAST_SPLIT_PAIRS:
             return route_to(receivers, self.on_progress)
         # The pieces, and the order in which they are added, do not depend on the threads.
         pieces = np.array_split(receivers, min(_PIECES, len(receivers)))
         return summed_routes(in_threads(route_to, pieces, self.on_progress))
 
     def estimated(self, seed: int, paths: int, in_servers: Routes) -> Routes:
-        """Loads as some hash might give them, with the busiest link at its likeliest.
+        """Loads as some hash might give them, with the busiest link's at its median.
 
-        Where a few links may be the busiest, their luck does not average out, so they are hashed.
+        Where only a few links may be the busiest, luck does not average out, so they are hashed.
         """
         routes, gbps, random = self.spread(), self.links.gbps, np.random.default_rng(seed)
-        mean = _link_loads(routes, gbps)
+        mean, path_load = _link_loads(routes, gbps), self.blocks.receivers["load"].mean() / paths
         busy = (mean + _link_loads(in_servers, gbps)) / gbps
-        deviation = np.sqrt(mean * self.blocks.receivers["load"].mean() / paths) / gbps
-        drawn, busiest, scatter = _median_draw(busy, deviation, random)
-        if scatter > _MOST_SCATTER:
-            watched = busiest[mean[busiest] > 0]
-            busy[watched] = (_link_loads(self.hashed(seed, paths, watched), gbps) / gbps)[watched]
+        deviation = np.sqrt(mean * path_load) / gbps
+        drawn, scatter = _median_draw(busy, deviation, random)
+        hope = (busy + _LIKELY_REACH * deviation) * (mean > 0)
+        if scatter > _MOST_SCATTER and len(likely := np.flatnonzero(hope >= drawn.max())):
+            likely = likely[np.argsort(-hope[likely], kind="stable")[:_MOST_WATCHED_LINKS]]
+            all_paths = self.blocks.destinations["load"].sum() / path_load
+            watched, wanted = self._watched(likely, _MOST_WATCHED_PATHS / all_paths)
+            busy[watched] = (_link_loads(self.hashed(seed, paths, wanted), gbps) / gbps)[watched]
             deviation[watched] = 0
             drawn = _median_draw(busy, deviation, random)[0]
         # A link that gets nothing keeps a trace, since the solver divides by loads.
         luck = ((drawn * gbps)[routes.link] / mean[routes.link]).clip(1e-12)
         return routes._replace(load=routes.load * luck)
+
+    def _watched(self, links: Longs, most_share: float) -> tuple[list[int], Masks]:
+        """Those of `links`, in turn, that this share of all pairs can give their whole loads.
+
+        A pair may cross a link only from a leaf that is nearer its tail to one nearer its head.
+        Also returns those pairs, as `Hashing.wanted`.
+        """
+        graph, blocks = self.graph, self.blocks
+        leaves = np.union1d(blocks.senders["leaf"], blocks.receivers["leaf"])
+        wanted, watched = np.zeros((len(graph.row), 2), np.uint64), []
+        networks, cuts = len(np.unique(graph.component[leaves])), set[bytes]()
+        for link in links.tolist():
+            ends = self.links.head[[link ^ 1, link]]
+            own = leaves[graph.component[leaves] == graph.component[ends[0]]]
+            to_tail, to_head = graph.hops[graph.row[own] + graph.column[ends, None]]
+            behind, beyond = own[to_tail < to_head], own[to_head < to_tail]
+            share = len(behind) * len(beyond) / len(own) ** 2 / networks
+            cut = np.r_[behind, -1, beyond].tobytes()
+            if cut not in cuts and share <= most_share and len(cuts) < 8 * wanted.itemsize:
+                bit = np.uint64(1 << len(cuts))
+                wanted[behind, 0] |= bit
+                wanted[beyond, 1] |= bit
+                most_share -= share
+                cuts.add(cut)
+            if cut in cuts:
+                watched.append(link)
+        return watched, wanted
 
     def _route_to(
         self, arcs: Arcs, hashing: Hashing, receivers: Records, on_progress: Progress
@@ -96,10 +129,10 @@ def _link_loads(routes: Routes, gbps: Floats) -> Floats:
 
 def _median_draw(
     mean: Floats, deviation: Floats, random: np.random.Generator
-) -> tuple[Floats, Longs, float]:
+) -> tuple[Floats, float]:
     """Of several normal draws for every link, the one whose largest value is their median.
 
-    Also returns the links that are the largest in some draw, and that value's relative deviation.
+    Also returns that value's relative deviation.
     """
     rivals = np.flatnonzero(mean + _REACH * deviation >= mean.max())
     centre, width, seeds = mean[rivals], deviation[rivals], random.integers(1 << 62, size=_DRAWS)
@@ -107,7 +140,7 @@ def _median_draw(
     def draw(seed: int) -> Floats:
         return centre + width * np.random.default_rng(seed).standard_normal(len(rivals))
 
-    largest, link = np.array([(each.max(), each.argmax()) for each in map(draw, seeds)]).T
+    largest = np.array([draw(seed).max() for seed in seeds])
     values = mean + deviation * random.standard_normal(len(mean))
     values[rivals] = draw(seeds[largest.argsort()[_DRAWS // 2]])
-    return values, np.unique(rivals[link.astype(np.int64)]), float(largest.std() / largest.mean())
+    return values, float(largest.std() / largest.mean())

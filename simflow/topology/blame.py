@@ -32,6 +32,8 @@ class Blame:
 
     def _causes(self, lost: "_Lost", link: int, senders: NDArray[np.integer] | None) -> str:
         fabric, tier = lost.fabric, self._links.tier[link]
+        if tier == Tier.PCIE:  # It has no cable.
+            return ""
         cable, ends = fabric.kept[link // 2], fabric.cables.ends[link // 2]
         if slowing := [each.name for each in fabric.faults if each.factor and cable in each.cables]:
             return f", slowed by {_listed(slowing)}"
