@@ -33,12 +33,12 @@ def simulation_notes(simulation: Simulation, ops: Sequence[OpResult] = ()) -> li
             own = [op for op in ops if op.group == members.name and op.channels]
             notes += (*_changed_plans(library, own, cluster.profile), *_stand_ins(library))
             notes += beyond_measured(cluster, library, own)
-    notes += estimate_notes(simulation.transfers)
+    notes += _estimate_notes(simulation.transfers)
     by_flows = [each for each in simulation.transfers if isinstance(each, FlowTransfer)]
     return [*dict.fromkeys([*notes, *_simai_notes(by_flows, cluster)])]
 
 
-def estimate_notes(transfers: Sequence[Transfer | None]) -> list[str]:
+def _estimate_notes(transfers: Sequence[Transfer | None]) -> list[str]:
     summed = (each for each in transfers if each and each.schedule.listed)
     text = (
         "An all-to-all has too many pairs to hash each one, so ECMP's loads between switches are "

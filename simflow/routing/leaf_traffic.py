@@ -18,9 +18,9 @@ from simflow_native.jit import Floats, Longs, Records
 from simflow_native.leaf_pairs import Arcs, Blocks, Hashing, arcs_of, new_room, route_leaf_pairs
 from simflow_native.threads import Progress, in_threads
 
-_QUICK_PATHS = 1 << 28  # These are hashed in a few seconds,
-_MOST_PATHS = 1 << 32  # and these in about a minute.
-_LEAST_PATHS_A_LINK = 20_000  # With fewer, chance can move the busiest link's load by 1%.
+# Paths are hashed up to a count that depends on how many share a busy link. The fewer do, the more
+# chance moves its load, and the longer a wait the exact sum is worth: from seconds to a minute.
+_MOST_HASHED_PATHS = {20_000: 1 << 28, 16_000: 1 << 30, 0: 1 << 32}
 _DRAWS = 31
 _MOST_SCATTER = 0.002  # Of the busiest link's load over the draws: a fifth of 1%.
 _REACH, _LIKELY_REACH = 6, 3.5  # In standard deviations: how far any draw gets, and one link's.
@@ -32,8 +32,8 @@ Masks = NDArray[np.uint64]
 
 def is_worth_estimating(ports: int, paths_a_port: int) -> bool:
     """A busy link has about as many paths as a NIC port, or more."""
-    is_even = paths_a_port >= _LEAST_PATHS_A_LINK
-    return ports * paths_a_port > (_QUICK_PATHS if is_even else _MOST_PATHS)
+    most = min(count for least, count in _MOST_HASHED_PATHS.items() if paths_a_port >= least)
+    return ports * paths_a_port > most
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +45,14 @@ class LeafTraffic:
     blocks: Blocks
     groups: int
     on_progress: Progress
+
+    def sweep_steps(self) -> int:
+        """The most that `spread` takes: a network's links, for each leaf of each group."""
+        graph, receivers = self.graph, self.blocks.receivers
+        leaves = np.unique(receivers["group"] << 32 | receivers["leaf"]) & 0xFFFFFFFF
+        return int(
+            np.bincount(graph.component, np.diff(graph.first_link))[graph.component[leaves]].sum()
+        )
 
     def spread(self) -> Routes:
         return self.hashed(0, paths=0)

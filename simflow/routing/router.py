@@ -24,7 +24,8 @@ from simflow_native.jit import Ints
 from simflow_native.packets import route_flows
 
 MAX_ROUTE_ENTRIES = 1 << 27
-MAX_PAIRS = 1 << 40
+MAX_PAIRS = 1 << 38  # A pair counts once for each port that it is split over.
+_FEW_PAIRS, _MOST_SWEEP_STEPS = 1 << 32, 1 << 35
 _CONNECTIONS_PER_CALL = 1 << 20  # Python gets control back this often, for progress and Ctrl-C.
 
 
@@ -138,9 +139,11 @@ class Router:
 
         sender[g, i] is the GPU whose NIC takes g's traffic to GPUs of index i in their server.
         """
-        if (count := members.size * (members.shape[1] - 1)) > MAX_PAIRS:
+        count, lanes = members.size * (members.shape[1] - 1), self._most_lanes(members)
+        if count > (limit := max(MAX_PAIRS // lanes, _FEW_PAIRS)):
+            ports = f" for GPUs with {lanes} ports" * (lanes > 1)
             raise InputError(
-                f"this all-to-all has {count:,} pairs, over the limit of {MAX_PAIRS:,}",
+                f"this all-to-all has {count:,} pairs, over the limit of {limit:,}{ports}",
                 "Use smaller groups",
             )
         attachment = Attachment(
@@ -152,6 +155,12 @@ class Router:
             return self._finished(routes)
         set_latencies(blocks)
         traffic = LeafTraffic(self.network, self.links, blocks, len(members), self.on_progress)
+        if count > _FEW_PAIRS and traffic.sweep_steps() > _MOST_SWEEP_STEPS:
+            raise InputError(
+                f"this all-to-all has {count:,} pairs, over the limit of {_FEW_PAIRS:,} for groups "
+                "that are spread over so many switches",
+                "Use smaller groups, or place each under fewer switches",
+            )
         if self.routing is Routing.ADAPTIVE:
             across = traffic.spread()
         elif self.estimates_all_pairs(members, channels):
@@ -163,10 +172,15 @@ class Router:
 
     def estimates_all_pairs(self, members: Ints, channels: int) -> bool:
         """Whether `route_all_pairs` draws ECMP's loads at random, in place of hashing each pair."""
-        lanes = int(np.diff(self.nics.first_nic)[members].max())
         paths = members.shape[1] * self.queue_pairs * channels
-        is_hashed = self.routing is Routing.ECMP and len(self.network.link) > 0
-        return is_hashed and is_worth_estimating(members.size * lanes, paths)
+        return (
+            self.routing is Routing.ECMP
+            and is_worth_estimating(members.size * self._most_lanes(members), paths)
+            and bool(np.ptp(self.domain[members], axis=1).any())
+        )
+
+    def _most_lanes(self, gpus: Ints) -> int:
+        return int(np.diff(self.nics.first_nic)[gpus].max(initial=1))
 
     def _in_servers(self, servers: Servers) -> Routes:
         (groups, ranks), done = servers.members.shape, 0

@@ -133,9 +133,12 @@ def test_a_gpu_without_nvlink_is_named():
     assert "no NVLink from GPU 3" in simflow.bench("allreduce", fabric, ["1G"]).warnings[0]
 
 
-def test_an_all_to_all_past_the_limit_is_refused_at_once():
+@pytest.mark.parametrize("limit", ["MAX_PAIRS", "_MOST_SWEEP_STEPS"])
+def test_an_all_to_all_past_the_limit_is_refused_at_once(limit, monkeypatch):
+    monkeypatch.setattr("simflow.routing.router._FEW_PAIRS", 100)
+    monkeypatch.setattr(f"simflow.routing.router.{limit}", 100)
     with pytest.raises(simflow.InputError, match="pairs, over the limit"):
-        simflow.bench("alltoall", simflow.build_fabric(65544), ["16G"])
+        simflow.bench("alltoall", simflow.build_fabric(256), ["16G"])
 
 
 @pytest.mark.parametrize(("gpu_type", "is_noted"), [("GB200", True), ("H100", False)])

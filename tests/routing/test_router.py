@@ -96,7 +96,7 @@ def test_all_pairs_in_pieces_equal_the_whole_on_any_number_of_threads(routing, m
     members = np.arange(128, dtype=np.int32).reshape(2, -1)
     sender = np.arange(128, dtype=np.int32)[:, None].repeat(8, axis=1)
     whole = merged_routes(router.route_all_pairs(members, sender, 2), np.arange(2), 2)
-    monkeypatch.setattr("simflow.routing.router._LEAST_SPLIT_PAIRS", 0)
+    monkeypatch.setattr("simflow.routing.leaf_traffic._LEAST_SPLIT_PAIRS", 0)
     in_pieces = []
     for threads in (1, 3):
         monkeypatch.setattr("numba.config.NUMBA_NUM_THREADS", threads)
