@@ -4,7 +4,7 @@ The paths are those of `paths`. Here all traffic to one leaf moves together, so 
 arc, where those of a switch lie side by side.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -179,8 +179,8 @@ def _hash_pairs(
     blocks: Blocks,
     hashing: Hashing,
     room: Room,
-    senders: Records,
-    to: Records,
+    senders: Any,
+    to: Any,
 ) -> float:
     """Load the paths of all pairs between two leaves. Returns the longest latency."""
     start, target, lane, share = senders["leaf"], to["leaf"], to["lane"], to["load"] / hashing.paths
@@ -222,7 +222,7 @@ def _hash_pairs(
 
 
 @inlined
-def _pour_pairs(blocks: Blocks, room: Room, to: Records) -> None:
+def _pour_pairs(blocks: Blocks, room: Room, to: Any) -> None:
     """Put the load of all pairs that end at some receivers at their sources' leaves."""
     for destination in range(to["first"], to["end"]):
         for index in range(blocks.neighbours[destination, 0], blocks.neighbours[destination, 1]):
@@ -238,7 +238,7 @@ def _pour_pairs(blocks: Blocks, room: Room, to: Records) -> None:
 
 
 @inlined
-def _longest_ends(blocks: Blocks, senders: Records, to: Records) -> float:
+def _longest_ends(blocks: Blocks, senders: Any, to: Any) -> float:
     """The longest latency outside the switches, over the pairs that cross the network."""
     longest = 0.0
     for source in blocks.sources[senders["first"] : senders["end"]]:

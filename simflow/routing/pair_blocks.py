@@ -140,7 +140,7 @@ def pair_blocks(fabric: Attachment, members: Ints, sender: Ints) -> tuple[Server
     own = block[receivers["first"]]
     receivers["group"], receivers["lane"] = group[own], kinds.lane[own]
     receivers["load"] = 1 / kinds.lanes[own]
-    receivers["first_senders"], receivers["end_senders"] = first_senders[[own, own + 1]]
+    receivers["first_senders"], receivers["end_senders"] = first_senders.take([own, own + 1])
     receivers = receivers.take(np.lexsort((receivers["leaf"], receivers["group"])))
 
     first_end = np.array([first_source, first_port]).take(offsets(group, len(members)), axis=1)

@@ -110,7 +110,7 @@ def test_an_estimate_follows_its_seed_and_not_the_threads(estimate_all, monkeypa
     estimate_all()
     monkeypatch.setattr("simflow.routing.leaf_traffic._LEAST_SPLIT_PAIRS", 0)
     fabric, rows = simflow.build_fabric(64, switch_ports=16, family="non-rail"), []
-    for threads, seed in ((1, 0), (3, 0), (1, 1)):
+    for threads, seed in ((1, 0), (3, 0), (1, 12345)):
         monkeypatch.setattr("numba.config.NUMBA_NUM_THREADS", threads)
         rows += simflow.bench("alltoall", fabric, ["1G"], simflow.Settings(seed=seed)).rows
     assert rows[0] == rows[1] != rows[2]
