@@ -13,7 +13,7 @@ from simflow.names import Routing
 from simflow.notes import NoteKind, kind_of_note
 from tests.fabrics import random_fabric, router_of, without
 
-compiled_only = pytest.mark.skipif("NUMBA_DISABLE_JIT" in os.environ, reason="millions of paths")
+IS_COMPILED = "NUMBA_DISABLE_JIT" not in os.environ
 
 
 def assert_sum_equals_pairs(fabric, routing, seed):
@@ -29,7 +29,8 @@ def assert_sum_equals_pairs(fabric, routing, seed):
         return
     summed = _sum_pairs(communicator, pxn, parts, rounds=1).routes
     loads = [np.bincount(r.link, r.load, len(router.links.head)) for r in (summed, listed)]
-    np.testing.assert_allclose(*loads, rtol=1e-9)
+    # With the JIT off, the reference divides by float32 weights in that precision.
+    np.testing.assert_allclose(*loads, rtol=1e-9 if IS_COMPILED else 1e-6)
     # The sum adds the longest relay by PXN to the longest path, whichever pairs those are.
     slack = 2 * router.links.latency_us[router.links.is_intra].max() * pxn
     assert -1e-9 < summed.latency.max() - listed.latency.max() < slack + 1e-9
@@ -66,7 +67,7 @@ def is_estimated(result):
 QUEUE_PAIRS = {"IB_QPS_PER_CONNECTION": "64"}
 
 
-@compiled_only
+@pytest.mark.skipif(not IS_COMPILED, reason="millions of paths")
 @pytest.mark.parametrize(
     ("options", "settings"),
     [
