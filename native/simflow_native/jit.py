@@ -30,7 +30,16 @@ F = TypeVar("F", bound=Callable[..., Any])
 _PACKAGE = Path(__file__).parent
 # Kernels allocate nothing, so they can do without numba's reference counts, which otherwise cost
 # more than the work of a small helper that is handed a tuple of arrays.
-_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_KERNEL_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_HELPER_OPTIONS = _KERNEL_OPTIONS | {"no_cpython_wrapper": True}
+# A newer numba may have other internals. It gives the same kernels in its own, slower way.
+_NEWEST_TESTED_NUMBA = (0, 68)
+_TAKES_SHORTCUTS = numba.version_info.short <= _NEWEST_TESTED_NUMBA and not numba.config.DISABLE_JIT
+if _TAKES_SHORTCUTS:
+    from simflow_native import compiler
+
+    _KERNEL_OPTIONS["pipeline_class"] = compiler.KernelCompiler
+    _HELPER_OPTIONS["pipeline_class"] = compiler.HelperCompiler
 
 
 def records(dtype: np.dtype[Any], count: int, **fields: ArrayLike) -> Records:
@@ -41,25 +50,35 @@ def records(dtype: np.dtype[Any], count: int, **fields: ArrayLike) -> Records:
     return array
 
 
+def lengthened(array: NDArray[Any], more: int) -> NDArray[Any]:
+    """A copy with zeros at its end, which take no memory until they are written."""
+    longer = np.zeros(len(array) + more, array.dtype)
+    longer[: len(array)] = array
+    return longer
+
+
 def kernel(function: F) -> F:
     """Compile a function that Python calls, and keep the result on disk."""
     folder = _cache_folder()
     users_setting = numba.config.CACHE_DIR
     numba.config.CACHE_DIR = str(folder or "")
     try:
-        return cast(F, numba.njit(cache=folder is not None, nogil=True, **_OPTIONS)(function))
+        compiled = numba.njit(cache=folder is not None, nogil=True, **_KERNEL_OPTIONS)(function)
+        if folder and _TAKES_SHORTCUTS:
+            compiler.load_directly(compiled)
+        return cast(F, compiled)
     finally:
         numba.config.CACHE_DIR = users_setting
 
 
 def inlined(function: F) -> F:
     """Compile a helper into the kernels that call it."""
-    return cast(F, numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function))
+    return cast(F, numba.njit(forceinline=True, **_HELPER_OPTIONS)(function))
 
 
 def outlined(function: F) -> F:
     """Compile a helper that is too large to repeat in each of its callers."""
-    return cast(F, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+    return cast(F, numba.njit(**_HELPER_OPTIONS)(function))
 
 
 @cache
