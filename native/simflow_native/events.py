@@ -3,6 +3,10 @@
 A message is *ready* once those before it have arrived. It then queues on its stream, which sends
 one message at a time at its fair rate, and it arrives its latency after its last byte is sent. A
 message of no bytes needs no stream, so it can stand for a computation or a join.
+
+Once much work has gone to streams that change rate together, those move as crowds (`crowding`),
+each by its own clock (`crowd_clocks`). Until then `crowds` and `clocks` are None, and numba
+compiles none of the code that deals with them.
 """
 
 from collections.abc import Callable
@@ -10,13 +14,31 @@ from typing import NamedTuple
 
 import numpy as np
 
-from simflow_native import maxmin
+from simflow_native import crowd_clocks, crowding, maxmin
+from simflow_native.crowd_clocks import Clocks
+from simflow_native.crowding import Crowds
 from simflow_native.heap import least_key, new_heap, pop, pop_keyed, push, set_key
-from simflow_native.jit import Floats, Ints, Longs, Records, inlined, kernel, records, widened
-from simflow_native.maxmin import Solver, Streams
+from simflow_native.jit import (
+    Floats,
+    Ints,
+    Longs,
+    Records,
+    inlined,
+    kernel,
+    lengthened,
+    outlined,
+    records,
+    widened,
+)
+from simflow_native.maxmin import Streams
+from simflow_native.solver_tables import Solver
 
 _SAME_INSTANT = 1e-13  # Events this close, relatively, share one solve.
 _WORK_PER_CALL = 1_000_000  # Python gets control back this often, for progress and Ctrl-C.
+# Joining and leaving a crowd cost as much as a few changes of rate, so a short stay is a loss.
+_SMALLEST_CROWD = 16
+_CHANGES_BEFORE_JOINING = 4
+_CROWDED_CHANGES = 500_000  # Crowds start after this many changes of streams that could join one.
 
 _SENDER = np.dtype(
     [
@@ -27,6 +49,9 @@ _SENDER = np.dtype(
         ("tightest_link", "i4"),
         ("first_queued", "i4"),
         ("last_queued", "i4"),
+        ("changes", "i4"),  # of its rate, since it last left a crowd
+        ("hub", "i4"),
+        ("member_since", "i4"),  # the solver's round in which it joined its crowd, or 0
         ("in_solver", "?"),
         ("stirred", "?"),  # its first message changed in this instant
     ],
@@ -44,7 +69,16 @@ _MESSAGE = np.dtype(
     ]
 )
 _ROOT = np.dtype([("start", "f8"), ("message", "i8")])
-_TALLY = np.dtype([("next_root", "i8"), ("stirred", "i8"), ("arrived", "i8")])
+_TALLY = np.dtype(
+    [
+        ("next_root", "i8"),
+        ("stirred", "i8"),
+        ("arrived", "i8"),
+        ("crowded_changes", "i8"),
+        ("smallest_crowd", "i8"),
+        ("changes_before_joining", "i8"),
+    ]
+)
 
 
 class Messages(NamedTuple):
@@ -72,7 +106,7 @@ class _Loop(NamedTuple):
     senders: Records
     stirred: Ints
     last_bytes: Records
-    """A heap of streams, by when they will have sent their first message."""
+    """A heap of streams and crowds, by when they will have sent their first message."""
     slot_of_stream: Ints
     in_flight: Records
     """A heap of sent messages, by arrival."""
@@ -93,7 +127,17 @@ def simulate(
     """
     loop = _new_loop(messages, start, len(streams.weight))
     solver = maxmin.new_solver(capacity, streams)
-    while _advance(loop, solver):
+    crowds = clocks = None
+    while _advance(loop, solver, crowds, clocks, _WORK_PER_CALL):
+        if crowds is None and loop.tally[0]["crowded_changes"] >= _CROWDED_CHANGES:
+            clocks = crowd_clocks.new_clocks(
+                solver.links["first_user"], len(streams.link), len(loop.senders)
+            )
+            solver, crowds = crowding.with_crowds(solver)
+            loop = loop._replace(
+                last_bytes=lengthened(loop.last_bytes, len(capacity)),
+                slot_of_stream=lengthened(loop.slot_of_stream, len(capacity)),
+            )
         if on_progress:
             on_progress(loop.tally[0]["arrived"] / len(messages.size))
     return Outcome(loop.messages["arrival"][:-1].copy(), loop.senders["tightest_link"].copy())
@@ -122,22 +166,34 @@ def _new_loop(messages: Messages, start: Floats | None, stream_count: int) -> _L
         new_heap(stream_count),
         np.zeros(stream_count, np.int32),
         new_heap(count),
-        records(_TALLY, 1),
+        records(
+            _TALLY,
+            1,
+            smallest_crowd=_SMALLEST_CROWD,
+            changes_before_joining=_CHANGES_BEFORE_JOINING,
+        ),
     )
 
 
 @kernel
-def _advance(loop: _Loop, solver: Solver) -> bool:
+def _advance(
+    loop: _Loop, solver: Solver, crowds: Crowds | None, clocks: Clocks | None, most_work: int
+) -> bool:
     """Handle some instants. Returns whether any are left."""
     tally, work = loop.tally[0], 0
-    while work < _WORK_PER_CALL:
+    while work < most_work:
         next_root = loop.roots[tally["next_root"]]["start"]
         now = min(least_key(loop.last_bytes), least_key(loop.in_flight), next_root)
         if now == np.inf:
             return False
         horizon = now * (1 + _SAME_INSTANT)
         while least_key(loop.last_bytes) <= horizon:
-            _end_first_message(loop, pop_keyed(loop.last_bytes, loop.slot_of_stream), now)
+            stream = pop_keyed(loop.last_bytes, loop.slot_of_stream)
+            if crowds is not None and clocks is not None and stream >= len(loop.senders):
+                stream = clocks.hubs[stream - len(loop.senders)]["next_to_end"]
+                crowding.release(solver, crowds, stream)
+                _leave_clock(loop, solver, clocks, stream, now)
+            _end_first_message(loop, stream, now)
         while loop.roots[tally["next_root"]]["start"] <= horizon:
             _make_ready(loop, loop.roots[tally["next_root"]]["message"], now)
             tally["next_root"] += 1
@@ -145,9 +201,19 @@ def _advance(loop: _Loop, solver: Solver) -> bool:
             _arrive(loop, pop(loop.in_flight), now)
         work += 1 + tally["stirred"]
         _restart_stirred(loop, solver, now)
-        changed = maxmin.rebalance(solver)
+        changed = maxmin.rebalance(solver, crowds)
         for index in range(changed):
-            _change_rate(loop, solver, solver.changed[index], now)
+            stream = widened(solver.changed[index])
+            if crowds is not None and clocks is not None:
+                if stream >= len(loop.senders):
+                    _change_level(loop, solver, crowds, clocks, stream, now)
+                    continue
+                if loop.senders[stream]["member_since"]:
+                    _leave_clock(loop, solver, clocks, stream, now)
+            _change_rate(loop, solver, stream, now)
+        if crowds is not None and clocks is not None:
+            for index in range(changed):
+                _join_crowd(loop, solver, crowds, clocks, widened(solver.changed[index]), now)
         work += changed
     return True
 
@@ -201,7 +267,7 @@ def _stir(loop: _Loop, stream: int) -> None:
 def _restart_stirred(loop: _Loop, solver: Solver, now: float) -> None:
     """Start each stirred stream on its next message. One that goes straight on keeps its rate."""
     for index in range(loop.tally[0]["stirred"]):
-        stream = loop.stirred[index]
+        stream = widened(loop.stirred[index])
         sender = loop.senders[stream]
         sender["stirred"] = False
         if sender["first_queued"] < 0:
@@ -226,6 +292,10 @@ def _change_rate(loop: _Loop, solver: Solver, stream: int, now: float) -> None:
     if sender["rate"] < sender["lowest_rate"]:
         sender["lowest_rate"] = sender["rate"]
         sender["tightest_link"] = solved["bottleneck"]
+    sender["changes"] += 1
+    if _may_join_crowd(loop, solver, stream):
+        limited, tally = solver.links[solved["bottleneck"]]["limited"], loop.tally[0]
+        tally["crowded_changes"] += limited >= tally["smallest_crowd"]
     _expect_last_byte(loop, stream)
 
 
@@ -233,4 +303,77 @@ def _change_rate(loop: _Loop, solver: Solver, stream: int, now: float) -> None:
 def _expect_last_byte(loop: _Loop, stream: int) -> None:
     sender = loop.senders[stream]
     due = sender["as_of"] + sender["bytes_left"] / sender["rate"]
-    set_key(loop.last_bytes, loop.slot_of_stream, widened(stream), due)
+    set_key(loop.last_bytes, loop.slot_of_stream, stream, due)
+
+
+@inlined
+def _may_join_crowd(loop: _Loop, solver: Solver, stream: int) -> bool:
+    """Whether a stream's rate keeps changing, and it has no cap to part it from the others."""
+    is_restless = loop.senders[stream]["changes"] >= loop.tally[0]["changes_before_joining"]
+    return bool(is_restless and solver.streams[stream]["cap"] == np.inf)
+
+
+@inlined
+def _join_crowd(
+    loop: _Loop, solver: Solver, crowds: Crowds, clocks: Clocks, stream: int, now: float
+) -> None:
+    """If that is worth it."""
+    if stream >= len(loop.senders) or not _may_join_crowd(loop, solver, stream):
+        return
+    sender, solved = loop.senders[stream], solver.streams[stream]
+    hub = widened(solved["bottleneck"])
+    if (
+        crowds.hubs[hub]["members"]
+        or solver.links[hub]["limited"] >= loop.tally[0]["smallest_crowd"]
+    ):
+        crowding.admit(solver, crowds, stream)
+        crowd_clocks.add(
+            clocks, hub, stream, sender["bytes_left"] / solved["weight"], solved["level"], now
+        )
+        sender["hub"], sender["member_since"] = hub, solver.tally[0]["round"]
+        set_key(loop.last_bytes, loop.slot_of_stream, stream, np.inf)
+        _expect_next_end(loop, clocks, hub)
+
+
+@outlined
+def _leave_clock(loop: _Loop, solver: Solver, clocks: Clocks, stream: int, now: float) -> None:
+    sender, weight = loop.senders[stream], solver.streams[stream]["weight"]
+    hub = widened(sender["hub"])
+    _note_lowest_rate(loop, solver, clocks, stream)
+    sender["bytes_left"], sender["as_of"] = (
+        weight * crowd_clocks.take(clocks, hub, stream, now),
+        now,
+    )
+    sender["rate"] = weight * clocks.hubs[hub]["level"]
+    sender["member_since"] = sender["changes"] = 0
+    _expect_next_end(loop, clocks, hub)
+
+
+@inlined
+def _change_level(
+    loop: _Loop, solver: Solver, crowds: Crowds, clocks: Clocks, crowd: int, now: float
+) -> None:
+    hub, this_round = crowd - len(loop.senders), solver.tally[0]["round"]
+    if crowd_clocks.set_level(clocks, hub, solver.streams[crowd]["level"], now, this_round):
+        share = crowding.share_of(solver, crowds, crowd, hub)
+        entry = crowds.entries[share]["next"]
+        while entry != share:
+            _note_lowest_rate(loop, solver, clocks, widened(crowds.entries[entry]["stream"]))
+            entry = crowds.entries[entry]["next"]
+        crowd_clocks.forget(clocks, hub)
+    _expect_next_end(loop, clocks, hub)
+
+
+@inlined
+def _note_lowest_rate(loop: _Loop, solver: Solver, clocks: Clocks, member: int) -> None:
+    sender = loop.senders[member]
+    level = crowd_clocks.lowest_level(clocks, widened(sender["hub"]), sender["member_since"])
+    rate = level * solver.streams[member]["weight"]
+    if rate < sender["lowest_rate"]:
+        sender["lowest_rate"], sender["tightest_link"] = rate, sender["hub"]
+
+
+@inlined
+def _expect_next_end(loop: _Loop, clocks: Clocks, hub: int) -> None:
+    due = crowd_clocks.next_end(clocks, hub)
+    set_key(loop.last_bytes, loop.slot_of_stream, len(loop.senders) + hub, due)

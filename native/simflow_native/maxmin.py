@@ -16,52 +16,26 @@ on an open link is *rising* until one of three things happens:
   so all its links open.
 
 The result is that of a full solve, and the work follows the streams whose rate changes.
+
+A crowd (see `crowding`) takes part as one stream. `crowds` is None until some are needed, and numba
+then compiles none of the code that deals with them.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
+from simflow_native import crowding
+from simflow_native import solver_tables as tables
+from simflow_native.crowding import Crowds
 from simflow_native.heap import clear, least_key, new_heap, pop, push
-from simflow_native.jit import Floats, Ints, Longs, Records, inlined, records, widened
+from simflow_native.jit import Floats, Ints, Longs, inlined, records, widened
+from simflow_native.solver_tables import Solver, add_user, drop_user, seed
 
 OWN_CAP = -1
 """The bottleneck of a stream that runs at its cap."""
 _UNSOLVED = -2
 _TIE = 1e-12  # Levels this close, relatively, are equal.
-
-_LINK = np.dtype(
-    [
-        ("capacity", "f8"),
-        ("spare", "f8"),  # capacity less what stopped streams take
-        ("demand", "f8"),  # weight * load, summed over rising streams
-        ("rising", "i4"),
-        ("first_user", "i4"),
-        ("users", "i4"),
-        ("limited", "i4"),  # streams whose bottleneck this is
-        ("seeded_in", "i4"),  # *_in fields hold the round in which they last became true
-        ("open_in", "i4"),
-        ("watched_in", "i4"),
-    ],
-    align=True,
-)
-_STREAM = np.dtype(
-    [
-        ("weight", "f8"),
-        ("cap", "f8"),
-        ("level", "f8"),
-        ("first_entry", "i4"),
-        ("end_entry", "i4"),
-        ("bottleneck", "i4"),
-        ("seen_in", "i4"),
-        ("stopped_in", "i4"),
-        ("freed_in", "i4"),  # no longer held to its old level
-    ],
-    align=True,
-)
-_ENTRY = np.dtype([("demand", "f8"), ("link", "i4"), ("user", "i4")])  # demand is weight * load
-_USER = np.dtype([("demand", "f8"), ("stream", "i4"), ("entry", "i4")])
-_TALLY = np.dtype([("round", "i8"), ("seeds", "i8"), ("changed", "i8"), ("rising", "i8")])
 
 
 class Streams(NamedTuple):
@@ -77,20 +51,6 @@ class Streams(NamedTuple):
     """The highest rate of each stream; may be infinite."""
 
 
-class Solver(NamedTuple):
-    links: Records
-    streams: Records
-    entries: Records
-    users: Records
-    """The active streams of each link, from its `first_user` on."""
-    seeds: Ints
-    changed: Ints
-    """The streams whose rate the last `rebalance` changed."""
-    heap: Records
-    """By level: link l fills (item l), held l's streams before (L + l), s is capped (2L + s)."""
-    tally: Records
-
-
 def new_solver(capacity: Floats, streams: Streams) -> Solver:
     """A solver with no stream active."""
     link_count, stream_count, entry_count = len(capacity), len(streams.weight), len(streams.link)
@@ -98,22 +58,25 @@ def new_solver(capacity: Floats, streams: Streams) -> Solver:
     demand = streams.load * np.repeat(streams.weight, np.diff(streams.first_entry))
     return Solver(
         records(
-            _LINK, link_count, capacity=capacity, first_user=np.cumsum(most_users) - most_users
+            tables.LINK,
+            link_count,
+            capacity=capacity,
+            first_user=np.cumsum(most_users) - most_users,
         ),
         records(
-            _STREAM,
+            tables.STREAM,
             stream_count,
             weight=streams.weight,
             cap=streams.cap,
             first_entry=streams.first_entry[:-1],
             end_entry=streams.first_entry[1:],
         ),
-        records(_ENTRY, entry_count, demand=demand, link=streams.link),
-        records(_USER, entry_count),
+        records(tables.ENTRY, entry_count, demand=demand, link=streams.link),
+        records(tables.USER, entry_count),
         np.empty(link_count, np.int32),
         np.empty(stream_count, np.int32),
         new_heap(2 * link_count + stream_count),
-        records(_TALLY, 1, round=1),
+        records(tables.TALLY, 1, round=1),
     )
 
 
@@ -123,13 +86,8 @@ def join(solver: Solver, stream: int) -> None:
     state["level"], state["bottleneck"] = np.inf, _UNSOLVED
     state["freed_in"] = solver.tally[0]["round"]
     for index in range(state["first_entry"], state["end_entry"]):
-        entry = solver.entries[index]
-        link = solver.links[entry["link"]]
-        entry["user"] = link["first_user"] + link["users"]
-        link["users"] += 1
-        user = solver.users[entry["user"]]
-        user["demand"], user["stream"], user["entry"] = entry["demand"], stream, index
-        _seed(solver, entry["link"])
+        add_user(solver, widened(index), stream)
+        seed(solver, solver.entries[index]["link"])
 
 
 @inlined
@@ -138,18 +96,14 @@ def leave(solver: Solver, stream: int) -> None:
     if state["bottleneck"] >= 0:
         solver.links[state["bottleneck"]]["limited"] -= 1
     for index in range(state["first_entry"], state["end_entry"]):
-        entry = solver.entries[index]
-        link = solver.links[entry["link"]]
-        link["users"] -= 1
-        last = solver.users[link["first_user"] + link["users"]]
-        solver.users[entry["user"]] = last
-        solver.entries[last["entry"]]["user"] = entry["user"]
-        if link["limited"]:
-            _seed(solver, entry["link"])
+        drop_user(solver, widened(index))
+        link = solver.entries[index]["link"]
+        if solver.links[link]["limited"]:
+            seed(solver, link)
 
 
 @inlined
-def rebalance(solver: Solver) -> int:
+def rebalance(solver: Solver, crowds: Crowds | None) -> int:
     """Bring all rates up to date. Returns how many streams it put in `solver.changed`."""
     tally, heap, link_count = solver.tally[0], solver.heap, len(solver.links)
     tally["changed"] = tally["rising"] = 0
@@ -157,7 +111,7 @@ def rebalance(solver: Solver) -> int:
     while True:
         while tally["seeds"]:
             tally["seeds"] -= 1
-            _open(solver, solver.seeds[tally["seeds"]], water)
+            _open(solver, crowds, solver.seeds[tally["seeds"]], water)
         if not tally["rising"]:
             break
         key = least_key(heap)
@@ -172,30 +126,28 @@ def rebalance(solver: Solver) -> int:
                 push(heap, full_at, item)
                 continue
             water = max(water, full_at)
-            _stop_users(solver, item, water)
+            if crowds is not None:
+                _split_crowds(solver, crowds, item, water)
+            _stop_users(solver, crowds, item, water)
         elif item < 2 * link_count:
             water = max(water, key / (1 + _TIE))
-            _pass_old_level(solver, item - link_count)
+            _pass_old_level(solver, crowds, item - link_count)
         elif _is_rising(solver, item - 2 * link_count):
             water = max(water, key)
-            _stop(solver, item - 2 * link_count, key, widened(OWN_CAP))
+            stream = item - 2 * link_count
+            if crowds is not None and stream >= len(crowds.members):
+                _raise_crowd(solver, crowds, stream, water)
+            else:
+                _stop(solver, crowds, stream, key, widened(OWN_CAP))
+    if crowds is not None:
+        crowding.renew_limits(solver, crowds)
     clear(heap)
     tally["round"] += 1
     return int(tally["changed"])
 
 
 @inlined
-def _seed(solver: Solver, link: int) -> None:
-    """Have a link opened before the water rises any further."""
-    tally = solver.tally[0]
-    if solver.links[link]["seeded_in"] != tally["round"]:
-        solver.links[link]["seeded_in"] = tally["round"]
-        solver.seeds[tally["seeds"]] = link
-        tally["seeds"] += 1
-
-
-@inlined
-def _open(solver: Solver, link_id: int, water: float) -> None:
+def _open(solver: Solver, crowds: Crowds | None, link_id: int, water: float) -> None:
     link, this_round = solver.links[link_id], solver.tally[0]["round"]
     spare, demand, rising = link["capacity"], 0.0, 0
     for place in range(link["first_user"], link["first_user"] + link["users"]):
@@ -203,6 +155,8 @@ def _open(solver: Solver, link_id: int, water: float) -> None:
         state = solver.streams[user["stream"]]
         if state["seen_in"] != this_round and state["level"] >= water * (1 - 2 * _TIE):
             _start_rising(solver, user["stream"])
+        if crowds is not None and user["stream"] >= len(crowds.members):
+            crowding.note_open(solver, crowds, widened(user["entry"]))
         if _is_rising(solver, widened(user["stream"])):
             demand += user["demand"]
             rising += 1
@@ -236,16 +190,16 @@ def _is_rising(solver: Solver, stream: int) -> bool:
 
 
 @inlined
-def _stop_users(solver: Solver, link_id: int, level: float) -> None:
+def _stop_users(solver: Solver, crowds: Crowds | None, link_id: int, level: float) -> None:
     link = solver.links[link_id]
     for place in range(link["first_user"], link["first_user"] + link["users"]):
         stream = widened(solver.users[place]["stream"])
         if _is_rising(solver, stream):
-            _stop(solver, stream, level, link_id)
+            _stop(solver, crowds, stream, level, link_id)
 
 
 @inlined
-def _pass_old_level(solver: Solver, link_id: int) -> None:
+def _pass_old_level(solver: Solver, crowds: Crowds | None, link_id: int) -> None:
     """The water has reached the level at which this link used to stop its streams."""
     link, this_round = solver.links[link_id], solver.tally[0]["round"]
     link["watched_in"] = 0
@@ -255,15 +209,19 @@ def _pass_old_level(solver: Solver, link_id: int) -> None:
         if state["bottleneck"] != link_id or not _is_rising(solver, stream):
             continue
         if link["open_in"] != this_round:
-            _stop(solver, stream, state["level"], link_id)
+            _stop(solver, crowds, stream, state["level"], link_id)
         elif state["freed_in"] != this_round:
             state["freed_in"] = this_round
+            if crowds is not None and stream >= len(crowds.members):
+                _raise_crowd(solver, crowds, stream, state["level"])
             for entry in solver.entries[state["first_entry"] : state["end_entry"]]:
-                _seed(solver, entry["link"])
+                seed(solver, entry["link"])
 
 
 @inlined
-def _stop(solver: Solver, stream: int, level: float, bottleneck: int) -> None:
+def _stop(
+    solver: Solver, crowds: Crowds | None, stream: int, level: float, bottleneck: int
+) -> None:
     state, tally = solver.streams[stream], solver.tally[0]
     state["stopped_in"] = tally["round"]
     tally["rising"] -= 1
@@ -277,6 +235,8 @@ def _stop(solver: Solver, stream: int, level: float, bottleneck: int) -> None:
         state["level"] = level
         solver.changed[tally["changed"]] = stream
         tally["changed"] += 1
+    if crowds is not None and stream >= len(crowds.members):
+        crowding.stop(solver, crowds, bottleneck, changed)
     for entry in solver.entries[state["first_entry"] : state["end_entry"]]:
         link = solver.links[entry["link"]]
         if link["open_in"] == tally["round"]:
@@ -284,4 +244,40 @@ def _stop(solver: Solver, stream: int, level: float, bottleneck: int) -> None:
             link["demand"] -= entry["demand"]
             link["rising"] -= 1
         elif changed and link["limited"]:
-            _seed(solver, entry["link"])
+            seed(solver, entry["link"])
+
+
+@inlined
+def _raise_crowd(solver: Solver, crowds: Crowds, stream: int, water: float) -> None:
+    """Open the links on which the crowd has reached its limit, and come back at the next limit."""
+    limit = crowding.seed_up_to(solver, crowds, stream - len(crowds.members), water)
+    if limit < np.inf:
+        push(solver.heap, limit, 2 * len(solver.links) + stream)
+
+
+@inlined
+def _split_crowds(solver: Solver, crowds: Crowds, link_id: int, level: float) -> None:
+    """This link is full, so the members of other links' crowds that cross it rise on their own."""
+    link, tally = solver.links[link_id], solver.tally[0]
+    # Backwards, as a user that is dropped gives its place to the last.
+    for place in range(link["first_user"] + link["users"] - 1, link["first_user"] - 1, -1):
+        stream, share = widened(solver.users[place]["stream"]), solver.users[place]["entry"]
+        hub_id = stream - len(crowds.members)
+        if hub_id < 0 or hub_id == link_id or not _is_rising(solver, stream):
+            continue
+        hub, state = solver.links[hub_id], solver.streams[stream]
+        is_open = hub["open_in"] == tally["round"]
+        hub_level = hub["spare"] / hub["demand"] if is_open else state["level"]
+        if hub_level <= level * (1 + _TIE):
+            # Equal links in a row fill together, and must not take the crowd from each other.
+            _stop(solver, crowds, stream, hub_level, hub_id)
+            continue
+        while crowds.entries[share]["stream"] == stream:
+            member = widened(crowds.entries[crowds.entries[share]["next"]]["stream"])
+            crowding.release(solver, crowds, member)
+            solver.streams[member]["level"] = np.inf  # So that it counts as changed.
+            solver.streams[member]["seen_in"] = tally["round"]
+            tally["rising"] += 1
+        if not crowds.hubs[hub_id]["members"]:
+            state["stopped_in"] = tally["round"]
+            tally["rising"] -= 1

@@ -79,8 +79,8 @@ def test_an_endless_message_competes_and_never_arrives():
     assert simulate([10], [flow(0), flow(0)], [10, math.inf]).arrival.tolist() == [2, math.inf]
 
 
-@pytest.mark.parametrize("seed", range(300))
-def test_incremental_solving_equals_solving_afresh(seed):
+def random_case(seed):
+    """The arguments of `simulate`, and then the arrivals that the reference gives."""
     rng = random.Random(seed)
     # Round numbers make ties between levels and between instants; others make none.
     ties = seed % 2
@@ -104,5 +104,10 @@ def test_incremental_solving_equals_solving_afresh(seed):
         ({link: sum(v for k, v in loads if k == link) for link, _ in loads}, weight, cap)
         for loads, weight, cap in streams
     ]
-    expected = last_byte_times(capacity, summed, sizes, starts)
-    assert simulate(capacity, streams, sizes, starts).arrival == pytest.approx(expected, rel=1e-9)
+    return capacity, streams, sizes, starts, last_byte_times(capacity, summed, sizes, starts)
+
+
+@pytest.mark.parametrize("seed", range(300))
+def test_incremental_solving_equals_solving_afresh(seed):
+    *case, expected = random_case(seed)
+    assert simulate(*case).arrival == pytest.approx(expected, rel=1e-9)
