@@ -1,7 +1,9 @@
 """`simflow.run_flows`."""
 
+import os
+from typing import TYPE_CHECKING
+
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
 from simflow.engine.cluster import Cluster
@@ -9,7 +11,7 @@ from simflow.engine.settings import OnProgress, Settings, ignore_progress
 from simflow.engine.simulate import simulate
 from simflow.errors import InputError
 from simflow.files import StrPath
-from simflow.results.flows import FlowsResult
+from simflow.results.flow_table import FlowTable
 from simflow.topology.blame import Blame
 from simflow.topology.fabric import Fabric
 from simflow.topology.faults import DamagedFabric
@@ -18,14 +20,19 @@ from simflow.workload.flow_file import read_flows
 from simflow.workload.flows import checked_flows, flows_graph
 from simflow_native.jit import Ints
 
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from simflow.results.flows import FlowsResult
+
 
 def run_flows(
-    flows: pd.DataFrame | StrPath,
+    flows: "pd.DataFrame | StrPath",
     fabric: Fabric,
     settings: Settings | None = None,
     *,
     on_progress: OnProgress = ignore_progress,
-) -> FlowsResult:
+) -> "FlowsResult":
     """Simulate transfers that share links max-min fairly, with no library overhead.
 
     Parameters
@@ -52,13 +59,21 @@ def run_flows(
     >>> round(simflow.run_flows(flows, simflow.build_fabric(24)).total_us, -2)
     2000.0
     """
-    settings = settings or Settings()
+    from simflow.results.flows import with_frame
+
+    return with_frame(flow_table(flows, fabric, settings or Settings(), on_progress))
+
+
+def flow_table(
+    flows: "pd.DataFrame | StrPath", fabric: Fabric, settings: Settings, on_progress: OnProgress
+) -> FlowTable:
+    """`run_flows` without pandas, which takes longer to import than 100,000 flows to simulate."""
     cluster = Cluster(fabric, settings, on_progress)
     warnings = list(cluster.fabric.warnings)
-    if isinstance(flows, pd.DataFrame):
-        given = checked_flows(flows, fabric.gpus)
-    else:
+    if isinstance(flows, str | os.PathLike):
         given = checked_flows(read_flows(flows), fabric.gpus, str(flows))
+    else:
+        given = checked_flows(flows, fabric.gpus)
     for gpu in cluster.fabric.failed_gpus if isinstance(cluster.fabric, DamagedFabric) else ():
         if gpu in given.source or gpu in given.destination:
             raise InputError(f"a flow uses GPU {gpu}, which --fail-gpu has failed", "Remove one")
@@ -75,7 +90,7 @@ def run_flows(
     if settings.job_gpus or settings.placement != Settings().placement:
         warnings.append("Flows name their GPUs, so --placement and --job-gpus have no effect.")
     whole_bytes = not (given.size_bytes % 1).any()
-    table = {
+    columns = {
         "src": given.source,
         "dst": given.destination,
         "bytes": given.size_bytes.astype(np.int64) if whole_bytes else given.size_bytes,
@@ -83,12 +98,12 @@ def run_flows(
         "finish_us": simulation.timeline.end_us,
         "bottleneck": _link_names(cluster.blame, simulation.tightest_link),
     }
-    return FlowsResult(
-        flows=pd.DataFrame(table), total_us=simulation.timeline.total_us, warnings=warnings
-    )
+    return FlowTable(flows=columns, total_us=simulation.timeline.total_us, warnings=warnings)
 
 
 def _link_names(blame: Blame, links: Ints) -> NDArray[np.object_]:
     distinct, index = np.unique(links, return_inverse=True)
-    names = [blame.link(link) if link >= 0 else "none: nothing to send" for link in distinct]
+    names = [
+        blame.link(link) if link >= 0 else "none: nothing to send" for link in distinct.tolist()
+    ]
     return np.array(names, object)[index]

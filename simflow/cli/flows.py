@@ -1,15 +1,16 @@
 """`simflow flows`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-import simflow
 from simflow.cli.options.common import Json, MatrixFile, SimulationFlags
 from simflow.cli.options.fabric import FabricFlags
-from simflow.cli.output import csv_of, progress, show, write_files
+from simflow.cli.output import Writer, csv_of, progress, show, write_files
 from simflow.files import check_outputs
+from simflow.report.table import write_columns
 
 EXAMPLE = "simflow flows workloads/incast_flows.csv --gpus 64"
 
@@ -27,6 +28,7 @@ def main(
     as_json: Json = False,
 ) -> None:
     """Simulate bare transfers at wire speed, with no library overhead."""
+    from simflow.api.flows import flow_table
     from simflow.report.text import flows_text
 
     check_outputs(
@@ -34,6 +36,11 @@ def main(
     )
     fabric, settings = fabric_flags.fabric(), simulation_flags.settings()
     with progress() as report:
-        result = simflow.run_flows(flows_file, fabric, settings, on_progress=report)
-    write_files({output: csv_of(lambda: result.flows), matrix_file: csv_of(result.traffic_matrix)})
-    show(result, result.warnings, None if as_json else flows_text(result))
+        table = flow_table(flows_file, fabric, settings, report)
+    writers: dict[Path | None, Writer] = {output: partial(write_columns, table.flows)}
+    if matrix_file:
+        from simflow.results.flows import with_frame
+
+        writers[matrix_file] = csv_of(with_frame(table).traffic_matrix)
+    write_files(writers)
+    show(table, table.warnings, None if as_json else flows_text(table))

@@ -1,16 +1,21 @@
 """Tables as CSV files, and as plain text that fits 100 columns."""
 
+import csv
+import io
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from itertools import zip_longest
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 if TYPE_CHECKING:
     import pandas as pd
+    from numpy.typing import NDArray
 
 WIDTH = 100
 
 _NARROWEST_PROSE, _NARROWEST_TEXT = 40, 14
+_ROWS_PER_WRITE = 10_000
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -67,3 +72,19 @@ def write_csv(table: "pd.DataFrame", file: TextIO) -> None:
     if "bytes" in table and not (table["bytes"] % 1).any():
         table["bytes"] = table["bytes"].astype("int64")
     table.to_csv(file, index=False, lineterminator="\n")
+
+
+def write_columns(columns: "Mapping[str, NDArray[Any]]", file: TextIO) -> None:
+    """`write_csv` for long arrays with no gaps. Text repeats, so each is made a cell only once."""
+    file.write(",".join(columns) + "\n")
+    text_cell = cache(_text_cell)
+    for first in range(0, max(map(len, columns.values())), _ROWS_PER_WRITE):
+        parts = (column[first : first + _ROWS_PER_WRITE] for column in columns.values())
+        cells = (map(text_cell if part.dtype == object else repr, part.tolist()) for part in parts)
+        file.write("\n".join(map(",".join, zip(*cells, strict=True))) + "\n")
+
+
+def _text_cell(text: str) -> str:
+    line = io.StringIO()
+    csv.writer(line, lineterminator="\n").writerow([spreadsheet_text(text)])
+    return line.getvalue()[:-1]

@@ -13,7 +13,7 @@ from simflow.results.network import HotLink, Seeds, ShareResult
 from simflow.units import counted, first_few, format_size, format_speed, format_time
 
 if TYPE_CHECKING:
-    from simflow.results.flows import FlowsResult
+    from simflow.results.flow_table import FlowTable
     from simflow.topology.summary import FabricSummary
 
 COST_REMARK = (
@@ -192,19 +192,19 @@ def validated_errors(rows: Sequence[BenchRow] | Sequence[ComparedSize]) -> list[
     ]
 
 
-def flows_text(result: "FlowsResult") -> list[str]:
-    flows = result.flows
-    shown = flows.head(_MOST_FLOW_ROWS).itertuples(index=False)
+def flows_text(result: "FlowTable") -> list[str]:
+    count = len(result.flows["src"])
+    shown = zip(*(column[:_MOST_FLOW_ROWS] for column in result.flows.values()), strict=True)
     rows = (
         (str(src), str(dst), f"{size:.0f}", f"{start_us:.3f}", f"{finish_us:.3f}", link)
         for src, dst, size, start_us, finish_us, link in shown
     )
     lines = table((">src", ">dst", ">bytes", ">start_us", ">finish_us", "limited by"), rows)
-    if len(flows) > _MOST_FLOW_ROWS:
-        lines.append(f"... and {len(flows) - _MOST_FLOW_ROWS:,} more; -o and --json list them all.")
+    if count > _MOST_FLOW_ROWS:
+        lines.append(f"... and {count - _MOST_FLOW_ROWS:,} more; -o and --json list them all.")
     return [
         *lines,
-        f"{counted(len(flows), 'flow')}; the last ends at {format_time(result.total_us)}.",
+        f"{counted(count, 'flow')}; the last ends at {format_time(result.total_us)}.",
     ]
 
 

@@ -4,6 +4,7 @@ import pandas as pd
 from pydantic import field_serializer
 
 from simflow.results.base import Result
+from simflow.results.flow_table import FlowTable, as_records
 from simflow.results.traffic import summed_by_pair
 
 
@@ -19,6 +20,10 @@ class FlowsResult(Result):
 
     @field_serializer("flows")
     def _as_records(self, flows: pd.DataFrame) -> list[dict[str, object]]:
-        names = list(flows.columns)
-        columns = (flows[name].tolist() for name in names)
-        return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
+        return as_records(flows)
+
+
+def with_frame(table: FlowTable) -> FlowsResult:
+    return FlowsResult(
+        flows=pd.DataFrame(dict(table.flows)), total_us=table.total_us, warnings=table.warnings
+    )

@@ -1,6 +1,6 @@
 """Reads a CSV file of flows: finds which column is which, then checks and converts the rows.
 
-One call of pandas converts the whole table. It forgives too much, so it gets only plain numbers: a
+One call of NumPy converts the whole table. It forgives too much, so it gets only plain numbers: a
 pattern passes runs of plain rows unsplit, and every other row is checked and written out plainly.
 """
 
@@ -14,7 +14,6 @@ from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from simflow.errors import InputError, located, quoted
 from simflow.files import StrPath, read_text
@@ -36,7 +35,7 @@ from simflow.tables import (
     top_lines,
 )
 from simflow.units import parse_size, parse_time_us
-from simflow.workload.flows import COLUMNS, MAX_FLOWS
+from simflow.workload.flows import COLUMNS, MAX_FLOWS, FlowRows
 
 MAX_FLOW_FILE_MIB = 2048
 MAX_FLOW_FILE_LINES = MAX_FLOWS + MAX_LINES_ABOVE_HEADER
@@ -50,6 +49,10 @@ _SPELLINGS = {
     "start_us": re.compile(r"start(time)?((in)?(us|usec|microseconds))?"),
 }
 _LIKE_A_START = re.compile(r"start|begin|^(t|time|timestamp|arrival)([mnu]?s|sec)?$")
+_NAME_WITH_UNIT = re.compile(
+    r"(flow|message|msg)?(size)?(in)?([kmgt]i?(b|bytes)|(kilo|mega|giga)bytes)"
+    r"|(start|time|starttime)(in)?([mn]?s|sec|seconds)"
+)
 _COMMENT_OPENING = re.compile(r'^[\s"]*+#++\s*+(?:\w+:)?')
 _WORD = re.compile(r'[^\s,;|"]+')
 _NUMBER_WORD = re.compile(r"[-+]?\.?\d[\d.]*+(?:e[-+]?\d+|[a-z]{0,3})", re.IGNORECASE)
@@ -62,22 +65,45 @@ _PLAIN_NUMBER = {
     mark: re.compile(rf"{_WHOLE_NUMBER}(?:[{mark}][0-9]{{1,30}}+|)(?:[eE][-+]?[0-9]{{1,2}}+|)")
     for mark in ".,"
 }
-# From 3.1 on, pandas reads floats exactly by default and warns of the option.
-_IS_EXACT_BY_DEFAULT = tuple(map(int, pd.__version__.split(".")[:2])) >= (3, 1)
 _EXPONENT = re.compile(r"(?:[eE][-+]?[0-9]{1,3})?")
 _EXAMPLES = {"src": "0 or 7", "dst": "0 or 7", "bytes": "1024 or 16M", "start_us": "0, 12.5 or 2ms"}
+
+
+class _Measure(NamedTuple):
+    """How a row of units may describe a column."""
+
+    unit: re.Pattern[str]
+    examples: str
+    default: str
+    neutral_name: str
+    neutral_heading: re.Pattern[str]
+    """The headings that do not name a unit themselves."""
+
+
+_MEASURES = {
+    "bytes": _Measure(
+        re.compile(r"(?![KMGT]i?b)(?i:[kmgt](i?b)?)"),  # Mb may be megabits.
+        "B, MiB or GB",
+        "bytes",
+        "size",
+        re.compile(r"(flow|message|msg)?size"),
+    ),
+    "start_us": _Measure(
+        re.compile(r"[mnp]?s"), "us, ms or s", "microseconds", "start", re.compile(r"start(time)?")
+    ),
+}
 
 
 class _FlowColumns(NamedTuple):
     first_row: HeaderLine
     """The header, or the first flow if no header is among the rows."""
-    has_header: bool
+    header: list[str] | None
     names: list[str | None]
     """One of COLUMNS for each cell, or None for an extra column."""
 
 
-def read_flows(path: StrPath) -> pd.DataFrame:
-    """The file's `src`, `dst`, `bytes` and any `start_us` as floats, indexed by line number."""
+def read_flows(path: StrPath) -> FlowRows:
+    """The file's `src`, `dst`, `bytes` and any `start_us` in bytes and microseconds."""
     with located(path):
         text = read_text(path, MAX_FLOW_FILE_MIB)
         if text.count("\n") > MAX_FLOW_FILE_LINES:
@@ -98,7 +124,7 @@ def _find_columns(text: str) -> _FlowColumns:
             cause = f"{quoted(line)} looks like a flow, but is above the header"
             raise InputError(cause, "Move it down, or start it with #", line=number)
     cells = split_line(dict(rows)[header.line], header.delimiter)
-    return _FlowColumns(header, True, _checked_names(cells, header.line))
+    return _FlowColumns(header, cells, _checked_names(cells, header.line))
 
 
 def _column_names(cells: Sequence[str]) -> list[str | None]:
@@ -129,7 +155,7 @@ def _checked_names(cells: Sequence[str], line: int) -> list[str | None]:
             raise InputError(f"there are two {name} columns", "Remove one", line=line)
         if name in _REQUIRED and name not in names:
             cause = f"there is no {name} column in {quoted(','.join(cells))}"
-            raise InputError(cause, _HEADER_FIX, line=line)
+            raise InputError(cause, _fix_of_header(cells), line=line)
     if "start_us" not in names:
         # Taking start_ms for an extra column would start every flow at 0.
         for cell in cells:
@@ -137,10 +163,21 @@ def _checked_names(cells: Sequence[str], line: int) -> list[str | None]:
             if _LIKE_A_START.search(word) or get_close_matches(word, ["startus"], cutoff=0.8):
                 raise InputError(
                     f"it is unclear whether {quoted(cell)} holds start times in microseconds",
-                    "Name the column start_us if it does; otherwise convert or remove it",
+                    "Name the column start_us if it does. If they are in another unit, convert "
+                    "them; if it holds something else, remove it",
                     line=line,
                 )
     return names
+
+
+def _fix_of_header(cells: Sequence[str]) -> str:
+    """Renaming `size_mb` to `bytes` would change what its numbers mean."""
+    if any(_NAME_WITH_UNIT.fullmatch(letters(cell)) for cell in cells):
+        return (
+            "Name the columns src,dst,size,start, "
+            "and give their units in a row below, such as ,,MiB,ms"
+        )
+    return _HEADER_FIX
 
 
 def _columns_without_header(
@@ -164,13 +201,13 @@ def _columns_without_header(
             for delimiter in DELIMITERS + SPACES:
                 cells = split_line(header, delimiter)
                 if len(cells) == width and _names_two_columns(cells):
-                    return _FlowColumns(start, True, _checked_names(cells, comment_line))
+                    return _FlowColumns(start, cells, _checked_names(cells, comment_line))
     if titles and len(cells := split_line(titles[-1][1], start.delimiter)) == width:
         # Unknown names may stand for any order of columns.
         _checked_names(cells, titles[-1][0])
     if width > len(COLUMNS):
         raise InputError(f"there are {width} columns and no header", _HEADER_FIX, line=number)
-    return _FlowColumns(start, False, list(COLUMNS[:width]))
+    return _FlowColumns(start, None, list(COLUMNS[:width]))
 
 
 def _may_be_a_damaged_flow(line: str) -> bool:
@@ -192,33 +229,38 @@ class _FlowReader:
 
     def __init__(self, text: str, columns: _FlowColumns) -> None:
         self.text = text
-        self.first_row, self.has_header, self.names = columns
+        self.first_row, header, self.names = columns
+        self.has_header = header is not None
         self.delimiter = self.first_row.delimiter
         self.indices = {name: self.names.index(name) for name in COLUMNS if name in self.names}
+        self.headings = {name: header[i] if header else name for name, i in self.indices.items()}
 
-    def table(self) -> pd.DataFrame:
+    def table(self) -> FlowRows:
         plain_text, lines = io.BytesIO(), array("q")
         for line, rows in self._as_plain_text():
-            plain_text.write((rows if self.delimiter == "," else rows.replace(",", ".")).encode())
+            plain_text.write(self._for_numpy(rows))
             lines.extend(range(line, line + rows.count("\n")))
         if not lines:
             raise InputError("it holds no flows", "Add a row for each", line=self.first_row.line)
         plain_text.seek(0)
-        indices = list(self.indices.values())
         with plain_text:
-            table = pd.read_csv(
+            numbers = np.loadtxt(
                 plain_text,
-                sep=r"\s+" if self.delimiter == SPACES else self.delimiter,
-                header=None,
-                usecols=indices,
-                dtype=np.float64,
-                float_precision=None if _IS_EXACT_BY_DEFAULT else "round_trip",
-                na_filter=False,
-                skipinitialspace=True,
-                skip_blank_lines=False,
-            )[indices]
-        table.index, table.columns = pd.Index(np.asarray(lines)), pd.Index(list(self.indices))
-        return table
+                delimiter=None if self.delimiter == SPACES else self.delimiter,
+                comments=None,
+                quotechar='"',
+                usecols=list(self.indices.values()),
+                ndmin=2,
+                encoding="ascii",
+            )
+        columns = {name: numbers[:, index].copy() for index, name in enumerate(self.indices)}
+        return FlowRows(columns, np.asarray(lines))
+
+    def _for_numpy(self, rows: str) -> bytes:
+        """NumPy knows only decimal points, and sees a quote only right after a delimiter."""
+        rows = rows if self.delimiter == "," else rows.replace(",", ".")
+        rows = rows if self.delimiter == SPACES else rows.replace(" ", "")
+        return rows.encode("ascii", errors="replace")
 
     def _as_plain_text(self) -> Iterator[tuple[int, str]]:
         """The flows as runs of plain rows, each with its first line."""
@@ -261,7 +303,7 @@ class _FlowReader:
     def _rows(self, plain_rows: re.Pattern[str]) -> Iterator[tuple[int, str | dict[str, str]]]:
         """The line and the text of each run of plain rows, or the named cells of another row."""
         rows = RowReader(self.text, self.first_row, self._check_comment)
-        has_flows = False
+        has_flows, units = False, dict[str, str]()
         for line, cells in rows:
             if rows.line > line:
                 _check_line_breaks(cells, line)
@@ -269,16 +311,47 @@ class _FlowReader:
             named = {name: cells[i] if i < len(cells) else "" for name, i in self.indices.items()}
             if not named["src"].isdigit() and _is_header(cells):
                 self._check_header(cells, line)
-            elif has_flows or not _are_units(named):
+            elif _is_rule(named) and not has_flows:
+                pass
+            elif _is_row_of_units(named, has_flows):
+                given = self._units(named, line)
+                if (has_flows or units) and given != units:
+                    cause = "this row gives other units than hold for the rows above"
+                    raise InputError(cause, "Convert all rows to the same units", line=line)
+                units = given
+            else:
                 self._check_width(cells, line)
                 has_flows = True
-                yield line, named
-            while True:
+                yield line, _with_units(named, units) if units else named
+            while not units:
                 line = rows.line + 1
                 if not (run := rows.take(plain_rows)):
                     break
                 has_flows = True
                 yield line, run
+
+    def _units(self, named: dict[str, str], line: int) -> dict[str, str]:
+        """Those other than bytes and microseconds. Removing the row would change the numbers."""
+        units = {}
+        for name, measure in _MEASURES.items():
+            if are_units([cell := named.get(name, "")]):
+                continue
+            unit = cell.strip("()[] ")
+            if not measure.unit.fullmatch(unit):
+                raise InputError(
+                    f"{quoted(cell)} is not a clear unit of {measure.neutral_name}",
+                    f"Write it like {measure.examples}, or convert the column to {measure.default}",
+                    line=line,
+                )
+            if not measure.neutral_heading.fullmatch(letters(heading := self.headings[name])):
+                raise InputError(
+                    f"the column {quoted(heading)} is in {measure.default}, "
+                    f"but this row says {unit}",
+                    f"Name the column {measure.neutral_name} if it is in {unit}",
+                    line=line,
+                )
+            units[name] = unit
+        return units
 
     def _without_comment(self, cells: list[str]) -> list[str]:
         for index in range(len(self.names) - 1, len(cells)):
@@ -313,9 +386,31 @@ class _FlowReader:
             )
 
 
-def _are_units(named: dict[str, str]) -> bool:
-    """True for a rule of dashes too."""
-    return are_units(named.values()) and any(c.isalpha() or c == "-" for c in named["bytes"])
+def _is_rule(named: dict[str, str]) -> bool:
+    return "-" in named["bytes"] and not any(map(letters, named.values()))
+
+
+def _is_row_of_units(named: dict[str, str], has_flows: bool) -> bool:
+    """It has no digit, and names a unit. Among the flows it must name one that is known, since a
+    row of other words is more likely a footer. A row that repeats one word, as `nan`, has none."""
+    if any(map(str.isdigit, "".join(named.values()))):
+        return False
+    cells = {name: named[name].strip("()[] ") for name in _MEASURES if letters(named.get(name, ""))}
+    return any(
+        are_units([cell])
+        or _MEASURES[name].unit.fullmatch(cell)
+        or not (has_flows or named[name] == named["src"])
+        for name, cell in cells.items()
+    )
+
+
+def _with_units(named: dict[str, str], units: dict[str, str]) -> dict[str, str]:
+    """A cell with a unit of its own keeps it."""
+    for name, unit in units.items():
+        readings, rest = split_number(named[name].removeprefix("-"))
+        if readings and _EXPONENT.fullmatch(rest):
+            named[name] += unit
+    return named
 
 
 def _check_line_breaks(cells: list[str], line: int) -> None:

@@ -1,7 +1,7 @@
 """Lists of bare transfers, and their task graph."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,13 @@ if TYPE_CHECKING:
 MAX_FLOWS = 20_000_000
 MAX_START_US = 1e12
 COLUMNS = ("src", "dst", "bytes", "start_us")
+
+
+class FlowRows(NamedTuple):
+    """The numbers in a file of flows, not yet checked. `start_us` may be absent."""
+
+    columns: dict[str, NDArray[np.float64]]
+    lines: NDArray[np.int64]
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,27 +45,28 @@ def flows_graph(flows: FlowList) -> TaskGraph:
     return TaskGraph(tasks, [sent])
 
 
-def checked_flows(table: "pd.DataFrame", gpus: int, path: str | None = None) -> FlowList:
-    """The flows of a table. `start_us` may be left out. With `path`, its index is line numbers."""
-    import pandas as pd
-
-    table = table if "start_us" in table else table.assign(start_us=0.0)
-    for name in COLUMNS:
-        if name not in table:
+def checked_flows(table: "pd.DataFrame | FlowRows", gpus: int, path: str | None = None) -> FlowList:
+    """The flows of a caller's frame, or of the file at `path`. `start_us` may be left out."""
+    for name in COLUMNS[:3]:
+        if name not in table.columns:
             raise InputError(f"there is no {name} column", f"Give {','.join(COLUMNS)}", path)
-    if not 0 < len(table) <= MAX_FLOWS:
-        raise InputError(f"there are {len(table):,} flows", f"Give 1 to {MAX_FLOWS:,}", path)
+    count = len(table.lines if isinstance(table, FlowRows) else table)
+    if not 0 < count <= MAX_FLOWS:
+        raise InputError(f"there are {count:,} flows", f"Give 1 to {MAX_FLOWS:,}", path)
 
     def column(name: str, highest: float, whole: bool, fix: str) -> NDArray[np.float64]:
-        values = pd.to_numeric(table[name], errors="coerce").to_numpy(np.float64, copy=True)
+        if name not in table.columns:
+            return np.zeros(count)
+        values = table.columns[name] if isinstance(table, FlowRows) else _numbers(table[name])
         good = (values >= 0) & (values <= highest) & ((values == np.floor(values)) | (not whole))
         if good.all():
             return values
         row = int(np.argmin(good))
-        cause = f"{name} is {quoted(str(table[name].iloc[row]).removesuffix('.0'))}"
-        if path is None:
-            raise InputError(f"in row {table.index[row]}, {cause}", fix)
-        raise InputError(cause, fix, path, int(table.index[row]))
+        cell = values[row] if isinstance(table, FlowRows) else table[name].iloc[row]
+        cause = f"{name} is {quoted(str(cell).removesuffix('.0'))}"
+        if isinstance(table, FlowRows):
+            raise InputError(cause, fix, path, int(table.lines[row]))
+        raise InputError(f"in row {table.index[row]}, {cause}", fix)
 
     gpu_fix = f"The fabric's GPUs are 0-{gpus - 1}"
     return FlowList(
@@ -67,3 +75,9 @@ def checked_flows(table: "pd.DataFrame", gpus: int, path: str | None = None) -> 
         column("bytes", MAX_SIZE_BYTES, False, "Sizes run from 0 to 1 PiB"),
         column("start_us", MAX_START_US, False, f"Start times run from 0 to {MAX_START_US:g}"),
     )
+
+
+def _numbers(cells: "pd.Series") -> NDArray[np.float64]:
+    import pandas as pd
+
+    return pd.to_numeric(cells, errors="coerce").to_numpy(np.float64, copy=True)

@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from simflow.errors import InputError
-from simflow.report.table import write_csv
+from simflow.report.table import write_columns, write_csv
 from simflow.workload import flow_file
 from simflow.workload.flow_file import read_flows
-from simflow.workload.flows import COLUMNS, checked_flows
+from simflow.workload.flows import COLUMNS, FlowRows, checked_flows
 from tests.damage import QUICK, damaged, result_or_clear_error
 
 HEADER = "src,dst,bytes,start_us\n"
@@ -25,9 +25,14 @@ def read(tmp_path_factory):
 
     def read(text, encoding="utf-8"):
         path.write_bytes(text.encode(encoding))
-        return read_flows(path)
+        columns, lines = read_flows(path)
+        return pd.DataFrame(columns, lines)
 
     return read
+
+
+def as_rows(table):
+    return FlowRows({name: table[name].to_numpy() for name in table}, table.index.to_numpy())
 
 
 @pytest.mark.parametrize(
@@ -54,6 +59,12 @@ def read(tmp_path_factory):
         "#,src,dst,bytes,start_us\n1,0,1,1024,0\n2,2,3,16777216,1234.5\n",
         "# dst src bytes start_us\n1 0 1.024e+03 0\n3\t2 16777216 1234.5\n",
         "0,1,1024,0\n2,3,16M,1234.5\n",
+        'src, note, dst, bytes, start_us\n0, "a, \u00e9", 1, "1024", 0\n2, , 3, 16777216, 1234.5\n',
+        "src dst note bytes start_us\n0 1 \u00e0\u2026 1024 0\n2 3 x 16777216 1234.5\n",
+        "src,dst,size,start\n,,KiB,ms\n0,1,1,0\n2,3,16384,1.2345\n",
+        "src;dst;size;start\nid;id;[MiB];(s)\n0;1;1K;0\n2;3;1,6e1;1234,5us\n",
+        "src,dst,size,start\n,,K,us\n0,1,1,0\nsrc,dst,size,start\n,,K,us\n2,3,16384,1234.5\n",
+        "|src|dst|size|start|\n|-|-|-|-|\n|||K|ns|\n|0|1|1|0|\n|2|3|16384|1234500|\n",
         "Incast\n# a note\n0;1;1024;0\n2;3;16777216;1234,5\n",
         "0 1 1,024 0 # first\n2 3 16,777,216 1234.5\n",
     ],
@@ -81,7 +92,7 @@ def test_the_index_is_the_line_number(read):
     table = read(f'Title\n{header}0,1,1,\n\n0,1,2,"a\nb"\n0,1,3,\n# c\n,,\n{header}0,1,4,\n0,9,5')
     assert table["bytes"].to_dict() == {3: 1, 5: 2, 7: 3, 11: 4, 12: 5}
     with pytest.raises(InputError, match="line 12: dst is '9'"):
-        checked_flows(table, 8, "flows.csv")
+        checked_flows(as_rows(table), 8, "flows.csv")
 
 
 @pytest.mark.parametrize(
@@ -97,7 +108,7 @@ def test_the_index_is_the_line_number(read):
         (CLEAN + '0,1,"8,0\n0,1,8,0\n', 4, "never closed"),
         (CLEAN + "dst,src,bytes,start_us\n", 4, "other columns"),
         (HEADER + '0,1,"1,024",0\n', 2, "could mean 1.024 or 1024"),
-        (HEADER + ",,B,ms\n0,1,8,0\n", 2, "src is missing"),
+        (HEADER + "#N/A,#N/A,#N/A,#N/A\n", 2, "src is '#N/A'"),
         (HEADER, 1, "no flows"),
         ("src;dst;bytes\n0;1;1.024\n", 2, "could mean"),
         ("src dst bytes finish_us\n0 8 2\n", 2, "fewer than 4 cells"),
@@ -118,6 +129,25 @@ def test_errors_name_the_line_and_the_cause(read, text, line, message):
     with pytest.raises(InputError, match=rf"flows\.csv, line {line}: .*{message}") as error:
         read(text)
     assert error.value.fix
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "cause", "fix"),
+    [
+        (HEADER + ",,B,ms\n0,1,8,0\n", 2, "this row says ms", "Name the column start if"),
+        (HEADER + ",,MiB,us\n0,1,8,0\n", 2, "this row says MiB", "Name the column size if"),
+        ("src,dst,size\n,,Mb\n0,1,8\n", 2, "not a clear unit", "convert the column to bytes"),
+        ("src,dst,size\n,,packets\n0,1,8\n", 2, "not a clear unit", "convert the column"),
+        ("src,dst,size,start\n,,,cycles\n0,1,8,0\n", 2, "not a clear unit", "to microseconds"),
+        ("src,dst,size\n0,1,8\n,,MiB\n0,1,8\n", 3, "other units", "Convert all rows"),
+        ("src,dst,size\n,,MiB\n0,1,8\n,,B\n0,1,8\n", 4, "other units", "Convert all rows"),
+        ("src,dst,Size (MiB)\n0,1,8\n", 1, "no bytes column", "give their units in a row"),
+    ],
+)
+def test_advice_about_units_keeps_the_meaning(read, text, line, cause, fix):
+    with pytest.raises(InputError, match=f"line {line}: .*{cause}") as error:
+        read(text)
+    assert fix in error.value.fix
 
 
 @pytest.mark.parametrize("text", ["", "\n\n", "# nothing\n", "Dear reader\n"])
@@ -168,6 +198,17 @@ def test_an_export_reads_back_exactly(read, rows, name):
 
 
 @quick
+@given(rows=st.lists(flows, min_size=1, max_size=6), name=st.text('a =,"\n', max_size=4))
+def test_columns_are_written_as_pandas_writes_them(rows, name):
+    table = pd.DataFrame(rows, columns=["src", "dst", "start_us", "finish_us"])
+    table["link"] = f"{name}x"
+    by_pandas, own = io.StringIO(), io.StringIO()
+    write_csv(table, by_pandas)
+    write_columns({name: table[name].to_numpy() for name in table}, own)
+    assert own.getvalue() == by_pandas.getvalue()
+
+
+@quick
 @given(
     header=st.sampled_from([HEADER, ""]),
     delimiter=st.sampled_from(",;\t "),
@@ -187,7 +228,7 @@ def test_damage_gives_an_input_error_or_a_result(read, header, delimiter, edits)
         table = read(text)
         assert table.notna().all(axis=None)
         assert table.index[-1] == text.count("\n")
-        checked_flows(table, 8, "flows.csv")
+        checked_flows(as_rows(table), 8, "flows.csv")
 
 
 @QUICK
