@@ -61,7 +61,7 @@ def all_cases() -> list[Case]:
             [in_streams, Race("the same, step by step", cases.as_steps, 10)],
         ),
         Case(cases.all_to_all(256), ("actors", "Full"), [exchange]),
-        Case(cases.random_flows(1024, 100_000, 0.3), ("direct", "Full"), [busy], 10),
+        Case(cases.random_flows(1024, 100_000, 0.3), ("direct", "Full"), [busy], 45),
         Case(
             cases.random_flows(1024, 100_000, 0.1),
             ("direct", "Lazy"),

@@ -19,6 +19,7 @@ from simflow_native.crowd_clocks import Clocks
 from simflow_native.crowding import Crowds
 from simflow_native.heap import least_key, new_heap, pop, pop_keyed, push, set_key
 from simflow_native.jit import (
+    HEAD_START,
     Floats,
     Ints,
     Longs,
@@ -128,6 +129,7 @@ def simulate(
     loop = _new_loop(messages, start, len(streams.weight))
     solver = maxmin.new_solver(capacity, streams)
     crowds = clocks = None
+    HEAD_START.wait()
     while _advance(loop, solver, crowds, clocks, _WORK_PER_CALL):
         if crowds is None and loop.tally[0]["crowded_changes"] >= _CROWDED_CHANGES:
             clocks = crowd_clocks.new_clocks(
@@ -141,6 +143,13 @@ def simulate(
         if on_progress:
             on_progress(loop.tally[0]["arrived"] / len(messages.size))
     return Outcome(loop.messages["arrival"][:-1].copy(), loop.senders["tightest_link"].copy())
+
+
+def compile_loop() -> None:
+    """By sending one message."""
+    one, zero = np.ones(1), np.zeros(1, np.int32)
+    streams = Streams(np.arange(2), zero, one, one, one)
+    simulate(one, streams, Messages(zero, one, one, np.zeros(2, np.int64), zero[:0]))
 
 
 def _new_loop(messages: Messages, start: Floats | None, stream_count: int) -> _Loop:

@@ -14,6 +14,8 @@ import numpy as np
 from numba.core import event
 from numpy.typing import ArrayLike, NDArray
 
+from simflow_native.head_start import HeadStart
+
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int32]
 Longs = NDArray[np.int64]
@@ -26,6 +28,8 @@ widened = cast(Callable[[Any], int], np.int64)
 """A helper is compiled once for each type of integer that it is given; this keeps it to one."""
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+HEAD_START = HeadStart()
 
 _PACKAGE = Path(__file__).parent
 # Kernels allocate nothing, so they can do without numba's reference counts, which otherwise cost
@@ -107,15 +111,19 @@ def _cache_parents() -> Iterator[Path]:
 
 
 class _CompileNotice(event.Listener):  # type: ignore[misc]
-    """Explains the pause, once, when a kernel is not in the cache."""
+    """When a kernel is first found not to be in the cache, explains the pause and shortens it."""
 
     given = False
 
     def on_start(self, started: Any) -> None:
-        if self.given or not started.data["dispatcher"].py_func.__module__.startswith(__package__):
+        module = started.data["dispatcher"].py_func.__module__
+        if self.given or not module.startswith(__package__):
             return
         self.given = True
-        kept = "later runs reuse them" if _cache_folder() else "set NUMBA_CACHE_DIR to keep them"
+        folder = _cache_folder()
+        if folder and module != f"{__package__}.events":
+            HEAD_START.begin(folder)
+        kept = "later runs reuse them" if folder else "set NUMBA_CACHE_DIR to keep them"
         logging.getLogger(__package__).warning("Compiling simflow's kernels; %s.", kept)
 
     def on_end(self, ended: Any) -> None:

@@ -160,9 +160,16 @@ def test_bad_input_gets_one_error_and_changes_no_file(cli, line, message):
 
 
 @pytest.mark.parametrize(
-    "command", ["bench allreduce --gpus 16 --size 1M", "train --model llama3-8b --gpus 16"]
+    "command",
+    [
+        "bench allreduce --gpus 16 --size 1M",
+        "train --model llama3-8b --gpus 16",
+        "flows {0}/flows.csv --gpus 16 -o {0}/out.csv",
+    ],
 )
-def test_a_simulation_imports_only_the_libraries_that_it_uses(command):
+def test_a_simulation_imports_only_the_libraries_that_it_uses(command, tmp_path):
+    (tmp_path / "flows.csv").write_text("src,dst,bytes\n0,8,1024\n")
+    command = command.format(tmp_path)
     arguments = [sys.executable, "-X", "importtime", "-m", "simflow", *command.split()]
     done = subprocess.run(arguments, capture_output=True, text=True, check=True)
     assert " numba\n" in done.stderr
