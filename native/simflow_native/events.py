@@ -36,9 +36,9 @@ from simflow_native.solver_tables import Solver
 
 _SAME_INSTANT = 1e-13  # Events this close, relatively, share one solve.
 _WORK_PER_CALL = 1_000_000  # Python gets control back this often, for progress and Ctrl-C.
-# Joining and leaving a crowd cost as much as a few changes of rate, so a short stay is a loss.
-_SMALLEST_CROWD = 16
-_CHANGES_BEFORE_JOINING = 4
+# Where most links are full, as under dense random traffic, small crowds cost more than they save.
+_SMALLEST_CROWD = 128
+_CHANGES_BEFORE_JOINING = 4  # Joining and leaving cost as much as a few changes of rate.
 _CROWDED_CHANGES = 500_000  # Crowds start after this many changes of streams that could join one.
 
 _SENDER = np.dtype(

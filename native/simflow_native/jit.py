@@ -36,9 +36,9 @@ _PACKAGE = Path(__file__).parent
 # more than the work of a small helper that is handed a tuple of arrays.
 _KERNEL_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _HELPER_OPTIONS = _KERNEL_OPTIONS | {"no_cpython_wrapper": True}
-# A newer numba may have other internals. It gives the same kernels in its own, slower way.
-_NEWEST_TESTED_NUMBA = (0, 68)
-_TAKES_SHORTCUTS = numba.version_info.short <= _NEWEST_TESTED_NUMBA and not numba.config.DISABLE_JIT
+# Another release of numba has other internals. It gives the same kernels in its own, slower way.
+_TESTED_NUMBA = {(0, 68)}
+_TAKES_SHORTCUTS = numba.version_info.short in _TESTED_NUMBA and not numba.config.DISABLE_JIT
 if _TAKES_SHORTCUTS:
     from simflow_native import compiler
 

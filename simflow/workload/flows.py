@@ -14,7 +14,7 @@ from simflow.units import MAX_SIZE_BYTES
 if TYPE_CHECKING:
     import pandas as pd
 
-MAX_FLOWS = 20_000_000
+MAX_FLOWS = 5_000_000
 MAX_START_US = 1e12
 COLUMNS = ("src", "dst", "bytes", "start_us")
 
