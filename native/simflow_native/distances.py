@@ -24,12 +24,16 @@ class Graph(NamedTuple):
     column: Ints
     """Each node's index within its component."""
     row: Longs
-    """Where each target's hop counts begin in `hops`; -1 for other nodes."""
+    """Where each target's hop counts begin in `hops`; -1 for other nodes.
+
+    Targets in a row that have the same neighbours, as the leaves of a pod do, are *twins* and share
+    their counts. A twin's own count there is that between two twins, not 0.
+    """
     hops: NDArray[np.uint16]
 
 
 def table_size(component: Ints, targets: Flags) -> int:
-    """The number of hop counts that `build_graph` would keep."""
+    """The most hop counts that `build_graph` would keep."""
     return int(np.bincount(component)[component[targets]].sum())
 
 
@@ -38,24 +42,53 @@ def build_graph(
 ) -> Graph:
     """The graph in which links[i] leads from tail[i] to head[i], with hop counts to `targets`."""
     node_count = len(component)
-    by_tail = np.argsort(tail, kind="stable")
-    nodes = np.argsort(component, kind="stable").astype(np.int32)
-    first_node = offsets(component, node_count)
+    first_link, by_tail = grouped(tail, node_count)
+    first_node, nodes = grouped(component, node_count)
     column = np.empty(node_count, np.int32)
     column[nodes] = np.arange(node_count) - first_node[component[nodes]]
-    row_length = np.where(targets, np.diff(first_node)[component], 0)
-    graph = Graph(
-        offsets(tail, node_count),
-        links[by_tail],
-        head[by_tail],
-        forwards,
-        component,
-        column,
-        np.where(targets, np.cumsum(row_length) - row_length, -1),
-        np.full(row_length.sum(), UNREACHABLE, np.uint16),
-    )
-    _search(graph, nodes, first_node, nodes[targets[nodes]], np.zeros((3, node_count), np.uint64))
+    neighbour, listed = head[by_tail], nodes[targets[nodes]]
+    is_twin = np.zeros(len(listed), np.bool_)
+    _find_twins(first_link, neighbour, listed, is_twin)
+    row_length = np.diff(first_node)[component[listed]]
+    row_end, row = np.cumsum(row_length * ~is_twin), np.full(node_count, -1)
+    row[listed] = row_end - row_length
+    hops = np.full(row_end.max(initial=0), UNREACHABLE, np.uint16)
+    graph = Graph(first_link, links[by_tail], neighbour, forwards, component, column, row, hops)
+    _search(graph, nodes, first_node, listed[~is_twin], np.zeros((3, node_count), np.uint64))
+    second = np.flatnonzero(is_twin[1:] & ~is_twin[:-1]) + 1
+    searched, twin = listed[second - 1], listed[second]
+    hops[row[searched] + column[searched]] = hops[row[searched] + column[twin]]
     return graph
+
+
+@kernel
+def _find_twins(first_link: Longs, neighbour: Ints, targets: Ints, is_twin: Flags) -> None:
+    """Marks each target that has just the neighbours of the one before."""
+    for index in range(1, len(targets)):
+        own, other = first_link[targets[index]], first_link[targets[index - 1]]
+        count, same = first_link[targets[index] + 1] - own, 0
+        if count and count == first_link[targets[index - 1] + 1] - other:
+            while same < count and neighbour[own + same] == neighbour[other + same]:
+                same += 1
+            is_twin[index] = same == count
+
+
+def grouped(owner: NDArray[np.integer], owners: int) -> tuple[Longs, Ints]:
+    """A stable counting sort: the `offsets`, and the items in the order of their owners."""
+    first, order = np.zeros(owners + 2, np.int64), np.empty(len(owner), np.int32)
+    _count_and_place(np.ascontiguousarray(owner, np.int32), first, order)
+    return first[:-1], order
+
+
+@kernel
+def _count_and_place(owner: Ints, first: Longs, order: Ints) -> None:
+    for item in range(len(owner)):
+        first[owner[item] + 2] += 1
+    for index in range(2, len(first)):
+        first[index] += first[index - 1]
+    for item in range(len(owner)):
+        order[first[owner[item] + 1]] = item
+        first[owner[item] + 1] += 1
 
 
 def offsets(owner: NDArray[np.integer], owners: int) -> Longs:

@@ -6,8 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from simflow_native.distances import UNREACHABLE, Graph
-from simflow_native.jit import Floats, Ints, Records, inlined, outlined, records, widened
+from simflow_native.jit import Flags, Floats, Ints, Records, inlined, outlined, records, widened
 
+_NOTHING = np.iinfo(np.int32).min
 _LINK = np.dtype([("load", "f8"), ("latency", "f8"), ("head", "i8")])
 _NODE = np.dtype(
     [
@@ -16,11 +17,13 @@ _NODE = np.dtype(
         ("component", "i4"),
         ("first_arc", "i4"),
         ("end_arc", "i4"),
-        ("listed_for", "i4"),  # the target for which its next hops were last listed
+        ("listed_for", "i4"),  # what its next hops lead to: a row of hops, or ~target if adjacent
         ("choices", "i4"),
         ("poured", "f8"),  # load waiting here to be spread
         ("delay", "f8"),  # the longest latency that this load has met
         ("forwards", "?"),
+        ("single_arcs", "?"),  # known to have no two arcs to one neighbour
+        ("found_at", "i4"),  # which of its own arcs the last neighbour had to this node
     ],
     align=True,
 )
@@ -62,11 +65,20 @@ def new_walker(graph: Graph, weight: Floats | float) -> Walker:
         component=graph.component,
         first_arc=graph.first_link[:-1],
         end_arc=graph.first_link[1:],
-        listed_for=-1,
+        listed_for=_NOTHING,
         forwards=graph.forwards,
+        single_arcs=_has_rising_neighbours(graph),
     )
     arcs = records(_ARC, len(graph.link), link=graph.link, neighbour=graph.neighbour, weight=weight)
     return Walker(nodes, arcs, graph.hops, np.zeros(len(nodes) + 1, np.int32))
+
+
+def _has_rising_neighbours(graph: Graph) -> Flags:
+    rises = np.ones(len(graph.neighbour) + 1, np.bool_)
+    rises[1:-1] = graph.neighbour[1:] > graph.neighbour[:-1]
+    rises[graph.first_link] = True
+    result: Flags = np.logical_and.reduceat(rises, graph.first_link[:-1])
+    return result
 
 
 @inlined
@@ -87,6 +99,8 @@ def pick(key: np.uint64, choices: int) -> int:
 def hops_between(walker: Walker, node: int, target: int) -> int:
     if walker.nodes[node]["component"] != walker.nodes[target]["component"]:
         return UNREACHABLE
+    if node == target:
+        return 0
     return widened(walker.hops[walker.nodes[target]["row"] + walker.nodes[node]["column"]])
 
 
@@ -192,16 +206,33 @@ def spread(walker: Walker, loads: LinkLoads, target: int) -> float:
 
 @inlined
 def _list_next_hops(walker: Walker, node: int, target: int) -> int:
+    """Until the last hop, the list serves all the twins of the target too."""
     state = walker.nodes[node]
-    if state["listed_for"] != target:
-        row, choices = walker.nodes[target]["row"], 0
-        nearer = walker.hops[row + state["column"]] - 1
-        for arc in range(state["first_arc"], state["end_arc"]):
-            neighbour = walker.arcs[arc]["neighbour"]
-            if walker.hops[row + walker.nodes[neighbour]["column"]] == nearer and (
-                neighbour == target or walker.nodes[neighbour]["forwards"]
-            ):
-                walker.arcs[state["first_arc"] + choices]["next_hop"] = arc
-                choices += 1
-        state["listed_for"], state["choices"] = target, choices
+    if state["listed_for"] != walker.nodes[target]["row"] and state["listed_for"] != ~target:
+        _list_anew(walker.nodes, walker.arcs, walker.hops, node, target)
     return widened(state["choices"])
+
+
+@outlined
+def _list_anew(
+    nodes: Records, arcs: Records, hops: NDArray[np.uint16], node: int, target: int
+) -> None:
+    state, goal, choices = nodes[node], nodes[target], 0
+    row, first, end = goal["row"], state["first_arc"], state["end_arc"]
+    nearer = hops[row + state["column"]] - 1
+    if nearer:
+        for arc in range(first, end):
+            neighbour = nodes[arcs[arc]["neighbour"]]
+            if hops[row + neighbour["column"]] == nearer and neighbour["forwards"]:
+                arcs[first + choices]["next_hop"] = arc
+                choices += 1
+    else:
+        # A leaf is as a rule on the same port of all its spines, which spares a search of each.
+        start, guess = first, first + goal["found_at"]
+        if goal["single_arcs"] and guess < end and arcs[guess]["neighbour"] == target:
+            start, end = guess, guess + 1
+        for arc in range(start, end):
+            if arcs[arc]["neighbour"] == target:
+                arcs[first + choices]["next_hop"], goal["found_at"] = arc, arc - first
+                choices += 1
+    state["listed_for"], state["choices"] = row if nearer else ~target, choices

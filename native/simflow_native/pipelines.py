@@ -9,9 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from simflow_native.connections import Routes
-from simflow_native.jit import Floats, Ints, Longs, Records, inlined, kernel
-
-LINK = np.dtype([("load", "f8"), ("cost", "f8"), ("wave", "i4"), ("plane", "i4")])
+from simflow_native.jit import Floats, Ints, Longs, inlined, kernel
 
 
 class Hops(NamedTuple):
@@ -25,9 +23,9 @@ class Hops(NamedTuple):
 class Places(NamedTuple):
     """Per hop. It waits for all hops of its stream that end at the point where it starts."""
 
-    stream: Longs
-    starts_at: Longs
-    ends_at: Longs
+    stream: Ints
+    starts_at: Ints
+    ends_at: Ints
 
 
 def upstream_hops(places: Places) -> tuple[Ints, Ints]:
@@ -59,24 +57,38 @@ def _match_points(
 
 
 @kernel
-def busiest_link_times(
-    routes: Routes, by_wave: Longs, first_of_wave: Longs, links: Records, result: Floats
+def busiest_link_times(routes: Routes, link_time: Floats, result: Floats) -> None:
+    """result[0, r] is the greatest time among route r's NVLinks, and result[1, r] among its other
+    links. The times of NVLinks are given negated, so that one look-up tells both."""
+    for route in range(result.shape[1]):
+        least, most = 0.0, 0.0
+        for entry in range(routes.first_entry[route], routes.first_entry[route + 1]):
+            time = link_time[routes.link[entry]]
+            least, most = (time if time < least else least), (time if time > most else most)
+        result[0, route], result[1, route] = 0.0 - least, most
+
+
+@kernel
+def busiest_link_times_by_wave(
+    routes: Routes, waves: tuple[Longs, Ints], cost: Floats, load: Floats, result: Floats
 ) -> None:
-    """result[p, r] is the greatest cost * load among route r's links of plane p, when its whole
-    wave is sending. Wave w is routes by_wave[first_of_wave[w] : first_of_wave[w + 1]]."""
+    """The same when only a route's own wave is sending. A link's time is its `cost` times its
+    `load`, which is room for the sums. `waves` are the routes, as `grouped` lists them."""
+    first_of_wave, by_wave = waves
     for wave in range(len(first_of_wave) - 1):
         members = by_wave[first_of_wave[wave] : first_of_wave[wave + 1]]
         for route in members:
             for entry in range(routes.first_entry[route], routes.first_entry[route + 1]):
-                link = links[routes.link[entry]]
-                link["load"] = link["load"] * (link["wave"] == wave) + routes.load[entry]
-                link["wave"] = wave
+                load[routes.link[entry]] += routes.load[entry]
+        for route in members:
+            least, most = 0.0, 0.0
+            for entry in range(routes.first_entry[route], routes.first_entry[route + 1]):
+                time = load[routes.link[entry]] * cost[routes.link[entry]]
+                least, most = (time if time < least else least), (time if time > most else most)
+            result[0, route], result[1, route] = 0.0 - least, most
         for route in members:
             for entry in range(routes.first_entry[route], routes.first_entry[route + 1]):
-                link = links[routes.link[entry]]
-                result[link["plane"], route] = max(
-                    result[link["plane"], route], link["load"] * link["cost"]
-                )
+                load[routes.link[entry]] = 0.0
 
 
 @kernel

@@ -20,25 +20,36 @@ class Renumbered(NamedTuple):
     """Per new number."""
     first_link: Longs
     """Part p has the new numbers first_link[p] to first_link[p + 1] - 1."""
+    load: Floats
+    """Per new number: the sum over its entries."""
 
 
-def renumbered(link: Ints, first_entry: Longs, link_count: int) -> Renumbered:
+def renumbered(link: Ints, load: Floats, first_entry: Longs, link_count: int) -> Renumbered:
     """Each part, of entries first_entry[p] to first_entry[p + 1] - 1, gets links of its own."""
-    result = Renumbered(np.empty_like(link), np.empty_like(link), np.zeros_like(first_entry))
-    _renumber(link, first_entry, np.zeros(link_count, np.int32), result)
-    return result._replace(original=result.original[: result.first_link[-1]].copy())
+    most = min(len(link), link_count * (len(first_entry) - 1))
+    result = Renumbered(
+        np.empty_like(link), np.empty(most, np.int32), np.zeros_like(first_entry), np.empty(most)
+    )
+    _renumber(link, load, first_entry, np.zeros(link_count, np.int32), result)
+    # Pages that are never written take no memory.
+    count = result.first_link[-1]
+    return result._replace(original=result.original[:count], load=result.load[:count])
 
 
 @kernel
-def _renumber(link: Ints, first_entry: Longs, number_after: Ints, result: Renumbered) -> None:
+def _renumber(
+    link: Ints, load: Floats, first_entry: Longs, number_after: Ints, result: Renumbered
+) -> None:
     count = 0
     for part in range(len(first_entry) - 1):
         for entry in range(first_entry[part], first_entry[part + 1]):
             if number_after[link[entry]] <= result.first_link[part]:
-                result.original[count] = link[entry]
+                result.original[count], result.load[count] = link[entry], 0.0
                 count += 1
                 number_after[link[entry]] = count
-            result.link[entry] = number_after[link[entry]] - 1
+            number = number_after[link[entry]] - 1
+            result.link[entry] = number
+            result.load[number] += load[entry]
         result.first_link[part + 1] = count
 
 

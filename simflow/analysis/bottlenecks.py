@@ -1,6 +1,6 @@
 """What limits a collective, and the least time that any algorithm would need."""
 
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from simflow.topology.connectivity import switch_tiers
 from simflow.topology.links import Tier
 from simflow.units import BYTES_PER_US_PER_GBPS, bandwidth_gbs, counted
 from simflow.workload.placement import slow_gpus_text
-from simflow_native.jit import Flags, Floats, Ints, Longs
+from simflow_native.jit import Floats, Ints
 
 _ROUNDING = 1 + 1e-9
 _NOTABLE = 1.1  # A limit is named in place of another when it costs this much more.
@@ -80,22 +80,15 @@ def _members(communicator: Communicator, part: int) -> Ints:
 class Explainer:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._tier_loads = cache(self._tier_loads_per_byte)
+        # Caches of its own methods would be cycles, which keep the cluster's arrays alive.
+        self._tier_loads = cache(_TierLoads(cluster).per_byte)
         self._bound_us_per_byte = cache(bound_us_per_byte)
         self._send_bounds = cache(send_bounds_us_per_byte)
-        self._busiest_link = cache(self._describe_busiest_link)
+        self._busiest_link = cache(partial(_describe_busiest_link, cluster))
 
     @cached_property
     def _is_like_measured(self) -> bool:
         return not self._cluster.simai and unmeasured_trait(self._cluster) is None
-
-    @cached_property
-    def _tier_and_upward(self) -> tuple[Longs, Flags]:
-        fabric, links = self._cluster.fabric, self._cluster.links
-        height, tail = switch_tiers(fabric, links), links.tail
-        lower = np.minimum(height[tail], height[links.head])
-        tier = np.where(links.tier == Tier.INTRA, 0, 1 + lower.clip(0))
-        return tier, np.where(tier, height[tail] < height[links.head], tail < fabric.gpus)
 
     def result(
         self,
@@ -190,13 +183,6 @@ class Explainer:
             return link
         return f"{limit}; the busiest link is {link}"
 
-    def _describe_busiest_link(
-        self, communicator: Communicator, transfer: Transfer, part: int
-    ) -> str:
-        link = transfer.loaded.busiest_link(transfer.schedule.costs, part)
-        senders = _members(communicator, part) if communicator.spans_domains else None
-        return self._cluster.blame.link(link, senders)
-
     def _tiers(self, transfer: Transfer, part: int | None, time_us: float) -> list[TierLoad]:
         sent = transfer.hop_bytes
         return [
@@ -204,18 +190,39 @@ class Explainer:
             for name, load, peak_us in self._tier_loads(transfer.loaded, part)
         ]
 
-    def _tier_loads_per_byte(
-        self, loaded: LoadedPattern, part: int | None
-    ) -> list[tuple[str, float, float]]:
+
+def _describe_busiest_link(
+    cluster: Cluster, communicator: Communicator, transfer: Transfer, part: int
+) -> str:
+    link = transfer.loaded.busiest_link(transfer.schedule.costs, part)
+    senders = _members(communicator, part) if communicator.spans_domains else None
+    return cluster.blame.link(link, senders)
+
+
+class _TierLoads:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+
+    @cached_property
+    def _tier_and_upward(self) -> Ints:
+        """Per link: twice its tier, plus one if it leads up."""
+        fabric, links = self._cluster.fabric, self._cluster.links
+        height = switch_tiers(fabric, links).astype(np.int32)
+        at_tail, at_head = height.take(links.tail), height.take(links.head)
+        code: Ints = 2 + 2 * np.minimum(at_tail, at_head).clip(0) + (at_tail < at_head)
+        np.copyto(code, links.tail < fabric.gpus, where=links.is_intra)
+        return code
+
+    def per_byte(self, loaded: LoadedPattern, part: int | None) -> list[tuple[str, float, float]]:
+        """For each tier that is used: its name, its upward load, and its busiest link's time."""
         own = loaded.links_of(part)
-        load, link = loaded.link_load[own], loaded.fabric_link[own]
-        tiers, upward = (each[link] for each in self._tier_and_upward)
-        busy_us = load / loaded.capacity[own]
+        load, code = loaded.link_load[own], self._tier_and_upward.take(loaded.fabric_link[own])
+        tiers, busy_us = code >> 1, load / loaded.capacity[own]
         inside = "PCIe" if self._cluster.fabric.intra is Intra.PCIE else "NVLink"
         return [
             (
                 (inside, "NIC")[tier] if tier < 2 else f"tier {tier - 1}-{tier}",
-                float(load[(tiers == tier) & upward].sum()),
+                float(load[code == 2 * tier + 1].sum()),
                 float(busy_us[tiers == tier].max()),
             )
             for tier in np.flatnonzero(np.bincount(tiers, load))

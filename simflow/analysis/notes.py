@@ -117,7 +117,7 @@ def _simai_notes(transfers: Sequence[FlowTransfer], cluster: Cluster) -> Iterato
 
 def _library_notes(library: Library, used: set[Collective]) -> Iterator[str]:
     communicator = library.communicator
-    router, members = communicator.router, np.unique(communicator.members)
+    router, members = communicator.router, np.flatnonzero(np.bincount(communicator.members))
     without_nic, relaying = members[router.nics.borrows[members]], router.nvlink.forwards[members]
     if communicator.spans_domains and len(without_nic):
         yield (

@@ -89,7 +89,11 @@ def check_exportable(graph: TaskGraph, cluster: Cluster) -> None:
 
 def traffic_of(simulation: Simulation, named: Iterable[tuple[int, str, Phase]]) -> list[OpTraffic]:
     """Of tasks that communicate, each with its name and phase."""
-    graph, timeline, pairs_of, found = simulation.graph, simulation.timeline, cache(_pairs), []
+    graph, timeline, found = simulation.graph, simulation.timeline, []
+    all_pairs = cache(_all_pairs)
+    pairs_of = cache(
+        lambda members, loaded, part: _of_part(all_pairs(loaded), members, loaded, part)
+    )
     for task, name, phase in named:
         index = graph.tasks.communication[task]
         if transfer := simulation.transfers[index]:
@@ -101,9 +105,14 @@ def traffic_of(simulation: Simulation, named: Iterable[tuple[int, str, Phase]]) 
     return found
 
 
-def _pairs(members: Members, loaded: LoadedPattern, part: int) -> Pairs:
-    pairs = loaded.pattern.pairs
+def _all_pairs(loaded: LoadedPattern) -> Pairs:
+    pattern = loaded.pattern
+    pairs = pattern.list_pairs() if pattern.list_pairs else pattern.pairs
     assert pairs is not None
+    return pairs
+
+
+def _of_part(pairs: Pairs, members: Members, loaded: LoadedPattern, part: int) -> Pairs:
     if members.parts == 1:
         return pairs
     if members.one_way:  # A GPU is in several of its parts, and a pair is a hop.

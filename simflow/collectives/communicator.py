@@ -79,10 +79,14 @@ def nics_of_segments(router: Router, members: Ints, segment_of_member: Longs) ->
     lane = ranges(np.zeros_like(counts), counts)
     nic = nics.nic[nics.first_nic[members[member]] + lane]
     segment = segment_of_member[member]
-    # A NIC that several members use goes to the first that is attached to it.
-    order = np.lexsort((lane, nics.borrows[members[member]], segment))
-    first_uses = np.unique((segment * len(router.links.head) + nic)[order], return_index=True)[1]
-    kept = order[np.sort(first_uses)]
+    kept: Longs | slice = slice(None)
+    if router.has_shared_nics:
+        # A NIC that several members use goes to the first that is attached to it.
+        order = np.lexsort((lane, nics.borrows[members[member]], segment))
+        uses = (segment * len(router.links.head) + nic)[order]
+        kept = order[np.sort(np.unique(uses, return_index=True)[1])]
+    elif lane.any():
+        kept = np.lexsort((lane, segment))
     first = offsets(segment[kept], segments)
     return SegmentNics(
         first,
@@ -123,6 +127,8 @@ class Communicator:
     @cached_property
     def members(self) -> Ints:
         domain = self.router.domain[self.by_rank]
+        if (domain[:, 1:] >= domain[:, :-1]).all():
+            return self.by_rank.ravel()
         key = domain if self.given.one_way else _domain_order(domain)
         return np.take_along_axis(self.by_rank, np.argsort(key, axis=1, kind="stable"), 1).ravel()
 
@@ -237,8 +243,6 @@ class Communicator:
 
 def _domain_order(domain: Ints) -> Ints:
     """Per member: a key that orders its group's domains by their first ranks, as NCCL does."""
-    if (domain[:, 1:] >= domain[:, :-1]).all():
-        return domain
     own = domain + np.arange(len(domain))[:, None] * (int(domain.max()) + 1)
     _, first, index = np.unique(own.ravel(), return_index=True, return_inverse=True)
     return first[index].reshape(domain.shape).astype(np.int32)

@@ -11,7 +11,8 @@ from simflow_native.connections import ANY_NIC
 def lay_out_pat(communicator: Communicator, channels: int, gathers: bool) -> Pattern:
     """An allgather starts with its farthest peer and ends with its nearest, which gets half of all
     the shards. A reducescatter does the reverse."""
-    graph, ranks, nics = HopGraph(communicator.router), communicator.ranks, communicator.nics
+    graph = HopGraph(communicator.router, channels)
+    ranks, nics = communicator.ranks, communicator.nics
     distances = [1 << power for power in range((ranks - 1).bit_length())]
     member = np.arange(communicator.members.size)
     rank, gpu = member % ranks, communicator.members
@@ -28,5 +29,5 @@ def lay_out_pat(communicator: Communicator, channels: int, gathers: bool) -> Pat
                 shards,
             )
             graph.connect(place, connect(gpu, gpu[peer], ends[0], ends[1], channel, shards))
-        graph.end_streams()
+        graph.end_lane()
     return graph.pattern()

@@ -1,19 +1,23 @@
 """What every algorithm produces: connections grouped into streams, and a schedule for them."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from simflow.hardware.profiles import KernelKind
-from simflow.routing.router import Router, check_entry_count
-from simflow.routing.routes import joined, ranges, routes_at
+from simflow.routing.router import MAX_ROUTE_ENTRIES, Router, check_entry_count
+from simflow.routing.routes import ranges, routes_at, starts
 from simflow_native.connections import Connections, Routes
+from simflow_native.distances import grouped
 from simflow_native.jit import Flags, Floats, Ints, Longs
 from simflow_native.packets import Packets
 from simflow_native.pipelines import Places, upstream_hops
+
+_PARTS_OF_A_LANE = 4  # As a rule: up and down, inside the servers and across them.
 
 
 class Pairs(NamedTuple):
@@ -33,7 +37,7 @@ class Pattern:
     """
 
     pairs: Pairs | None
-    """For export. None where each route is the sum over all pairs of a group."""
+    """For export. None where each route sums all pairs of a group, or there is `list_pairs`."""
     routes: Routes
     over_network: Flags
     first_hop: Longs
@@ -47,6 +51,8 @@ class Pattern:
     """How many messages' worth of data each hop's busier GPU handles for each that it sends."""
     share: Floats | float = 1.0
     """Per hop: its size, relative to the schedule's payload. Its route's loads include that."""
+    list_pairs: Callable[[], Pairs] | None = None
+    """Where `pairs` would take much memory, which only an export needs."""
 
     def order_among(self, hops: slice) -> tuple[Ints, Longs]:
         """Pairs of a hop and one that it feeds, counted from the first of these whole streams."""
@@ -147,62 +153,100 @@ class Place(NamedTuple):
 
 
 class HopGraph:
-    """Within a stream, hops must be added after those that they wait for."""
+    """Hops are added in `lanes` of about one size, each of which has some whole streams.
 
-    def __init__(self, router: Router) -> None:
-        self._router, self._entries = router, 0
-        self._routes: list[Routes] = []
-        self._pairs: list[list[NDArray[Any]]] = []
-        self._ended: list[list[NDArray[Any]]] = []
-        self._columns: list[list[NDArray[Any]]] = []
+    Within a stream, hops must be added after those that they wait for.
+    """
+
+    def __init__(self, router: Router, lanes: int) -> None:
+        self._router = router
+        self._pairs: list[Callable[[], Pairs]] = []
+        self._stream, self._counts, self._upstream, self._link = (
+            _Column(np.int32, lanes) for _ in range(4)
+        )
+        self._work, self._load, self._latency = (_Column(np.float64, lanes) for _ in range(3))
+        self._first_entry, self._over_network = _Column(np.int64, lanes), _Column(np.bool_, lanes)
+        self._first_entry.add(0, 1)
+        self._starts_at, self._ends_at = _Column(np.int32, 1), _Column(np.int32, 1)
 
     def connect(self, place: Place, connections: Connections) -> None:
         domain = self._router.domain
-        pairs = Pairs(connections.source, connections.destination, connections.load)
-        remote = domain[connections.source] != domain[connections.destination]
+        pairs = partial(Pairs, connections.source, connections.destination, connections.load)
+        remote = domain.take(connections.source) != domain.take(connections.destination)
         self.add(place, self._router.route(connections), remote, pairs)
 
-    def add(self, place: Place, routes: Routes, over_network: ArrayLike, pairs: Pairs) -> None:
-        self._entries += len(routes.link)
-        check_entry_count(self._entries)
-        self._routes.append(routes)
-        self._pairs.append(list(pairs))
-        count = len(routes.latency)
-        self._columns.append([np.broadcast_to(column, count) for column in (*place, over_network)])
+    def add(
+        self, place: Place, routes: Routes, over_network: ArrayLike, pairs: Callable[[], Pairs]
+    ) -> None:
+        hops, entries = len(routes.latency), len(routes.link)
+        check_entry_count(self._link.count + entries)
+        self._pairs.append(pairs)
+        self._first_entry.add(routes.first_entry[1:] + self._link.count, hops)
+        self._link.add(routes.link, entries)
+        self._load.add(routes.load, entries)
+        columns = (self._stream, self._starts_at, self._ends_at, self._work)
+        for column, values in zip(columns, place, strict=True):
+            column.add(values, hops)
+        self._latency.add(routes.latency, hops)
+        self._over_network.add(over_network, hops)
 
-    def end_streams(self) -> None:
-        """Call once the streams added so far have all their hops. Doing so keeps the work small."""
-        columns = [np.concatenate(parts) for parts in zip(*self._columns, strict=True)]
-        self._columns = []
-        stream, starts_at, ends_at, work, over_network = columns
-        places = Places._make(
-            each.astype(np.int64, copy=False) for each in (stream, starts_at, ends_at)
-        )
+    def end_lane(self) -> None:
+        first = self._counts.count
+        places = Places(self._stream.values[first:], self._starts_at.values, self._ends_at.values)
         counts, upstream = upstream_hops(places)
-        upstream += sum(len(each[0]) for each in self._ended)
-        self._ended.append(
-            [stream.astype(np.int32), counts, upstream, work.astype(np.float64), over_network]
-        )
+        self._counts.add(counts, len(counts))
+        self._upstream.add(upstream + first, len(upstream))
+        self._starts_at.count = self._ends_at.count = 0
 
     def pattern(self) -> Pattern:
-        if self._columns:
-            self.end_streams()
-        stream, counts, upstream, work, over_network = _drained(self._ended)
-        pairs, routes = Pairs._make(_drained(self._pairs)), joined(self._routes)
-        self._routes.clear()
-        first_upstream = np.r_[0, np.cumsum(counts)]
+        stream, counts, upstream = self._stream.values, self._counts.values, self._upstream.values
+        work, over_network = self._work.values, self._over_network.values
+        routes = Routes(
+            self._first_entry.values, self._link.values, self._load.values, self._latency.values
+        )
+        first_upstream = starts(counts)
+        first_hop, order = grouped(stream, int(stream.max()) + 1)
         if (stream[1:] < stream[:-1]).any():
-            order = np.argsort(stream, kind="stable")
-            place = np.empty(len(order), np.int32)
-            place[order] = np.arange(len(order))
-            upstream = place[upstream[ranges(first_upstream[order], counts[order])]]
-            first_upstream = np.r_[0, np.cumsum(counts[order])]
-            routes, work, over_network = routes_at(routes, order), work[order], over_network[order]
-        hops = np.bincount(stream)
-        first_hop = np.r_[0, np.cumsum(hops[hops > 0])]
-        return Pattern(pairs, routes, over_network, first_hop, first_upstream, upstream, work=work)
+            place = np.empty_like(order)
+            place[order] = np.arange(len(order), dtype=np.int32)
+            counts = counts.take(order)
+            upstream = place.take(upstream.take(ranges(first_upstream.take(order), counts)))
+            first_upstream, routes = starts(counts), routes_at(routes, order)
+            work, over_network = work.take(order), over_network.take(order)
+        return Pattern(
+            None,
+            routes,
+            over_network,
+            first_hop[np.diff(first_hop, prepend=-1) > 0],
+            first_upstream,
+            upstream,
+            work=work,
+            list_pairs=partial(_joined_pairs, self._pairs),
+        )
 
 
-def _drained(rows: list[list[NDArray[Any]]]) -> list[NDArray[Any]]:
-    """Joins each column, and frees its parts before the next."""
-    return [np.concatenate([row.pop(0) for row in rows]) for _ in range(len(rows[0]))]
+class _Column:
+    """An array that grows by room for all the lanes at once, so that few values are moved.
+
+    Pages that are never written take no memory.
+    """
+
+    def __init__(self, kind: type, lanes: int) -> None:
+        self._room: NDArray[Any] = np.empty(0, kind)
+        self._lanes, self.count = lanes, 0
+
+    @property
+    def values(self) -> NDArray[Any]:
+        return self._room[: self.count]
+
+    def add(self, values: ArrayLike, count: int) -> None:
+        if (end := self.count + count) > len(self._room):
+            had, size = self.values, max(2 * end, _PARTS_OF_A_LANE * self._lanes * count)
+            self._room = np.empty(max(end, min(size, MAX_ROUTE_ENTRIES)), had.dtype)
+            self._room[: self.count] = had
+        self._room[self.count : end] = values
+        self.count = end
+
+
+def _joined_pairs(parts: Sequence[Callable[[], Pairs]]) -> Pairs:
+    return Pairs._make(map(np.concatenate, zip(*(part() for part in parts), strict=True)))

@@ -6,8 +6,6 @@ the NIC that sends and the NIC that receives are on the same rail. Only the hop 
 over an odd number of servers changes rails.
 """
 
-from functools import cache
-
 import numpy as np
 
 from simflow.collectives.communicator import Communicator
@@ -15,7 +13,8 @@ from simflow.collectives.pattern import Pairs, Pattern, rings_upstream
 from simflow.collectives.tuning import MAX_CHANNELS
 from simflow.routing.router import connect
 from simflow_native.connections import ANY_NIC, Connections
-from simflow_native.jit import Ints, Longs
+from simflow_native.jit import Ints, Longs, records
+from simflow_native.rings import SEGMENT, Segments, Visits, visit
 
 MAX_RINGS = 32
 
@@ -84,73 +83,42 @@ def _pattern(
 
 def _ring_connections(communicator: Communicator, channels: int, cross_nic: int) -> Connections:
     """Group by group and channel by channel, each ring's connections in the order of travel."""
-    rings, shape = ring_counts(communicator), (communicator.groups, communicator.ranks)
-    visit = cache(lambda ring: visit_servers(communicator, ring % rings, rings, cross_nic))
-    visits = [visit(channel % int(np.lcm.reduce(rings))) for channel in range(channels)]
-    gpu, nic_in, nic_out = (
-        np.stack([values.reshape(shape) for values in column], axis=1)
-        for column in zip(*visits, strict=True)
-    )
+    gpu, nic_in, nic_out = visit_servers(segments_of(communicator), range(channels), cross_nic)
     next_nic = np.roll(nic_in, -1, axis=2)
     no_nic = (nic_out == ANY_NIC) | (next_nic == ANY_NIC)
     nic_out[no_nic] = next_nic[no_nic] = ANY_NIC
     return connect(gpu, np.roll(gpu, -1, axis=2), nic_out, next_nic, np.arange(channels)[:, None])
 
 
-def visit_servers(
-    communicator: Communicator, ring: Longs, rings: Longs, cross_nic: int
-) -> tuple[Ints, Ints, Ints]:
-    """For ring[g] of each group g: the GPUs in order, and the NICs by which it comes and goes.
+def segments_of(communicator: Communicator) -> Segments:
+    """All that the order of a ring depends on."""
+    group, nics = communicator.group_of_segment, communicator.nics
+    table = records(
+        SEGMENT,
+        len(group),
+        group=group,
+        first_rank=communicator.first_member % communicator.ranks,
+        size=communicator.segment_size,
+        index=np.arange(len(group)) - communicator.first_segment[group],
+        rings=ring_counts(communicator)[group],
+        first_nic=nics.first[:-1],
+        nics=nics.count,
+        owners=nics.owners,
+        alone=communicator.segments_in_group[group] == 1,
+        full_mesh=communicator.in_full_mesh,
+    )
+    members = communicator.members.astype(np.int32, copy=False).reshape(-1, communicator.ranks)
+    return Segments(table, members, nics.nic, nics.position)
+
+
+def visit_servers(segments: Segments, rings: range, cross_nic: int) -> Visits:
+    """For these rings of each group: the GPUs in order, and the NICs by which each comes and goes.
 
     `cross_nic` is NCCL's setting. Under 0 a ring uses one NIC in each server. Under 1 it leaves
     by another, and so changes rails; under 2 it also crosses every other server backwards.
     """
-    group, size = communicator.group_of_segment, communicator.segment_size
-    ring, rings = ring[group], rings[group]
-    alone = communicator.segments_in_group[group] == 1
-    mesh = communicator.in_full_mesh
-    entry, exit_, entry_nic, exit_nic = _ends(communicator, ring, rings, cross_nic > 0)
-    index_in_group = np.arange(len(size)) - communicator.first_segment[group]
-    # Alone in a mesh, the last GPU closes every ring and the others zigzag (Walecki's rings).
-    path_size = np.where(alone & mesh, np.maximum(size - 1, 1), size)
-    entry = np.where(alone, ring % path_size, entry)
-    backwards = np.where(
-        alone, ring >= np.where(mesh, path_size, 1), index_in_group % 2 * cross_nic == 2
-    )
-
-    segment = communicator.segment_of_member
-    first = communicator.first_member[segment]
-    turn = np.arange(len(segment)) - first
-    turn = np.where(backwards[segment], size[segment] - 1 - turn, turn)
-    zigzag = np.where(turn % 2, (turn + 1) // 2, -(turn // 2))
-    position = (entry[segment] + np.where(mesh[segment], zigzag, turn)) % path_size[segment]
-    position = np.where(turn >= path_size[segment], turn, position)
-
-    # The GPU at the exit NIC swaps places with whichever would have come last.
-    is_last = turn == size[segment] - 1
-    swaps = (~alone & (exit_ != entry))[segment]
-    displaced = position[is_last][segment]
-    position = np.where(swaps & (position == exit_[segment]), displaced, position)
-    position = np.where(swaps & is_last, exit_[segment], position)
-
-    nic_in, nic_out = np.full((2, len(segment)), ANY_NIC, np.int32)
-    starts = communicator.first_member[~alone]
-    nic_in[starts] = np.where(backwards, exit_nic, entry_nic)[~alone]
-    nic_out[starts + size[~alone] - 1] = np.where(backwards, entry_nic, exit_nic)[~alone]
-    return communicator.members[first + position], nic_in, nic_out
-
-
-def _ends(
-    communicator: Communicator, ring: Longs, rings: Longs, two_nics: bool
-) -> tuple[Longs, Longs, Ints, Ints]:
-    """Per segment: the positions of the GPUs at the ring's two ends, and their NICs."""
-    nics = communicator.nics
-    # Where a segment has NICs to spare, those in use are evenly spaced among them.
-    spacing = np.maximum(nics.count // rings, 1)
-    owners = np.maximum(nics.owners // spacing, 1)
-    shift = np.where(communicator.in_full_mesh, (owners + 1) // 2, -1) * (owners > 1) * two_nics
-    entry, exit_ = (
-        np.where(nics.count > 0, nics.first[:-1] + turn % rings * spacing % nics.count.clip(1), -1)
-        for turn in (ring, ring + shift)
-    )
-    return nics.position[entry], nics.position[exit_], nics.nic[entry], nics.nic[exit_]
+    groups, ranks = segments.members.shape
+    shape = (groups, len(rings), ranks)
+    visits = Visits(np.empty(shape, np.int32), *np.full((2, *shape), ANY_NIC, np.int32))
+    visit(segments, rings.start, int(cross_nic), visits)
+    return visits

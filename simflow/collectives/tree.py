@@ -6,18 +6,18 @@ Servers form NCCL's double binary tree: one that is interior in one tree is a le
 """
 
 from enum import Enum, auto
+from functools import cached_property, partial
 
 import numpy as np
 
 from simflow.collectives.communicator import Communicator
 from simflow.collectives.pattern import HopGraph, Pairs, Pattern, Place
-from simflow.collectives.ring import ring_counts, visit_servers
+from simflow.collectives.ring import segments_of, visit_servers
 from simflow.names import Collective
 from simflow.routing.router import connect
-from simflow.routing.routes import joined, merged_routes, ranges
+from simflow.routing.routes import joined, merged_routes, ranges, starts
 from simflow_native.connections import ANY_NIC, Connections, Routes
-from simflow_native.distances import offsets
-from simflow_native.jit import Longs
+from simflow_native.jit import Ints, Longs
 
 
 def tree_parents(index: Longs, count: Longs, mirrored: bool) -> tuple[Longs, Longs]:
@@ -64,9 +64,10 @@ def lay_out_hierarchy(
 
     In a `balanced` tree the head leaves one of its children to the next GPU, which eases its work.
     """
-    graph, shard = HopGraph(communicator.router), 1 / communicator.ranks
+    graph, shard = HopGraph(communicator.router, streams), 1 / communicator.ranks
+    servers = _Servers(communicator)
     for stream in range(streams):
-        lane = _Lane(graph, communicator, inner, stream, streams, stream % first_mirrored)
+        lane = _Lane(graph, servers, inner, stream, streams, stream % first_mirrored)
         if outer is Outer.TREE:
             lane.plant_tree(stream >= first_mirrored, balanced)
         else:
@@ -79,37 +80,90 @@ def lay_out_hierarchy(
             lane.add_sharp(collective)
         if collective is not Collective.REDUCESCATTER or inner is not Inner.SWITCH:
             lane.add_inner(False, shard if collective is Collective.REDUCESCATTER else 1.0)
-        graph.end_streams()
+        graph.end_lane()
     return graph.pattern()
 
 
+class _Servers:
+    """What the lanes have in common. Each is per segment, unless it says otherwise."""
+
+    def __init__(self, communicator: Communicator) -> None:
+        self.communicator, self.segments = communicator, segments_of(communicator)
+        self.in_group = communicator.segments_in_group[communicator.group_of_segment]
+        self.first_in_group = communicator.first_segment[communicator.group_of_segment]
+        self._trees: dict[bool, tuple[Longs, Longs, Longs, Longs]] = {}
+
+    def tree(self, mirrored: bool) -> tuple[Longs, Longs, Longs, Longs]:
+        """The roots; all others, from the lowest up; their parents; and each one's neighbours."""
+        if mirrored not in self._trees:
+            first = self.first_in_group
+            parent, height = tree_parents(np.arange(len(first)) - first, self.in_group, mirrored)
+            children = np.flatnonzero(parent >= 0)
+            children = children[np.argsort(height[children], kind="stable")]
+            above = (first + parent)[children]
+            neighbours = np.bincount(np.concatenate([children, above]), minlength=len(first))
+            self._trees[mirrored] = np.flatnonzero(parent < 0), children, above, neighbours
+        return self._trees[mirrored]
+
+    def to_switch(self, head: Ints) -> Routes:
+        """From all members to the NVSwitch, and from there to the GPU at the `head`."""
+        ports, graph = self._ports, self.communicator.router.nvlink
+        count = graph.first_link[head + 1] - graph.first_link[head]
+        first_entry = ports.first_entry + starts(count)
+        link, load = np.empty(first_entry[-1], np.int32), np.empty(first_entry[-1])
+        is_shared, back = np.ones(len(link), np.bool_), ranges(first_entry[:-1], count)
+        is_shared[back] = False
+        link[is_shared], load[is_shared] = ports.link, ports.load
+        link[back] = graph.link[ranges(graph.first_link[head], count)] ^ 1
+        load[back] = (1 / count).repeat(count)
+        return Routes(first_entry, link, load, ports.latency)
+
+    @cached_property
+    def _ports(self) -> Routes:
+        communicator = self.communicator
+        graph, gpu = communicator.router.nvlink, communicator.members
+        count = np.diff(graph.first_link)[gpu]
+        link = graph.link[ranges(graph.first_link[gpu], count)]
+        first_entry = starts(count)[np.append(communicator.first_member, len(gpu))]
+        latency_us = np.maximum.reduceat(
+            communicator.router.links.latency_us[link], first_entry[:-1]
+        )
+        return Routes(first_entry, link, (1 / count).repeat(count), 2 * latency_us)
+
+
 class _Lane:
-    """One stream of every group. Each member has a point on the way up, and one on the way down."""
+    """One stream of every group. Each member has a point on the way up, and one on the way down.
+
+    Where the NVSwitch does the inner part, the heads are the lane's only members.
+    """
 
     def __init__(
         self,
         graph: HopGraph,
-        communicator: Communicator,
+        servers: _Servers,
         inner: Inner,
         stream: int,
         streams: int,
         path: int,
     ) -> None:
-        self._graph, self._communicator = graph, communicator
-        self._inner, self._number = inner, stream
-        rings, group = ring_counts(communicator), communicator.group_of_segment
-        self._gpu, nic, _ = visit_servers(communicator, path % rings, rings, cross_nic=0)
-        self._head, self._segment = communicator.first_member, communicator.segment_of_member
-        self._servers = communicator.segments_in_group[group]
-        self._nic = nic[self._head]
+        communicator, group = servers.communicator, servers.communicator.group_of_segment
+        self._graph, self._communicator, self._shared = graph, communicator, servers
+        self._inner, self._number, self._servers = inner, stream, servers.in_group
+        visits = visit_servers(servers.segments, range(path, path + 1), cross_nic=0)
+        self._gpu, self._head = visits.gpu.ravel(), communicator.first_member
+        self._nic = visits.nic_in.ravel()[self._head]
         if inner is Inner.SWITCH:
             # Alone in a server, every GPU takes its turn as head.
             turned = self._head + path % communicator.segment_size * (self._servers == 1)
             self._gpu[self._head], self._gpu[turned] = self._gpu[turned], self._gpu[self._head]
+            self._to_heads = partial(_pairs_at_switches, self._gpu, self._head)
+            self._gpu = self._gpu[self._head]
+            self._head = self._segment = np.arange(len(group))
+            self._to_switch = servers.to_switch(self._gpu)
+        else:
+            self._segment = communicator.segment_of_member
         self._stream = group * streams + stream
-        self._members = np.arange(len(self._gpu))
-        self._followers = np.delete(self._members, self._head)
-        self._up = self._members.copy()
+        self._up = np.arange(len(self._gpu))
         self._down = self._up + len(self._gpu)
         self._turn_at(self._head[self._servers == 1])
         self._children = np.empty(0, np.int64)
@@ -127,20 +181,15 @@ class _Lane:
         self._down[members] = self._up[members]
 
     def plant_tree(self, mirrored: bool, balanced: bool) -> None:
-        first = self._communicator.first_segment[self._communicator.group_of_segment]
-        parent, height = tree_parents(np.arange(len(first)) - first, self._servers, mirrored)
-        self._turn_at(self._head[parent < 0])
-        children = np.flatnonzero(parent >= 0)
-        self._children = children[np.argsort(height[children], kind="stable")]
-        self._parent = (first + parent)[self._children]
-        links = np.bincount(np.r_[self._children, self._parent], minlength=len(first))
+        roots, self._children, self._parent, links = self._shared.tree(mirrored)
+        self._turn_at(self._head[roots])
         self._switch_work = 1 + links / self._communicator.segment_size
         if self._inner is Inner.CHAIN:
             self._work[self._head] += np.minimum(links, 2) if balanced else links
 
     def join_heads(self) -> None:
         """Let all the heads of a group meet at the points of its first."""
-        first = self._head[self._communicator.first_segment[self._communicator.group_of_segment]]
+        first = self._head[self._shared.first_in_group]
         self._up[self._head], self._down[self._head] = self._up[first], self._down[first]
         self._work[self._head] += (self._servers > 1) * (self._inner is Inner.CHAIN)
 
@@ -153,10 +202,10 @@ class _Lane:
             )
 
     def add_inner(self, upward: bool, load: float) -> None:
-        members = self._followers
         if self._inner is Inner.SWITCH:
             self._add_switch_hops(upward)
             return
+        members = np.delete(np.arange(len(self._gpu)), self._head)
         nearer = members - 1 if self._inner is Inner.CHAIN else self._head[self._segment[members]]
         if upward:
             self._add_hops(members[::-1], nearer[::-1], True, load)
@@ -183,36 +232,23 @@ class _Lane:
         load: float,
         segments: tuple[Longs, Longs] | None,
     ) -> Connections:
-        nics = np.full((2, len(source)), ANY_NIC)
+        nics: tuple[Ints | int, Ints | int] = ANY_NIC, ANY_NIC
         if segments is not None:
-            nics[:] = self._nic[segments[0]], self._nic[segments[1]]
-        nics[:, (nics == ANY_NIC).any(axis=0)] = ANY_NIC
-        return connect(
-            self._gpu[source], self._gpu[destination], nics[0], nics[1], self._number, load
-        )
+            near, far = self._nic[segments[0]], self._nic[segments[1]]
+            no_nic = (near == ANY_NIC) | (far == ANY_NIC)
+            near[no_nic] = far[no_nic] = ANY_NIC
+            nics = near, far
+        return connect(self._gpu[source], self._gpu[destination], *nics, self._number, load)
 
     def _add_switch_hops(self, upward: bool) -> None:
         """One hop a server. The head's own data goes through the switch like the others'."""
-        router, head = self._communicator.router, self._head
-        graph = router.nvlink
-        count = np.diff(graph.first_link)[self._gpu]
-        ports = graph.link[ranges(graph.first_link[self._gpu], count)]
-        member = np.repeat(self._members, count)
-        of_head = member == head[self._segment[member]]
-        link, member = np.r_[ports, ports[of_head] ^ 1], np.r_[member, member[of_head]]
-        order = np.argsort(member, kind="stable")
-        link, member = link[order], member[order]
-        first_entry = offsets(self._segment[member], len(head))
-        latency = 2 * np.maximum.reduceat(router.links.latency_us[link], first_entry[:-1])
-        others = self._followers
-        ends = (self._gpu[others], self._gpu[head[self._segment[others]]])
-        spare = 2 * len(self._gpu) + upward
-        points = (spare, self._up[head]) if upward else (self._down[head], spare)
+        routes, spare = self._to_switch, 2 * len(self._gpu) + upward
+        points = (spare, self._up) if upward else (self._down, spare)
         self._graph.add(
             Place(self._stream, points[0], points[1], self._switch_work),
-            Routes(first_entry, link if upward else link ^ 1, 1 / count[member], latency),
+            routes if upward else routes._replace(link=routes.link ^ 1),
             False,
-            Pairs(*(ends if upward else ends[::-1]), np.ones(len(others))),
+            partial(self._to_heads, upward),
         )
 
     def add_sharp(self, collective: Collective) -> None:
@@ -244,4 +280,10 @@ class _Lane:
             self._down[first],
             self._work[first],
         )
-        self._graph.add(place, routes, True, Pairs(*ends, np.ones(2 * len(others))))
+        self._graph.add(place, routes, True, partial(Pairs, *ends, np.ones(2 * len(others))))
+
+
+def _pairs_at_switches(gpu: Ints, head: Longs, upward: bool) -> Pairs:
+    """Between the GPU at each `head` and those that follow it."""
+    ends = np.delete(gpu, head), gpu[head].repeat(np.diff(head, append=len(gpu)) - 1)
+    return Pairs(*(ends if upward else ends[::-1]), np.ones(len(ends[0])))

@@ -153,8 +153,13 @@ class Cluster:
         return notes
 
     def with_seed(self, seed: int) -> "Cluster":
-        settings = self.settings.replace(seed=seed)
-        return Cluster(healthy(self._given_fabric), settings, profile=self.profile)
+        """Unless the seed chooses faults, the two share their links and distances."""
+        settings, fabric = self.settings.replace(seed=seed), healthy(self._given_fabric)
+        own = Cluster(fabric, settings, profile=self.profile)
+        if fabric is self._given_fabric and not settings.fail_fraction:
+            own.fabric, own.links, own.blame = self.fabric, self.links, self.blame
+            own.router = self.router.with_seed(seed).with_queue_pairs(own.tuning.queue_pairs)
+        return own
 
     def with_routing(self, routing: Routing) -> "Cluster":
         settings = self.settings.replace(routing=routing)

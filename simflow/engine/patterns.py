@@ -8,19 +8,17 @@ import numpy as np
 
 from simflow.collectives.communicator import Communicator
 from simflow.collectives.pattern import CollectiveSchedule, LibraryCosts, Pattern
-from simflow.engine.messages import finish_times
 from simflow.topology.links import Links
 from simflow_native import pipelines
-from simflow_native.distances import offsets
-from simflow_native.jit import Flags, Floats, Ints, Longs, records
-from simflow_native.maxmin import Streams
+from simflow_native.distances import grouped
+from simflow_native.jit import Flags, Floats, Ints, Longs
 from simflow_native.renumbering import renumbered
 
 
 @dataclass(frozen=True, eq=False)
 class LoadedPattern:
     """All streams of a part start together, so their sharing of links scales with the size and is
-    simulated once, for one byte a hop.
+    worked out once, for one byte a hop.
 
     Parts start at different times, so each has its own copy of the links that it uses, and the
     routes here refer to those copies.
@@ -36,7 +34,6 @@ class LoadedPattern:
     link_load: Floats
     """Payload on each link for each byte that a hop sends."""
     is_nvlink: Flags
-    _solved: dict[tuple[float, float], Floats] = field(default_factory=dict)
 
     def links_of(self, part: int | None) -> slice:
         return slice(None) if part is None else slice(*self.first_link[part : part + 2])
@@ -57,24 +54,28 @@ class LoadedPattern:
 
     @cached_property
     def _steady(self) -> Floats:
-        return self._plane_times(np.zeros(len(self.pattern.over_network), np.int64))
+        """Per hop, on NVLink and on the network, at the links' full capacity."""
+        times = np.empty((2, len(self.pattern.over_network)))
+        pipelines.busiest_link_times(self.pattern.routes, self.link_load * self._cost(), times)
+        return times
 
     @cached_property
     def _first(self) -> Floats:
-        depth = np.ones(len(self.pattern.over_network))
-        pipelines.longest_paths(self.pattern.first_upstream, self.pattern.upstream, depth)
-        return self._plane_times(depth.astype(np.int64))
-
-    def _plane_times(self, wave: Longs) -> Floats:
-        """Per hop, on NVLink and on the network, at the links' full capacity."""
-        # Narrow keys make this a radix sort.
-        by_wave = np.argsort(wave.astype(np.min_scalar_type(wave.max())), kind="stable")
-        links = records(
-            pipelines.LINK, len(self.capacity), cost=1 / self.capacity, plane=~self.is_nvlink
+        pattern = self.pattern
+        if not len(pattern.upstream):
+            return self._steady
+        depth = np.ones(len(pattern.over_network))
+        pipelines.longest_paths(pattern.first_upstream, pattern.upstream, depth)
+        waves, cost = grouped(depth.astype(np.int32), int(depth.max()) + 1), self._cost()
+        times = np.empty((2, len(depth)))
+        pipelines.busiest_link_times_by_wave(
+            pattern.routes, waves, cost, np.zeros_like(cost), times
         )
-        times, first_of_wave = np.zeros((2, len(wave))), offsets(wave, wave.max() + 1)
-        pipelines.busiest_link_times(self.pattern.routes, by_wave, first_of_wave, links, times)
         return times
+
+    def _cost(self) -> Floats:
+        """The time of a byte on each link, negated on NVLink as the kernels want it."""
+        return np.where(self.is_nvlink, -1.0, 1.0) / self.capacity
 
     def busiest_link(self, costs: LibraryCosts, part: int) -> int:
         """By its number in the fabric."""
@@ -86,16 +87,6 @@ class LoadedPattern:
         """In bytes of the links' capacity."""
         routes = self.pattern.routes
         return routes.load[entries] / self._efficiency(costs, routes.link[entries])
-
-    def stream_us_per_byte(self, costs: LibraryCosts) -> Floats:
-        key = (costs.nvlink.efficiency, costs.network.efficiency)
-        if key not in self._solved:
-            routes, ones = self.pattern.routes, np.ones(self.first_stream[-1])
-            first_entry = routes.first_entry[self.pattern.first_hop]
-            loads = self.entry_loads(costs)
-            streams = Streams(first_entry, routes.link, loads, ones, ones * np.inf)
-            self._solved[key] = finish_times(self.capacity, streams, ones)
-        return self._solved[key]
 
     def _efficiency(self, costs: LibraryCosts, links: slice | Ints) -> Floats:
         return np.where(self.is_nvlink[links], costs.nvlink.efficiency, costs.network.efficiency)
@@ -123,14 +114,14 @@ def _on_links(pattern: Pattern, links: Links, parts: int) -> LoadedPattern:
     routes = pattern.routes
     first_stream = np.arange(parts + 1) * ((len(pattern.first_hop) - 1) // parts)
     first_entry = routes.first_entry[pattern.first_hop[first_stream]]
-    own = renumbered(routes.link, first_entry, len(links.gbps))
+    own = renumbered(routes.link, routes.load, first_entry, len(links.gbps))
     return LoadedPattern(
         replace(pattern, routes=routes._replace(link=own.link)),
         first_stream,
         own.first_link,
         own.original,
         links.bytes_per_us[own.original],
-        np.bincount(own.link, routes.load, len(own.original)).astype(np.float64, copy=False),
+        own.load,
         links.is_intra[own.original],
     )
 
@@ -152,7 +143,5 @@ def _with_slow_copies(pattern: Pattern, communicator: Communicator, speed: Float
 
 
 def _slower_plane(times: Floats, costs: LibraryCosts) -> Floats:
-    slower: Floats = np.maximum(
-        times[0] / costs.nvlink.efficiency, times[1] / costs.network.efficiency
-    )
-    return slower
+    slower: Floats = times[0] / costs.nvlink.efficiency
+    return np.maximum(slower, times[1] / costs.network.efficiency, out=slower)

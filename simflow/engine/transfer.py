@@ -95,13 +95,14 @@ class Transfer(ABC):
         pattern, schedule, costs = self.loaded.pattern, self.schedule, self.schedule.costs
         # What exceeds the connection's buffer waits for the receiver, which shows on long links.
         round_trips = max(costs.window_share - 1 / schedule.messages, 0.0)
-        return np.where(
-            pattern.over_network,
-            np.maximum(
-                costs.network.least_send_us * pattern.work, 2 * round_trips * pattern.routes.latency
-            ),
-            costs.nvlink.least_send_us * pattern.work,
+        least_us = np.where(
+            pattern.over_network, costs.network.least_send_us, costs.nvlink.least_send_us
         )
+        least_us *= pattern.work
+        if round_trips:
+            waiting_us = 2 * round_trips * pattern.routes.latency
+            np.maximum(least_us, waiting_us, out=least_us, where=pattern.over_network)
+        return least_us
 
     def _hop_weights(self) -> Floats:
         """Connections get equal rates in bytes, whatever the sizes of their messages."""
@@ -148,31 +149,37 @@ class PipelinedTransfer(Transfer):
     def _hop_latency_us(self, hops: slice = slice(None)) -> Floats:
         pattern, costs = self.loaded.pattern, self.schedule.costs
         over_network = pattern.over_network[hops]
-        added = np.where(over_network, costs.network.latency_us, costs.nvlink.latency_us)
-        return pattern.routes.latency[hops] + added
+        latency_us = np.where(over_network, costs.network.latency_us, costs.nvlink.latency_us)
+        latency_us += pattern.routes.latency[hops]
+        return latency_us
 
     def _timed(self) -> Timing:
+        """This needs no solver. With fair shares a stream is done no later than its busiest link
+        would be with all its load, and the last stream on that link no earlier."""
         loaded, schedule = self.loaded, self.schedule
         pattern, costs = loaded.pattern, schedule.costs
         least_us, latency_us = self._least_send_us(), self._hop_latency_us()
-        send_us = np.maximum(loaded.steady_us_per_byte(costs) * schedule.payload_bytes, least_us)
+        send_us = loaded.steady_us_per_byte(costs)
+        link_us = self.hop_bytes * np.maximum.reduceat(
+            send_us, pattern.first_hop[loaded.first_stream[:-1]]
+        )
+        send_us *= schedule.payload_bytes
+        np.maximum(send_us, least_us, out=send_us)
         slowest_us = np.maximum.reduceat(send_us, pattern.first_hop[:-1])
-        paced_us = schedule.messages * slowest_us
-        shared_us = self.hop_bytes * loaded.stream_us_per_byte(costs)
         if pattern.cyclic:
             exposed_us = np.empty(len(slowest_us))
             hops = pipelines.Hops(pattern.first_hop, send_us, latency_us)
             pipelines.exposed_in_cycles(hops, schedule.algorithm_steps, schedule.slices, exposed_us)
         else:
+            del send_us
             exposed_us = self._exposed_in_graphs(least_us, latency_us, slowest_us)
-        steady_us = np.maximum(paced_us, shared_us)
+        steady_us = schedule.messages * slowest_us
         stream_us = steady_us + exposed_us
-        link_us, channel_us = map(loaded.slowest_per_part, (shared_us, paced_us))
         return Timing(
             stream_us,
             steady_us,
             link_us,
-            channel_us,
+            loaded.slowest_per_part(steady_us),
             float(stream_us[: loaded.first_stream[1]].max()),
         )
 
@@ -181,8 +188,10 @@ class PipelinedTransfer(Transfer):
     ) -> Floats:
         """The first message takes the longest path; the others follow at the slowest hop's pace."""
         pattern, schedule = self.loaded.pattern, self.schedule
-        link_us = self.loaded.first_us_per_byte(schedule.costs) * schedule.payload_bytes
-        arrival_us = np.maximum(link_us, least_us) + latency_us
+        arrival_us = self.loaded.first_us_per_byte(schedule.costs)
+        arrival_us *= schedule.payload_bytes
+        np.maximum(arrival_us, least_us, out=arrival_us)
+        arrival_us += latency_us
         pipelines.longest_paths(pattern.first_upstream, pattern.upstream, arrival_us)
         exposed_us: Floats = np.maximum(
             np.maximum.reduceat(arrival_us, pattern.first_hop[:-1]) - slowest_us,

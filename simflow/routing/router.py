@@ -38,11 +38,12 @@ def connect(
     load: ArrayLike = 1.0,
 ) -> Connections:
     """Connections from arrays that broadcast against each other."""
-    columns = np.broadcast_arrays(source, destination, source_nic, destination_nic, channel, load)
-    types = [np.int32] * 5 + [np.float64]
-    return Connections._make(
-        column.astype(kind, order="C").ravel() for column, kind in zip(columns, types, strict=True)
-    )
+    given = (source, destination, source_nic, destination_nic, channel, load)
+    shape = np.broadcast(*given).shape
+    columns = [np.empty(shape, kind) for kind in [np.int32] * 5 + [np.float64]]
+    for column, values in zip(columns, given, strict=True):
+        column[...] = values
+    return Connections._make(column.ravel() for column in columns)
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,10 +75,21 @@ class Router:
     def nics(self) -> native.Nics:
         return nics_of_gpus(self.fabric, self.links, self.nvlink.component, self.gpus_relay)
 
+    @cached_property
+    def has_shared_nics(self) -> bool:
+        return bool(np.bincount(self.nics.nic).max(initial=0) > 1)
+
     def with_queue_pairs(self, count: int) -> "Router":
         """It shares this one's graphs and distances."""
-        own = replace(self, queue_pairs=count)
-        vars(own).update(nvlink=self.nvlink, nics=self.nics, _native=self._native)
+        return self._sharing(replace(self, queue_pairs=count))
+
+    def with_seed(self, seed: int) -> "Router":
+        """It shares this one's graphs and distances, and reports no progress."""
+        return self._sharing(replace(self, seed=seed, on_progress=lambda fraction: None))
+
+    def _sharing(self, own: "Router") -> "Router":
+        state = self._native._replace(seed=np.uint64(own.seed))
+        vars(own).update(nvlink=self.nvlink, nics=self.nics, _native=state)
         return own
 
     @cached_property
@@ -123,7 +135,8 @@ class Router:
             last = min(count, done + _CONNECTIONS_PER_CALL)
             done = kernel(router, connections, routes, done, last)
             if done < last:
-                routes = _grown(routes)
+                # With room to spare, since pages that are never written take no memory.
+                routes = _grown(routes, 2 * len(routes.link) * count // max(done, 1))
             self.on_progress(done / count)
         for stuck in np.flatnonzero(routes.latency == NO_ROUTE)[:1]:
             raise self.no_route(connections.source[stuck], connections.destination[stuck])
@@ -219,9 +232,9 @@ def check_entry_count(count: int) -> None:
         )
 
 
-def _grown(routes: Routes) -> Routes:
-    check_entry_count(len(routes.link) + 1)
-    entries = min(2 * len(routes.link), MAX_ROUTE_ENTRIES)
-    return routes._replace(
-        link=np.resize(routes.link, entries), load=np.resize(routes.load, entries)
-    )
+def _grown(routes: Routes, wanted: int = 0) -> Routes:
+    check_entry_count((had := len(routes.link)) + 1)
+    entries = min(max(2 * had, wanted), MAX_ROUTE_ENTRIES)
+    link, load = np.empty(entries, np.int32), np.empty(entries)
+    link[:had], load[:had] = routes.link, routes.load
+    return routes._replace(link=link, load=load)

@@ -11,32 +11,40 @@ from simflow.topology.connectivity import components
 from simflow.topology.fabric import Fabric
 from simflow.topology.links import Links, Tier
 from simflow_native.connections import Nics, Routes
-from simflow_native.distances import UNREACHABLE, Graph, build_graph, offsets, table_size
+from simflow_native.distances import UNREACHABLE, Graph, build_graph, grouped, offsets, table_size
 from simflow_native.jit import Flags, Ints, Longs
 
 Table = TypeVar("Table", bound=NamedTuple)
 MAX_HOP_COUNTS = 1 << 30
 
 
+def starts(count: NDArray[np.integer]) -> Longs:
+    """Where runs of these lengths begin, one after another, and where the last ends."""
+    first = np.zeros(len(count) + 1, np.int64)
+    np.cumsum(count, out=first[1:])
+    return first
+
+
 def ranges(first: NDArray[np.integer], count: NDArray[np.integer]) -> Longs:
     """first[0], first[0] + 1, ... for count[0] numbers, then the same for each next entry."""
-    numbers: Longs = np.arange(count.sum()) + np.repeat(first - (np.cumsum(count) - count), count)
+    numbers: Longs = (first - starts(count)[:-1]).repeat(count)
+    numbers += np.arange(len(numbers))
     return numbers
 
 
 def routes_at(routes: Routes, indices: NDArray[np.integer]) -> Routes:
-    count = np.diff(routes.first_entry)[indices]
-    entries = ranges(routes.first_entry[indices], count)
-    first_entry = np.r_[0, np.cumsum(count)]
-    return Routes(first_entry, routes.link[entries], routes.load[entries], routes.latency[indices])
+    count = np.diff(routes.first_entry).take(indices)
+    entries = ranges(routes.first_entry.take(indices), count)
+    link, load = routes.link.take(entries), routes.load.take(entries)
+    return Routes(starts(count), link, load, routes.latency.take(indices))
 
 
 def joined(parts: Sequence[Table]) -> Table:
     """Routes or streams one after another: any named tuple that starts with `first_entry`."""
     first_entries, *columns = zip(*parts, strict=True)
     before = np.cumsum([0, *(each[-1] for each in first_entries)])
-    starts = [each[:-1] + shift for each, shift in zip(first_entries, before, strict=False)]
-    return parts[0]._make([np.concatenate([*starts, before[-1:]]), *map(np.concatenate, columns)])
+    shifted = [each[:-1] + shift for each, shift in zip(first_entries, before, strict=False)]
+    return parts[0]._make([np.concatenate([*shifted, before[-1:]]), *map(np.concatenate, columns)])
 
 
 def merged_routes(routes: Routes, owner: Longs, owners: int, join: np.ufunc = np.maximum) -> Routes:
@@ -65,12 +73,13 @@ def nvlink_graph(fabric: Fabric, links: Links, gpus_relay: bool) -> Graph:
     With `gpus_relay`, GPUs forward in those domains where some pair has no other path.
     """
     is_gpu = np.arange(len(fabric.node_kind)) < fabric.gpus
-    intra = links.tier == Tier.INTRA
+    intra = links.tier[::2] == Tier.INTRA
     graph = _graph(fabric, links, intra, targets=is_gpu, forwards=~is_gpu)
     gaps = np.flatnonzero(graph.hops == UNREACHABLE)
     if not gpus_relay or not len(gaps):
         return graph
-    gpu_of_gap = np.searchsorted(graph.row[: fabric.gpus], gaps, side="right") - 1
+    by_row = np.argsort(graph.row[: fabric.gpus], kind="stable")
+    gpu_of_gap = by_row[np.searchsorted(graph.row[by_row], gaps, side="right") - 1]
     irregular = np.isin(graph.component, graph.component[gpu_of_gap])
     return _graph(fabric, links, intra, targets=is_gpu, forwards=~is_gpu | irregular)
 
@@ -79,7 +88,7 @@ def network_graph(fabric: Fabric, links: Links, nics: Nics) -> Graph:
     """The links among switches, with routes to every switch that has a NIC."""
     has_nic = np.zeros(len(fabric.node_kind), np.bool_)
     has_nic[links.head[nics.nic]] = True
-    among_switches = np.minimum(links.tail, links.head) >= fabric.gpus
+    among_switches = np.minimum(links.head[::2], links.head[1::2]) >= fabric.gpus
     return _graph(fabric, links, among_switches, has_nic, forwards=np.ones_like(has_nic))
 
 
@@ -87,12 +96,14 @@ def nics_of_gpus(fabric: Fabric, links: Links, domain: Ints, gpus_relay: bool) -
     """With `gpus_relay`, a GPU that has no NIC borrows those of the next in its domain that has."""
     user, nic = _with_ports_of_gateways(fabric, links, domain)
     domain = domain[: fabric.gpus]
-    in_order = np.argsort(domain, kind="stable").astype(np.int32)
+    in_order = grouped(domain, fabric.gpus)[1]
     is_last = np.r_[np.diff(domain[in_order]) != 0, True]
     next_in_domain = np.empty_like(in_order)
     next_in_domain[in_order] = np.where(is_last, domain[in_order], np.roll(in_order, -1))
     first_nic = offsets(user, fabric.gpus)
     has_nic = np.diff(first_nic) > 0
+    if has_nic.all():
+        return Nics(first_nic, nic, ~has_nic, next_in_domain)
     lender = np.arange(fabric.gpus, dtype=np.int32)
     borrows = ~has_nic & np.isin(domain, domain[has_nic]) & gpus_relay
     waiting = np.flatnonzero(borrows)
@@ -101,13 +112,15 @@ def nics_of_gpus(fabric: Fabric, links: Links, domain: Ints, gpus_relay: bool) -
         waiting = waiting[~has_nic[lender[waiting]]]
     count = np.diff(first_nic)[lender]
     used = ranges(first_nic[lender], count)
-    return Nics(np.r_[0, np.cumsum(count)], nic[used], borrows, next_in_domain)
+    return Nics(starts(count), nic[used], borrows, next_in_domain)
 
 
 def _with_ports_of_gateways(fabric: Fabric, links: Links, domain: Ints) -> tuple[Ints, Ints]:
     """Where a server's own switch is cabled to the network, a GPU's link to it serves as a NIC."""
     tail = links.tail
     gateways = domain[tail[links.tier == Tier.UPLINK]]
+    if not len(gateways := gateways[gateways < fabric.gpus]):
+        return links.nic_user, links.nic
     ports = np.flatnonzero((links.tier == Tier.INTRA) & (tail < fabric.gpus))
     ports = ports[(links.head[ports] >= fabric.gpus) & np.isin(domain[tail[ports]], gateways)]
     ports = ports[~np.isin(tail[ports], links.nic_user)]
@@ -117,8 +130,9 @@ def _with_ports_of_gateways(fabric: Fabric, links: Links, domain: Ints) -> tuple
 
 
 def _graph(fabric: Fabric, links: Links, chosen: Flags, targets: Flags, forwards: Flags) -> Graph:
-    ids = np.flatnonzero(chosen).astype(np.int32)
-    tail, head = links.head[ids ^ 1], links.head[ids]
+    """Of the `chosen` cables."""
+    ids = np.arange(len(links.head), dtype=np.int32)[is_chosen := chosen.repeat(2)]
+    tail, head = links.tail[is_chosen], links.head[is_chosen]
     component = components(len(targets), tail[::2], head[::2])
     if (size := table_size(component, targets)) > MAX_HOP_COUNTS:
         raise InputError(

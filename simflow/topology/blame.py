@@ -32,9 +32,11 @@ class Blame:
 
     def _causes(self, lost: "_Lost", link: int, senders: NDArray[np.integer] | None) -> str:
         fabric, tier = lost.fabric, self._links.tier[link]
-        cable, ends = fabric.kept[link // 2], fabric.cables.ends[link // 2]
-        if slowing := [each.name for each in fabric.faults if each.factor and cable in each.cables]:
-            return f", slowed by {_listed(slowing)}"
+        ends = self._links.head[[link, link]]  # A PCIe link has no cable, and is at one GPU.
+        if tier != Tier.PCIE:
+            cable, ends = fabric.kept[link // 2], fabric.cables.ends[link // 2]
+            if slowing := [f.name for f in fabric.faults if f.factor and cable in f.cables]:
+                return f", slowed by {_listed(slowing)}"
         if tier == Tier.UPLINK:
             beside = lost.among_switches & (lost.at(ends[0]) | lost.at(ends[1]))
             if beside.any():

@@ -17,13 +17,19 @@ SPINE_TIER = 2
 
 
 def components(node_count: int, a: NDArray[np.int32], b: NDArray[np.int32]) -> NDArray[np.int32]:
-    """The lowest node of each node's connected component, where a[i] is joined to b[i]."""
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
+    """The lowest node of each node's connected component, where a[i] is joined to b[i].
 
-    graph = coo_array((np.ones(len(a), np.float64), (a, b)), shape=(node_count, node_count))
-    labels = connected_components(graph, directed=False)[1]
-    return np.unique(labels, return_index=True)[1].astype(np.int32)[labels]
+    Every two rounds at least halve the pieces. Importing scipy for this would take longer than
+    all the rounds on a million GPUs.
+    """
+    lowest = np.arange(node_count, dtype=np.int32)
+    while len(a):
+        np.minimum.at(lowest, np.maximum(a, b), np.minimum(a, b))
+        while ((above := lowest.take(lowest)) != lowest).any():
+            lowest = above
+        a, b = lowest.take(a), lowest.take(b)
+        a, b = a[apart := a != b], b[apart]
+    return lowest
 
 
 def nvlink_domains(fabric: Fabric, links: Links) -> NDArray[np.int32]:
@@ -100,11 +106,12 @@ def switch_tiers(fabric: Fabric, links: Links) -> NDArray[np.int64]:
     if fabric.names and fabric.names.tiers:
         tiers[tiers < 0] = fabric.names.tiers
         return tiers
-    tail, head = links.tail, links.head
+    tail, head, low = links.tail, links.head, tiers.astype(np.int8)
     for tier in range(_TIERS_BY_ARRAY):
-        is_open = tiers[head] < 0
+        is_open = low.take(head) < 0
         tail, head = tail[is_open], head[is_open]
-        tiers[head[tiers[tail] == tier]] = tier + 1
+        low[head[low.take(tail) == tier]] = tier + 1
+    tiers[:] = low
     # A pass over all links for each tier would take quadratic time on a long chain of switches.
     neighbours: defaultdict[int, list[int]] = defaultdict(list)
     is_open = tiers[head] < 0

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -119,7 +120,7 @@ class Fabric:
     """The file that it was read from, for messages."""
     warnings: tuple[str, ...] = ()
 
-    @property
+    @cached_property
     def gpus(self) -> int:
         return int(np.count_nonzero(self.node_kind == NodeKind.GPU))
 

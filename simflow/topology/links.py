@@ -41,9 +41,9 @@ class Links:
     pcie: NDArray[np.int32] | None = None
     """Per link: the PCIe link that its traffic crosses too, or -1."""
 
-    @property
+    @cached_property
     def tail(self) -> NDArray[np.int32]:
-        return self.head.reshape(-1, 2)[:, ::-1].ravel()
+        return _swapped_in_pairs(self.head)
 
     @cached_property
     def bytes_per_us(self) -> NDArray[np.float64]:
@@ -56,12 +56,14 @@ class Links:
 
 def links_of(fabric: Fabric) -> Links:
     ends, gbps = fabric.cables.ends, fabric.cables.gbps.copy()
-    kinds = fabric.node_kind[ends]
-    to_network, from_gpu = (kinds == NodeKind.SWITCH).any(1), (kinds == NodeKind.GPU).any(1)
-    tier = np.select([~to_network, from_gpu], [Tier.INTRA, Tier.NIC], Tier.UPLINK).astype(np.int8)
+    low, high = np.minimum(ends[:, 0], ends[:, 1]), np.maximum(ends[:, 0], ends[:, 1])
+    is_switch = (fabric.node_kind == NodeKind.SWITCH).take(ends)
+    tier = np.full(len(ends), Tier.UPLINK, np.int8)
+    tier[low < fabric.gpus] = Tier.NIC
+    tier[~(is_switch[:, 0] | is_switch[:, 1])] = Tier.INTRA
     nic_cables = np.flatnonzero(tier == Tier.NIC)
-    nic_cables = nic_cables[np.argsort(ends[nic_cables].min(1), kind="stable")]
-    users, switches = ends[nic_cables].min(1), ends[nic_cables].max(1)
+    nic_cables = nic_cables[np.argsort(low[nic_cables], kind="stable")]
+    users, switches = low[nic_cables], high[nic_cables]
     if fabric.shared_nics_per_server:
         nic_number = (
             users.astype(np.int64) * fabric.shared_nics_per_server // fabric.gpus_per_server
@@ -73,14 +75,23 @@ def links_of(fabric: Fabric) -> Links:
         tier[nic_cables] = Tier.FOLDED
         nic_cables = nic_cables[first][nic]
         tier[nic_cables] = Tier.NIC
+    head = _swapped_in_pairs(ends.ravel())
+    if fabric.nvlink_domain:
+        head = _domain_switches(fabric, tier, fabric.nvlink_domain)[head]
     return Links(
-        head=_domain_switches(fabric, tier)[ends[:, ::-1].ravel()],
+        head=head,
         gbps=gbps.repeat(2),
         latency_us=fabric.cables.latency_us.repeat(2),
         tier=tier.repeat(2),
         nic_user=users,
         nic=(2 * nic_cables + (ends[nic_cables, 0] >= fabric.gpus)).astype(np.int32),
     )
+
+
+def _swapped_in_pairs(nodes: NDArray[np.int32]) -> NDArray[np.int32]:
+    swapped = np.empty(len(nodes), np.int32)
+    swapped[::2], swapped[1::2] = nodes[1::2], nodes[::2]
+    return swapped
 
 
 def with_pcie_links(fabric: Fabric, links: Links) -> Links:
@@ -104,16 +115,15 @@ def with_pcie_links(fabric: Fabric, links: Links) -> Links:
     )
 
 
-def _domain_switches(fabric: Fabric, tier: NDArray[np.int8]) -> NDArray[np.int32]:
+def _domain_switches(fabric: Fabric, tier: NDArray[np.int8], domain_gpus: int) -> NDArray[np.int32]:
     """The node that stands for each node."""
     stand_in = np.arange(len(fabric.node_kind), dtype=np.int32)
-    if fabric.nvlink_domain:
-        low, high = np.sort(fabric.cables.ends[tier == Tier.INTRA], axis=1).T
-        to_switch = (low < fabric.gpus) & (high >= fabric.gpus)
-        domain, switch = low[to_switch] // fabric.nvlink_domain, high[to_switch]
-        lowest = np.full(fabric.gpus, len(stand_in), np.int32)
-        np.minimum.at(lowest, domain, switch)
-        stand_in[switch] = lowest[domain]
+    low, high = np.sort(fabric.cables.ends[tier == Tier.INTRA], axis=1).T
+    to_switch = (low < fabric.gpus) & (high >= fabric.gpus)
+    domain, switch = low[to_switch] // domain_gpus, high[to_switch]
+    lowest = np.full(fabric.gpus, len(stand_in), np.int32)
+    np.minimum.at(lowest, domain, switch)
+    stand_in[switch] = lowest[domain]
     return stand_in
 
 

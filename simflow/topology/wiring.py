@@ -218,16 +218,22 @@ def _nic_cables(servers: Servers, leaf_of_nic: NDArray[np.int64]) -> Cables:
 
 
 def _cables(low: ArrayLike, high: ArrayLike, cable: CableType, sharers: ArrayLike = 1) -> Cables:
-    low, high, sharers = (array.ravel() for array in np.broadcast_arrays(low, high, sharers))
-    ends = np.stack([low, high], axis=1).astype(np.int32)
-    gbps, latency_us, error_rate = (np.full(len(ends), value, np.float64) for value in cable)
-    return Cables(ends, gbps / sharers, latency_us, error_rate)
+    shape = np.broadcast_shapes(*map(np.shape, (low, high, sharers)))
+    ends = np.empty((*shape, 2), np.int32)
+    ends[..., 0], ends[..., 1] = low, high
+    # Views, until the parts are joined.
+    gbps, latency_us, error_rate = (
+        np.broadcast_to(np.float64(value), shape).reshape(-1)
+        for value in (np.divide(cable.gbps, sharers), cable.latency_us, cable.error_rate)
+    )
+    return Cables(ends.reshape(-1, 2), gbps, latency_us, error_rate)
 
 
 def _joined(*parts: Cables) -> Cables:
     """All the cables, by their lower end."""
     cables = Cables.concatenate(parts)
     order = np.argsort(cables.ends[:, 0], kind="stable")
-    return Cables(
-        cables.ends[order], cables.gbps[order], cables.latency_us[order], cables.error_rate[order]
-    )
+    for column in (cables.ends, cables.gbps, cables.latency_us, cables.error_rate):
+        if (column != column[:1]).any():
+            column[:] = column.take(order, axis=0)
+    return cables

@@ -130,11 +130,11 @@ def _time_beside_us(hop_bytes: float, all_streams: Sequence[Streams], capacity: 
     """For the first streams to send that much while the others never end. Only the links that
     cannot carry all of them at their own paces are solved; with none, this is 0."""
     streams, count = joined(all_streams), len(all_streams[0].weight)
-    used = renumbered(streams.link, streams.first_entry[[0, -1]], len(capacity))
-    capacity = capacity[used.original]
     stream = np.arange(len(streams.weight)).repeat(np.diff(streams.first_entry))
-    wanted = np.bincount(used.link, streams.load * streams.cap[stream])
-    tight = np.flatnonzero((wanted > _FULL * capacity)[used.link])
+    wanted = streams.load * streams.cap[stream]
+    used = renumbered(streams.link, wanted, streams.first_entry[[0, -1]], len(capacity))
+    capacity = capacity[used.original]
+    tight = np.flatnonzero((used.load > _FULL * capacity)[used.link])
     meeting, index = np.unique(stream[tight], return_inverse=True)
     if not (is_own := meeting < count).any():
         return 0.0
