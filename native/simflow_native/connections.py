@@ -144,6 +144,18 @@ def route_connections(
     return last
 
 
+@kernel
+def copy_routes(routes: Routes, indices: Ints, copies: Routes) -> None:
+    """Route r of `copies` becomes route indices[r]."""
+    place = 0
+    for index in range(len(indices)):
+        route = indices[index]
+        for entry in range(routes.first_entry[route], routes.first_entry[route + 1]):
+            copies.link[place], copies.load[place] = routes.link[entry], routes.load[entry]
+            place += 1
+        copies.first_entry[index + 1], copies.latency[index] = place, routes.latency[route]
+
+
 @inlined
 def connection_key(seed: np.uint64, source: int, destination: int, channel: int) -> np.uint64:
     return mix(seed, (channel << 42) + (source << 21) + destination)

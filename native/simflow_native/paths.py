@@ -45,6 +45,8 @@ class Walker(NamedTuple):
 
     nodes: Records
     arcs: Records
+    column_of_arc: NDArray[np.uint32]
+    """That of its neighbour. It is apart, since listing next hops reads little else."""
     hops: NDArray[np.uint16]
     wet: Ints
     """A count, then that many nodes that have poured load."""
@@ -70,7 +72,8 @@ def new_walker(graph: Graph, weight: Floats | float) -> Walker:
         single_arcs=_has_rising_neighbours(graph),
     )
     arcs = records(_ARC, len(graph.link), link=graph.link, neighbour=graph.neighbour, weight=weight)
-    return Walker(nodes, arcs, graph.hops, np.zeros(len(nodes) + 1, np.int32))
+    columns = graph.column.view(np.uint32).take(graph.neighbour)
+    return Walker(nodes, arcs, columns, graph.hops, np.zeros(len(nodes) + 1, np.int32))
 
 
 def _has_rising_neighbours(graph: Graph) -> Flags:
@@ -209,22 +212,21 @@ def _list_next_hops(walker: Walker, node: int, target: int) -> int:
     """Until the last hop, the list serves all the twins of the target too."""
     state = walker.nodes[node]
     if state["listed_for"] != walker.nodes[target]["row"] and state["listed_for"] != ~target:
-        _list_anew(walker.nodes, walker.arcs, walker.hops, node, target)
+        _list_anew(walker, node, target)
     return widened(state["choices"])
 
 
 @outlined
-def _list_anew(
-    nodes: Records, arcs: Records, hops: NDArray[np.uint16], node: int, target: int
-) -> None:
+def _list_anew(walker: Walker, node: int, target: int) -> None:
+    nodes, arcs = walker.nodes, walker.arcs
     state, goal, choices = nodes[node], nodes[target], 0
     row, first, end = goal["row"], state["first_arc"], state["end_arc"]
-    nearer = hops[row + state["column"]] - 1
+    hops, columns = walker.hops[row:], walker.column_of_arc[first:end]
+    nearer = hops[state["column"]] - 1
     if nearer:
-        for arc in range(first, end):
-            neighbour = nodes[arcs[arc]["neighbour"]]
-            if hops[row + neighbour["column"]] == nearer and neighbour["forwards"]:
-                arcs[first + choices]["next_hop"] = arc
+        for port in range(len(columns)):
+            if hops[columns[port]] == nearer and nodes[arcs[first + port]["neighbour"]]["forwards"]:
+                arcs[first + choices]["next_hop"] = first + port
                 choices += 1
     else:
         # A leaf is as a rule on the same port of all its spines, which spares a search of each.

@@ -50,16 +50,18 @@ def hot_links(cluster: Cluster, loads: Iterable[Load]) -> list[HotLink]:
     links, loads = cluster.links, list(loads)
     utilization = np.zeros(len(links.tier))
     for load in loads:
-        utilization[load.link] += load.bytes_per_us
+        np.add.at(utilization, load.link, load.bytes_per_us)
     utilization /= links.bytes_per_us
-    hottest = np.concatenate(
-        [_largest(utilization * (links.tier == tier), count) for tier, count in _LISTED.items()]
-    )
+    found = []
+    for tier, count in _LISTED.items():
+        used = np.flatnonzero((links.tier == tier) & (utilization > 0))
+        found.append(used[_largest(utilization[used], count)])
+    hottest = np.concatenate(found)
     shares: dict[int, Counter[str]] = {link: Counter() for link in hottest.tolist()}
     is_listed = np.zeros(len(utilization), np.bool_)
     is_listed[hottest] = True
     for load in loads:
-        for entry in np.flatnonzero(is_listed[load.link] & (load.bytes_per_us > 0)):
+        for entry in np.flatnonzero(is_listed.take(load.link) & (load.bytes_per_us > 0)):
             link = int(load.link[entry])
             shares[link][load.who] += load.bytes_per_us[entry] / links.bytes_per_us[link]
     return [

@@ -134,13 +134,14 @@ class Communicator:
 
     @cached_property
     def first_member(self) -> Longs:
-        starts = np.diff(self.router.domain[self.members], prepend=-1) != 0
+        domain, starts = self.router.domain.take(self.members), np.empty(self.by_rank.size, bool)
+        starts[1:] = domain[1:] != domain[:-1]
         starts[:: self.ranks] = True
         return np.flatnonzero(starts)
 
     @cached_property
     def segment_size(self) -> Longs:
-        return np.diff(self.first_member, append=len(self.members))
+        return np.append(self.first_member[1:], len(self.members)) - self.first_member
 
     @cached_property
     def segment_of_member(self) -> Longs:
@@ -183,7 +184,7 @@ class Communicator:
             on_one_bridge: Flags = alike & (self.segment_size > 1)
             return on_one_bridge
         first = self.members[self.first_member]
-        has_peers = np.diff(graph.first_link)[first] > 0
+        has_peers = graph.first_link[first + 1] > graph.first_link[first]
         to_gpu = np.append(graph.neighbour, gpus)[graph.first_link[first]] < gpus
         result: Flags = has_peers & to_gpu & ~graph.forwards[first]
         return result
@@ -221,7 +222,8 @@ class Communicator:
     def nics(self) -> SegmentNics:
         """Those that rings and trees use."""
         nics = self.router.nics
-        if np.ptp(np.diff(nics.first_nic)[self.members]) or nics.borrows[self.members].any():
+        counts = np.diff(nics.first_nic)[self.members]
+        if (counts != counts[0]).any() or nics.borrows[self.members].any():
             return self.all_nics.matched(self.router, self.group_of_segment)
         return self.all_nics
 

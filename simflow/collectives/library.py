@@ -2,6 +2,8 @@
 
 from functools import cached_property, partial
 
+from cachetools import LRUCache
+
 from simflow.collectives import pipelined
 from simflow.collectives.communicator import Communicator
 from simflow.collectives.context import Context
@@ -17,6 +19,7 @@ from simflow.names import Algorithm, Collective, Protocol
 from simflow_native.jit import Floats
 
 DIRECT_COLLECTIVES = (Collective.ALLTOALL, Collective.SENDRECV)
+_MOST_SCHEDULES = 64
 
 
 class Library:
@@ -28,6 +31,8 @@ class Library:
         """For each collective that did not run as was asked: what was done, and why."""
         self._choices: dict[tuple[Collective, int], Choice] = {}
         self._candidates: dict[Collective, list[Choice]] = {}
+        self._schedules: LRUCache[tuple[Collective, int], tuple[Profile, CollectiveSchedule]]
+        self._schedules = LRUCache(_MOST_SCHEDULES)
 
     @cached_property
     def paths(self) -> Paths:
@@ -49,8 +54,18 @@ class Library:
         """None if nothing is to be sent. See `Communication` for `pair_bytes`."""
         if self.communicator.ranks == 1 or size_bytes == 0:
             return None
-        if pair_bytes is not None and collective not in DIRECT_COLLECTIVES:
-            raise InputError(f"{collective} has one size, not one for each pair")
+        if pair_bytes is not None:
+            if collective not in DIRECT_COLLECTIVES:
+                raise InputError(f"{collective} has one size, not one for each pair")
+            return self._scheduled(collective, size_bytes, profile, pair_bytes)
+        known = self._schedules.get(key := (collective, size_bytes))
+        if known is None or known[0] is not profile:
+            known = self._schedules[key] = profile, self._scheduled(*key, profile, None)
+        return known[1]
+
+    def _scheduled(
+        self, collective: Collective, size_bytes: int, profile: Profile, pair_bytes: Floats | None
+    ) -> CollectiveSchedule:
         context = Context(
             self.communicator, self.paths, self.tuning, profile, collective, size_bytes
         )

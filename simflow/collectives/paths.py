@@ -6,6 +6,7 @@ their link speeds alone. The budgets choose algorithms and channel counts; they 
 
 import math
 from dataclasses import dataclass
+from statistics import median
 
 import numpy as np
 
@@ -100,11 +101,8 @@ def search_paths(communicator: Communicator, tuning: Tuning, as_usual: bool = Fa
 
     nics = communicator.nics
     own_nics = nics.nic[nics.first[segment] : nics.first[segment + 1]]
-    nic_gbs = (
-        float(np.median(rated_gbps(router.fabric, router.links, own_nics))) / 8
-        if len(own_nics)
-        else 1.0
-    )
+    rated = rated_gbps(router.fabric, router.links, own_nics).tolist()
+    nic_gbs = median(rated) / 8 if rated else 1.0
     pcie_gbs = (router.fabric.pcie_gbps or math.inf) / 8
     own_gbs = nic_gbs * max(1, math.ceil(len(own_nics) / communicator.segment_size[segment]))
     if servers == 1:
@@ -166,7 +164,7 @@ def _inner_gbs(communicator: Communicator, segment: int) -> float:
     members = communicator.members[first : first + communicator.segment_size[segment]]
     own = graph.link[graph.first_link[members[0]] : graph.first_link[members[0] + 1]]
     peers = links.head[own]
-    useful = np.isin(peers, members) | graph.forwards[peers]
+    useful = (peers[:, None] == members).any(axis=1) | graph.forwards[peers]
     if communicator.router.fabric.intra is Intra.PCIE:  # Either the bridge, or PCIe.
         useful &= (peers < communicator.router.fabric.gpus) == communicator.in_full_mesh[segment]
     return float(rated_gbps(communicator.router.fabric, links, own[useful]).sum()) / 8 or 20.0

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from simflow.hardware.profiles import KernelKind
 from simflow.routing.router import MAX_ROUTE_ENTRIES, Router, check_entry_count
-from simflow.routing.routes import ranges, routes_at, starts
+from simflow.routing.routes import ranges, reordered, starts
 from simflow_native.connections import Connections, Routes
 from simflow_native.distances import grouped
 from simflow_native.jit import Flags, Floats, Ints, Longs
@@ -77,8 +77,9 @@ class FlowPattern(Pattern):
 
 
 def rings_upstream(hops: int, hops_per_ring: int) -> tuple[Longs, Ints]:
-    before = np.roll(np.arange(hops, dtype=np.int32).reshape(-1, hops_per_ring), 1, axis=1)
-    return np.arange(hops + 1), before.ravel()
+    before = np.arange(-1, hops - 1, dtype=np.int32)
+    before[::hops_per_ring] += hops_per_ring
+    return np.arange(hops + 1), before
 
 
 class HopCost(NamedTuple):
@@ -205,19 +206,20 @@ class HopGraph:
             self._first_entry.values, self._link.values, self._load.values, self._latency.values
         )
         first_upstream = starts(counts)
-        first_hop, order = grouped(stream, int(stream.max()) + 1)
         if (stream[1:] < stream[:-1]).any():
+            order = grouped(stream, int(stream.max()) + 1)[1]
             place = np.empty_like(order)
             place[order] = np.arange(len(order), dtype=np.int32)
             counts = counts.take(order)
             upstream = place.take(upstream.take(ranges(first_upstream.take(order), counts)))
-            first_upstream, routes = starts(counts), routes_at(routes, order)
+            first_upstream, routes = starts(counts), reordered(routes, order)
             work, over_network = work.take(order), over_network.take(order)
+            stream = stream.take(order)
         return Pattern(
             None,
             routes,
             over_network,
-            first_hop[np.diff(first_hop, prepend=-1) > 0],
+            np.r_[0, np.flatnonzero(stream[1:] != stream[:-1]) + 1, len(stream)],
             first_upstream,
             upstream,
             work=work,

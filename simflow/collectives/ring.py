@@ -26,8 +26,8 @@ def ring_counts(communicator: Communicator) -> Longs:
     # An odd number of GPUs splits into `peers` rings that share no link; an even number needs two
     # rings on each link.
     mesh_rings = peers if communicator.ranks % 2 or peers == 1 else 2 * peers
-    counts = np.select(
-        [communicator.in_full_mesh[first], communicator.in_partial_mesh[first]], [mesh_rings, 2], 1
+    counts: Longs = np.where(
+        communicator.in_full_mesh[first], mesh_rings, 1 + communicator.in_partial_mesh[first]
     )
     if communicator.spans_domains:
         nics = communicator.nics
@@ -73,7 +73,7 @@ def _pattern(
     return Pattern(
         Pairs(connections.source, connections.destination, connections.load),
         communicator.router.route(connections),
-        domain[connections.source] != domain[connections.destination],
+        domain.take(connections.source) != domain.take(connections.destination),
         np.arange(0, len(connections.source) + 1, hops_per_stream),
         first_upstream,
         upstream,
@@ -84,10 +84,15 @@ def _pattern(
 def _ring_connections(communicator: Communicator, channels: int, cross_nic: int) -> Connections:
     """Group by group and channel by channel, each ring's connections in the order of travel."""
     gpu, nic_in, nic_out = visit_servers(segments_of(communicator), range(channels), cross_nic)
-    next_nic = np.roll(nic_in, -1, axis=2)
+    next_nic = _at_next(nic_in)
     no_nic = (nic_out == ANY_NIC) | (next_nic == ANY_NIC)
     nic_out[no_nic] = next_nic[no_nic] = ANY_NIC
-    return connect(gpu, np.roll(gpu, -1, axis=2), nic_out, next_nic, np.arange(channels)[:, None])
+    return connect(gpu, _at_next(gpu), nic_out, next_nic, np.arange(channels)[:, None])
+
+
+def _at_next(values: Ints) -> Ints:
+    """Those of the next GPU of each ring."""
+    return np.concatenate([values[..., 1:], values[..., :1]], axis=-1)
 
 
 def segments_of(communicator: Communicator) -> Segments:

@@ -48,15 +48,30 @@ class LoadedPattern:
         """On each hop's busiest link, while all hops are sending."""
         return _slower_plane(self._steady, costs)
 
+    def stream_us_per_byte(self, costs: LibraryCosts) -> Floats:
+        """The same on each stream's busiest link."""
+        return _slower_plane(self._steady_streams, costs)
+
     def first_us_per_byte(self, costs: LibraryCosts) -> Floats:
-        """The same while a pipeline fills: a hop then meets only those as far along as itself."""
+        """Per hop, while a pipeline fills: a hop then meets only those as far along as itself."""
         return _slower_plane(self._first, costs)
 
     @cached_property
     def _steady(self) -> Floats:
-        """Per hop, on NVLink and on the network, at the links' full capacity."""
-        times = np.empty((2, len(self.pattern.over_network)))
-        pipelines.busiest_link_times(self.pattern.routes, self.link_load * self._cost(), times)
+        return self._on_busiest_links(self.pattern.routes.first_entry)
+
+    @cached_property
+    def _steady_streams(self) -> Floats:
+        first_hop = self.pattern.first_hop
+        if self.pattern.cyclic or not len(self.pattern.upstream):  # These need every hop's anyway.
+            return np.maximum.reduceat(self._steady, first_hop[:-1], axis=1)
+        return self._on_busiest_links(self.pattern.routes.first_entry[first_hop])
+
+    def _on_busiest_links(self, first_entry: Longs) -> Floats:
+        """For each run of entries: the time on NVLink and on the network, at full capacity."""
+        routes = self.pattern.routes._replace(first_entry=first_entry)
+        times = np.empty((2, len(first_entry) - 1))
+        pipelines.busiest_link_times(routes, self.link_load * self._cost(), times)
         return times
 
     @cached_property
@@ -67,7 +82,8 @@ class LoadedPattern:
         depth = np.ones(len(pattern.over_network))
         pipelines.longest_paths(pattern.first_upstream, pattern.upstream, depth)
         waves, cost = grouped(depth.astype(np.int32), int(depth.max()) + 1), self._cost()
-        times = np.empty((2, len(depth)))
+        del depth
+        times = np.empty((2, len(pattern.over_network)))
         pipelines.busiest_link_times_by_wave(
             pattern.routes, waves, cost, np.zeros_like(cost), times
         )
@@ -120,9 +136,9 @@ def _on_links(pattern: Pattern, links: Links, parts: int) -> LoadedPattern:
         first_stream,
         own.first_link,
         own.original,
-        links.bytes_per_us[own.original],
+        links.bytes_per_us.take(own.original),
         own.load,
-        links.is_intra[own.original],
+        links.is_intra.take(own.original),
     )
 
 

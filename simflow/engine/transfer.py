@@ -158,40 +158,38 @@ class PipelinedTransfer(Transfer):
         would be with all its load, and the last stream on that link no earlier."""
         loaded, schedule = self.loaded, self.schedule
         pattern, costs = loaded.pattern, schedule.costs
-        least_us, latency_us = self._least_send_us(), self._hop_latency_us()
-        send_us = loaded.steady_us_per_byte(costs)
-        link_us = self.hop_bytes * np.maximum.reduceat(
-            send_us, pattern.first_hop[loaded.first_stream[:-1]]
+        shared_us, least_us = loaded.stream_us_per_byte(costs), self._least_send_us()
+        slowest_us = np.maximum(
+            shared_us * schedule.payload_bytes,
+            np.maximum.reduceat(least_us, pattern.first_hop[:-1]),
         )
-        send_us *= schedule.payload_bytes
-        np.maximum(send_us, least_us, out=send_us)
-        slowest_us = np.maximum.reduceat(send_us, pattern.first_hop[:-1])
-        if pattern.cyclic:
-            exposed_us = np.empty(len(slowest_us))
-            hops = pipelines.Hops(pattern.first_hop, send_us, latency_us)
-            pipelines.exposed_in_cycles(hops, schedule.algorithm_steps, schedule.slices, exposed_us)
-        else:
-            del send_us
-            exposed_us = self._exposed_in_graphs(least_us, latency_us, slowest_us)
+        exposed_in = self._exposed_in_cycles if pattern.cyclic else self._exposed_in_graphs
         steady_us = schedule.messages * slowest_us
-        stream_us = steady_us + exposed_us
+        stream_us = steady_us + exposed_in(least_us, slowest_us)
         return Timing(
             stream_us,
             steady_us,
-            link_us,
+            self.hop_bytes * loaded.slowest_per_part(shared_us),
             loaded.slowest_per_part(steady_us),
             float(stream_us[: loaded.first_stream[1]].max()),
         )
 
-    def _exposed_in_graphs(
-        self, least_us: Floats, latency_us: Floats, slowest_us: Floats
-    ) -> Floats:
+    def _exposed_in_cycles(self, least_us: Floats, slowest_us: Floats) -> Floats:
+        schedule, exposed_us = self.schedule, np.empty(len(slowest_us))
+        send_us = self.loaded.steady_us_per_byte(schedule.costs)
+        send_us *= schedule.payload_bytes
+        np.maximum(send_us, least_us, out=send_us)
+        hops = pipelines.Hops(self.loaded.pattern.first_hop, send_us, self._hop_latency_us())
+        pipelines.exposed_in_cycles(hops, schedule.algorithm_steps, schedule.slices, exposed_us)
+        return exposed_us
+
+    def _exposed_in_graphs(self, least_us: Floats, slowest_us: Floats) -> Floats:
         """The first message takes the longest path; the others follow at the slowest hop's pace."""
         pattern, schedule = self.loaded.pattern, self.schedule
         arrival_us = self.loaded.first_us_per_byte(schedule.costs)
         arrival_us *= schedule.payload_bytes
         np.maximum(arrival_us, least_us, out=arrival_us)
-        arrival_us += latency_us
+        arrival_us += (latency_us := self._hop_latency_us())
         pipelines.longest_paths(pattern.first_upstream, pattern.upstream, arrival_us)
         exposed_us: Floats = np.maximum(
             np.maximum.reduceat(arrival_us, pattern.first_hop[:-1]) - slowest_us,

@@ -26,6 +26,7 @@ from simflow_native.threads import in_threads
 MAX_ROUTE_ENTRIES = 1 << 27
 MAX_PAIRS = 1 << 32
 _LEAST_SPLIT_PAIRS, _PIECES = 1 << 24, 16
+_USUAL_ENTRIES = 6  # Of a route over three tiers.
 _CONNECTIONS_PER_CALL = 1 << 20  # Python gets control back this often, for progress and Ctrl-C.
 
 
@@ -130,7 +131,7 @@ class Router:
         self, kernel: Callable[..., int], router: native.RoutingState, connections: Connections
     ) -> Routes:
         count, done = len(connections.source), 0
-        routes = _empty_routes(count, 3 * count)
+        routes = _empty_routes(count, min(_USUAL_ENTRIES * count, MAX_ROUTE_ENTRIES))
         while done < count:
             last = min(count, done + _CONNECTIONS_PER_CALL)
             done = kernel(router, connections, routes, done, last)

@@ -10,7 +10,7 @@ from simflow.errors import InputError
 from simflow.topology.connectivity import components
 from simflow.topology.fabric import Fabric
 from simflow.topology.links import Links, Tier
-from simflow_native.connections import Nics, Routes
+from simflow_native.connections import Nics, Routes, copy_routes
 from simflow_native.distances import UNREACHABLE, Graph, build_graph, grouped, offsets, table_size
 from simflow_native.jit import Flags, Ints, Longs
 
@@ -21,8 +21,8 @@ MAX_HOP_COUNTS = 1 << 30
 def starts(count: NDArray[np.integer]) -> Longs:
     """Where runs of these lengths begin, one after another, and where the last ends."""
     first = np.zeros(len(count) + 1, np.int64)
-    np.cumsum(count, out=first[1:])
-    return first
+    first[1:] = count  # Summing narrower numbers would first copy them all.
+    return first.cumsum(out=first)
 
 
 def ranges(first: NDArray[np.integer], count: NDArray[np.integer]) -> Longs:
@@ -32,11 +32,11 @@ def ranges(first: NDArray[np.integer], count: NDArray[np.integer]) -> Longs:
     return numbers
 
 
-def routes_at(routes: Routes, indices: NDArray[np.integer]) -> Routes:
-    count = np.diff(routes.first_entry).take(indices)
-    entries = ranges(routes.first_entry.take(indices), count)
-    link, load = routes.link.take(entries), routes.load.take(entries)
-    return Routes(starts(count), link, load, routes.latency.take(indices))
+def reordered(routes: Routes, order: Ints) -> Routes:
+    copies = Routes._make(map(np.empty_like, routes))
+    copies.first_entry[0] = 0
+    copy_routes(routes, order, copies)
+    return copies
 
 
 def joined(parts: Sequence[Table]) -> Table:
@@ -131,7 +131,8 @@ def _with_ports_of_gateways(fabric: Fabric, links: Links, domain: Ints) -> tuple
 
 def _graph(fabric: Fabric, links: Links, chosen: Flags, targets: Flags, forwards: Flags) -> Graph:
     """Of the `chosen` cables."""
-    ids = np.arange(len(links.head), dtype=np.int32)[is_chosen := chosen.repeat(2)]
+    is_chosen = chosen.repeat(2)
+    ids = np.arange(len(links.head), dtype=np.int32)[is_chosen]
     tail, head = links.tail[is_chosen], links.head[is_chosen]
     component = components(len(targets), tail[::2], head[::2])
     if (size := table_size(component, targets)) > MAX_HOP_COUNTS:

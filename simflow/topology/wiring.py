@@ -233,7 +233,8 @@ def _joined(*parts: Cables) -> Cables:
     """All the cables, by their lower end."""
     cables = Cables.concatenate(parts)
     order = np.argsort(cables.ends[:, 0], kind="stable")
+    # Most are in order already: those of the switches, which are the last.
+    moved = order[: np.flatnonzero(order != np.arange(len(order))).max(initial=-1) + 1]
     for column in (cables.ends, cables.gbps, cables.latency_us, cables.error_rate):
-        if (column != column[:1]).any():
-            column[:] = column.take(order, axis=0)
+        column[: len(moved)] = column.take(moved, axis=0)
     return cables

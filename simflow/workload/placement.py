@@ -95,7 +95,7 @@ class Allocator:
         servers, slots = servers[is_free], slots[is_free]
         within = np.arange(self._size)
         taken = (servers[:, None] * self._size + within)[within < slots[:, None]][:gpus]
-        used = np.unique(taken // self._size)
+        used = np.flatnonzero(np.bincount(taken // self._size))
         self._is_taken[used], named = True, self._namer.servers(used)
         if placement is not Policy.PACKED or self._failed_gpus:
             how = f"by {placement.path}" if isinstance(placement, Hosts) else placement.value
