@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from simflow_native.distances import UNREACHABLE, Graph
 from simflow_native.jit import Flags, Floats, Ints, Records, inlined, outlined, records, widened
 
+_MOST_RUNS = 1 << 25  # A larger table has few twins, so its runs would seldom be used twice.
 _NOTHING = np.iinfo(np.int32).min
 _LINK = np.dtype([("load", "f8"), ("latency", "f8"), ("head", "i8")])
 _NODE = np.dtype(
@@ -45,9 +46,10 @@ class Walker(NamedTuple):
 
     nodes: Records
     arcs: Records
-    column_of_arc: NDArray[np.uint32]
-    """That of its neighbour. It is apart, since listing next hops reads little else."""
     hops: NDArray[np.uint16]
+    runs: Ints
+    """Beside `hops`, or empty: next hops that were found to be a run of a node's arcs, as its
+    length << 16 | its start. Otherwise 0."""
     wet: Ints
     """A count, then that many nodes that have poured load."""
 
@@ -72,8 +74,8 @@ def new_walker(graph: Graph, weight: Floats | float) -> Walker:
         single_arcs=_has_rising_neighbours(graph),
     )
     arcs = records(_ARC, len(graph.link), link=graph.link, neighbour=graph.neighbour, weight=weight)
-    columns = graph.column.view(np.uint32).take(graph.neighbour)
-    return Walker(nodes, arcs, columns, graph.hops, np.zeros(len(nodes) + 1, np.int32))
+    runs = np.zeros(len(graph.hops) * (len(graph.hops) <= _MOST_RUNS), np.int32)
+    return Walker(nodes, arcs, graph.hops, runs, np.zeros(len(nodes) + 1, np.int32))
 
 
 def _has_rising_neighbours(graph: Graph) -> Flags:
@@ -162,9 +164,14 @@ def walk_together(
 
 @inlined
 def _hashed_arc(walker: Walker, node: int, target: int, key: np.uint64, path: int) -> int:
-    choices = _list_next_hops(walker, node, target)
+    state = walker.nodes[node]
+    place = walker.nodes[target]["row"] + state["column"]
+    run = widened(walker.runs[place]) if len(walker.runs) else 0
+    choices = run >> 16 if run else _list_next_hops(walker, node, target)
     choice = pick(mix(key, (path << 32) + node), choices) if choices > 1 else 0
-    return widened(walker.arcs[walker.nodes[node]["first_arc"] + choice]["next_hop"])
+    if run:
+        return widened(state["first_arc"]) + (run & 0xFFFF) + choice
+    return widened(walker.arcs[state["first_arc"] + choice]["next_hop"])
 
 
 @inlined
@@ -218,16 +225,19 @@ def _list_next_hops(walker: Walker, node: int, target: int) -> int:
 
 @outlined
 def _list_anew(walker: Walker, node: int, target: int) -> None:
-    nodes, arcs = walker.nodes, walker.arcs
+    nodes, arcs, hops = walker.nodes, walker.arcs, walker.hops
     state, goal, choices = nodes[node], nodes[target], 0
     row, first, end = goal["row"], state["first_arc"], state["end_arc"]
-    hops, columns = walker.hops[row:], walker.column_of_arc[first:end]
-    nearer = hops[state["column"]] - 1
+    nearer = hops[row + state["column"]] - 1
     if nearer:
-        for port in range(len(columns)):
-            if hops[columns[port]] == nearer and nodes[arcs[first + port]["neighbour"]]["forwards"]:
-                arcs[first + choices]["next_hop"] = first + port
+        for arc in range(first, end):
+            neighbour = nodes[arcs[arc]["neighbour"]]
+            if hops[row + neighbour["column"]] == nearer and neighbour["forwards"]:
+                arcs[first + choices]["next_hop"] = arc
                 choices += 1
+        start, last = arcs[first]["next_hop"], arcs[first + choices - 1]["next_hop"]
+        if len(walker.runs) and last - start == choices - 1 and end - first < 1 << 15:
+            walker.runs[row + state["column"]] = choices << 16 | start - first
     else:
         # A leaf is as a rule on the same port of all its spines, which spares a search of each.
         start, guess = first, first + goal["found_at"]

@@ -73,7 +73,10 @@ def busiest_link_times_by_wave(
     routes: Routes, waves: tuple[Longs, Ints], cost: Floats, load: Floats, result: Floats
 ) -> None:
     """The same when only a route's own wave is sending. A link's time is its `cost` times its
-    `load`, which is room for the sums. `waves` are the routes, as `grouped` lists them."""
+    `load`, which is room for the sums. `waves` are the routes, as `grouped` lists them.
+
+    `load` and `result` must be zero.
+    """
     first_of_wave, by_wave = waves
     for wave in range(len(first_of_wave) - 1):
         members = by_wave[first_of_wave[wave] : first_of_wave[wave + 1]]
@@ -85,7 +88,9 @@ def busiest_link_times_by_wave(
             for entry in range(routes.first_entry[route], routes.first_entry[route + 1]):
                 time = load[routes.link[entry]] * cost[routes.link[entry]]
                 least, most = (time if time < least else least), (time if time > most else most)
-            result[0, route], result[1, route] = 0.0 - least, most
+            if least:  # Many patterns have no NVLink, and unwritten pages take no memory.
+                result[0, route] = -least
+            result[1, route] = most
         for route in members:
             for entry in range(routes.first_entry[route], routes.first_entry[route + 1]):
                 load[routes.link[entry]] = 0.0
@@ -117,12 +122,15 @@ def exposed_in_cycles(hops: Hops, steps: int, slices: int, exposed: Floats) -> N
 
 
 @kernel
-def longest_paths(first_upstream: Longs, upstream: Ints, time: Floats) -> None:
-    """Add to each connection's `time` the greatest among its `upstream` ones, listed before it."""
+def longest_paths(first_upstream: Longs, upstream: Ints, first: int, time: Floats) -> None:
+    """Add to each connection's `time` the greatest among its `upstream` ones, listed before it.
+
+    `time` is that of some whole streams, from connection `first` on.
+    """
     for hop in range(len(time)):
         ready = 0.0
-        for before in upstream[first_upstream[hop] : first_upstream[hop + 1]]:
-            ready = max(ready, time[before])
+        for before in upstream[first_upstream[first + hop] : first_upstream[first + hop + 1]]:
+            ready = max(ready, time[before - first])
         time[hop] += ready
 
 

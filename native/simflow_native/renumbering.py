@@ -14,8 +14,6 @@ from simflow_native.paths import mix
 
 
 class Renumbered(NamedTuple):
-    link: Ints
-    """Per entry: its new number."""
     original: Ints
     """Per new number."""
     first_link: Longs
@@ -24,12 +22,13 @@ class Renumbered(NamedTuple):
     """Per new number: the sum over its entries."""
 
 
-def renumbered(link: Ints, load: Floats, first_entry: Longs, link_count: int) -> Renumbered:
-    """Each part, of entries first_entry[p] to first_entry[p + 1] - 1, gets links of its own."""
+def renumber(link: Ints, load: Floats, first_entry: Longs, link_count: int) -> Renumbered:
+    """Each part, of entries first_entry[p] to first_entry[p + 1] - 1, gets links of its own.
+
+    The new numbers replace those in `link`.
+    """
     most = min(len(link), link_count * (len(first_entry) - 1))
-    result = Renumbered(
-        np.empty_like(link), np.empty(most, np.int32), np.zeros_like(first_entry), np.empty(most)
-    )
+    result = Renumbered(np.empty(most, np.int32), np.zeros_like(first_entry), np.empty(most))
     _renumber(link, load, first_entry, np.zeros(link_count, np.int32), result)
     # Pages that are never written take no memory.
     count = result.first_link[-1]
@@ -48,7 +47,7 @@ def _renumber(
                 count += 1
                 number_after[link[entry]] = count
             number = number_after[link[entry]] - 1
-            result.link[entry] = number
+            link[entry] = number
             result.load[number] += load[entry]
         result.first_link[part + 1] = count
 

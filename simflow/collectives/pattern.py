@@ -162,26 +162,32 @@ class HopGraph:
     def __init__(self, router: Router, lanes: int) -> None:
         self._router = router
         self._pairs: list[Callable[[], Pairs]] = []
-        self._stream, self._counts, self._upstream, self._link = (
-            _Column(np.int32, lanes) for _ in range(4)
-        )
+        self._stream, self._upstream, self._link = (_Column(np.int32, lanes) for _ in range(3))
         self._work, self._load, self._latency = (_Column(np.float64, lanes) for _ in range(3))
-        self._first_entry, self._over_network = _Column(np.int64, lanes), _Column(np.bool_, lanes)
+        self._first_entry, self._first_upstream = (_Column(np.int64, lanes) for _ in range(2))
+        self._over_network = _Column(np.bool_, lanes)
         self._first_entry.add(0, 1)
+        self._first_upstream.add(0, 1)
         self._starts_at, self._ends_at = _Column(np.int32, 1), _Column(np.int32, 1)
 
-    def connect(self, place: Place, connections: Connections) -> None:
-        domain = self._router.domain
-        pairs = partial(Pairs, connections.source, connections.destination, connections.load)
-        remote = domain.take(connections.source) != domain.take(connections.destination)
+    def connect(self, place: Place, connections: Connections, listed: bool = True) -> None:
+        """Unless they are `listed`, the pattern's pairs leave these out."""
+        domain, (source, destination, *_, load) = self._router.domain, connections
+        pairs = partial(Pairs, source, destination, load) if listed else None
+        remote = domain.take(source) != domain.take(destination)
         self.add(place, self._router.route(connections), remote, pairs)
 
     def add(
-        self, place: Place, routes: Routes, over_network: ArrayLike, pairs: Callable[[], Pairs]
+        self,
+        place: Place,
+        routes: Routes,
+        over_network: ArrayLike,
+        pairs: Callable[[], Pairs] | None,
     ) -> None:
         hops, entries = len(routes.latency), len(routes.link)
         check_entry_count(self._link.count + entries)
-        self._pairs.append(pairs)
+        if pairs:
+            self._pairs.append(pairs)
         self._first_entry.add(routes.first_entry[1:] + self._link.count, hops)
         self._link.add(routes.link, entries)
         self._load.add(routes.load, entries)
@@ -192,25 +198,25 @@ class HopGraph:
         self._over_network.add(over_network, hops)
 
     def end_lane(self) -> None:
-        first = self._counts.count
+        first = self._first_upstream.count - 1
         places = Places(self._stream.values[first:], self._starts_at.values, self._ends_at.values)
         counts, upstream = upstream_hops(places)
-        self._counts.add(counts, len(counts))
+        self._first_upstream.add(starts(counts)[1:] + self._upstream.count, len(counts))
         self._upstream.add(upstream + first, len(upstream))
         self._starts_at.count = self._ends_at.count = 0
 
     def pattern(self) -> Pattern:
-        stream, counts, upstream = self._stream.values, self._counts.values, self._upstream.values
+        stream, upstream = self._stream.values, self._upstream.values
         work, over_network = self._work.values, self._over_network.values
         routes = Routes(
             self._first_entry.values, self._link.values, self._load.values, self._latency.values
         )
-        first_upstream = starts(counts)
+        first_upstream = self._first_upstream.values
         if (stream[1:] < stream[:-1]).any():
             order = grouped(stream, int(stream.max()) + 1)[1]
             place = np.empty_like(order)
             place[order] = np.arange(len(order), dtype=np.int32)
-            counts = counts.take(order)
+            counts = np.diff(first_upstream).take(order)
             upstream = place.take(upstream.take(ranges(first_upstream.take(order), counts)))
             first_upstream, routes = starts(counts), reordered(routes, order)
             work, over_network = work.take(order), over_network.take(order)

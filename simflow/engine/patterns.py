@@ -1,8 +1,9 @@
 """What a pattern puts on the links, whatever the size."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
@@ -12,7 +13,19 @@ from simflow.topology.links import Links
 from simflow_native import pipelines
 from simflow_native.distances import grouped
 from simflow_native.jit import Flags, Floats, Ints, Longs
-from simflow_native.renumbering import renumbered
+from simflow_native.renumbering import renumber
+
+_HOPS_AT_ONCE = 1 << 17  # Their temporary arrays stay in the processor's cache.
+
+
+def blocks(first_hop: Longs) -> Iterator[tuple[slice, slice]]:
+    """Runs of whole streams or parts, each with its hops."""
+    cuts = [0, len(first_hop) - 1]
+    if first_hop[-1] > _HOPS_AT_ONCE:
+        due = np.searchsorted(first_hop, np.arange(0, first_hop[-1], _HOPS_AT_ONCE))
+        cuts = sorted({*cuts, *due.tolist()})
+    for first, end in pairwise(cuts):
+        yield slice(first, end), slice(int(first_hop[first]), int(first_hop[end]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,17 +57,17 @@ class LoadedPattern:
     def slowest_per_part(self, per_stream: Floats) -> Floats:
         return np.maximum.reduceat(per_stream, self.first_stream[:-1])
 
-    def steady_us_per_byte(self, costs: LibraryCosts) -> Floats:
+    def steady_us_per_byte(self, costs: LibraryCosts, hops: slice) -> Floats:
         """On each hop's busiest link, while all hops are sending."""
-        return _slower_plane(self._steady, costs)
+        return _slower_plane(self._steady[:, hops], costs)
 
     def stream_us_per_byte(self, costs: LibraryCosts) -> Floats:
         """The same on each stream's busiest link."""
         return _slower_plane(self._steady_streams, costs)
 
-    def first_us_per_byte(self, costs: LibraryCosts) -> Floats:
+    def first_us_per_byte(self, costs: LibraryCosts, hops: slice) -> Floats:
         """Per hop, while a pipeline fills: a hop then meets only those as far along as itself."""
-        return _slower_plane(self._first, costs)
+        return _slower_plane(self._first[:, hops], costs)
 
     @cached_property
     def _steady(self) -> Floats:
@@ -79,14 +92,15 @@ class LoadedPattern:
         pattern = self.pattern
         if not len(pattern.upstream):
             return self._steady
-        depth = np.ones(len(pattern.over_network))
-        pipelines.longest_paths(pattern.first_upstream, pattern.upstream, depth)
-        waves, cost = grouped(depth.astype(np.int32), int(depth.max()) + 1), self._cost()
-        del depth
-        times = np.empty((2, len(pattern.over_network)))
-        pipelines.busiest_link_times_by_wave(
-            pattern.routes, waves, cost, np.zeros_like(cost), times
-        )
+        times, cost = np.zeros((2, len(pattern.over_network))), self._cost()
+        load = np.zeros(len(cost))
+        for _, hops in blocks(pattern.first_hop[self.first_stream]):
+            depth = np.ones(hops.stop - hops.start)
+            pipelines.longest_paths(pattern.first_upstream, pattern.upstream, hops.start, depth)
+            first_of_wave, by_wave = grouped(depth.astype(np.int32), int(depth.max()) + 1)
+            by_wave += hops.start
+            waves = first_of_wave, by_wave
+            pipelines.busiest_link_times_by_wave(pattern.routes, waves, cost, load, times)
         return times
 
     def _cost(self) -> Floats:
@@ -127,12 +141,13 @@ class Patterns:
 
 
 def _on_links(pattern: Pattern, links: Links, parts: int) -> LoadedPattern:
+    """The pattern's routes are renumbered in place."""
     routes = pattern.routes
     first_stream = np.arange(parts + 1) * ((len(pattern.first_hop) - 1) // parts)
     first_entry = routes.first_entry[pattern.first_hop[first_stream]]
-    own = renumbered(routes.link, routes.load, first_entry, len(links.gbps))
+    own = renumber(routes.link, routes.load, first_entry, len(links.gbps))
     return LoadedPattern(
-        replace(pattern, routes=routes._replace(link=own.link)),
+        pattern,
         first_stream,
         own.first_link,
         own.original,

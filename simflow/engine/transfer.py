@@ -8,7 +8,7 @@ import numpy as np
 
 from simflow.collectives.pattern import CollectiveSchedule, FlowPattern, LibraryCosts
 from simflow.engine.messages import MessageGraph
-from simflow.engine.patterns import LoadedPattern, Patterns
+from simflow.engine.patterns import LoadedPattern, Patterns, blocks
 from simflow.units import BYTES_PER_US_PER_GBPS
 from simflow_native import events, packets, pipelines
 from simflow_native.jit import Flags, Floats, Ints, Longs
@@ -91,17 +91,16 @@ class Transfer(ABC):
         link = self.loaded.fabric_link[routes.link[entries]]
         return Streams(first_entry - entries.start, link, self._loads(entries), weight, cap)
 
-    def _least_send_us(self) -> Floats:
+    def _least_send_us(self, hops: slice = slice(None)) -> Floats:
         pattern, schedule, costs = self.loaded.pattern, self.schedule, self.schedule.costs
+        over_network, work = pattern.over_network[hops], pattern.work
         # What exceeds the connection's buffer waits for the receiver, which shows on long links.
         round_trips = max(costs.window_share - 1 / schedule.messages, 0.0)
-        least_us = np.where(
-            pattern.over_network, costs.network.least_send_us, costs.nvlink.least_send_us
-        )
-        least_us *= pattern.work
+        least_us = np.where(over_network, costs.network.least_send_us, costs.nvlink.least_send_us)
+        least_us *= work[hops] if isinstance(work, np.ndarray) else work
         if round_trips:
-            waiting_us = 2 * round_trips * pattern.routes.latency
-            np.maximum(least_us, waiting_us, out=least_us, where=pattern.over_network)
+            waiting_us = 2 * round_trips * pattern.routes.latency[hops]
+            np.maximum(least_us, waiting_us, out=least_us, where=over_network)
         return least_us
 
     def _hop_weights(self) -> Floats:
@@ -146,7 +145,7 @@ class PipelinedTransfer(Transfer):
         last: Ints = sent[-1]
         return last
 
-    def _hop_latency_us(self, hops: slice = slice(None)) -> Floats:
+    def _hop_latency_us(self, hops: slice) -> Floats:
         pattern, costs = self.loaded.pattern, self.schedule.costs
         over_network = pattern.over_network[hops]
         latency_us = np.where(over_network, costs.network.latency_us, costs.nvlink.latency_us)
@@ -157,15 +156,16 @@ class PipelinedTransfer(Transfer):
         """This needs no solver. With fair shares a stream is done no later than its busiest link
         would be with all its load, and the last stream on that link no earlier."""
         loaded, schedule = self.loaded, self.schedule
-        pattern, costs = loaded.pattern, schedule.costs
-        shared_us, least_us = loaded.stream_us_per_byte(costs), self._least_send_us()
-        slowest_us = np.maximum(
-            shared_us * schedule.payload_bytes,
-            np.maximum.reduceat(least_us, pattern.first_hop[:-1]),
-        )
+        pattern, shared_us = loaded.pattern, loaded.stream_us_per_byte(schedule.costs)
         exposed_in = self._exposed_in_cycles if pattern.cyclic else self._exposed_in_graphs
+        slowest_us, exposed_us = shared_us * schedule.payload_bytes, np.empty(len(shared_us))
+        for streams, hops in blocks(pattern.first_hop):
+            first_hop = pattern.first_hop[streams.start : streams.stop + 1] - hops.start
+            least_us, own_us = self._least_send_us(hops), slowest_us[streams]
+            np.maximum(own_us, np.maximum.reduceat(least_us, first_hop[:-1]), out=own_us)
+            exposed_us[streams] = exposed_in(hops, first_hop, least_us, own_us)
         steady_us = schedule.messages * slowest_us
-        stream_us = steady_us + exposed_in(least_us, slowest_us)
+        stream_us = steady_us + exposed_us
         return Timing(
             stream_us,
             steady_us,
@@ -174,26 +174,30 @@ class PipelinedTransfer(Transfer):
             float(stream_us[: loaded.first_stream[1]].max()),
         )
 
-    def _exposed_in_cycles(self, least_us: Floats, slowest_us: Floats) -> Floats:
+    def _exposed_in_cycles(
+        self, hops: slice, first_hop: Longs, least_us: Floats, slowest_us: Floats
+    ) -> Floats:
         schedule, exposed_us = self.schedule, np.empty(len(slowest_us))
-        send_us = self.loaded.steady_us_per_byte(schedule.costs)
-        send_us *= schedule.payload_bytes
-        np.maximum(send_us, least_us, out=send_us)
-        hops = pipelines.Hops(self.loaded.pattern.first_hop, send_us, self._hop_latency_us())
-        pipelines.exposed_in_cycles(hops, schedule.algorithm_steps, schedule.slices, exposed_us)
+        link_us = self.loaded.steady_us_per_byte(schedule.costs, hops) * schedule.payload_bytes
+        own = pipelines.Hops(first_hop, np.maximum(link_us, least_us), self._hop_latency_us(hops))
+        pipelines.exposed_in_cycles(own, schedule.algorithm_steps, schedule.slices, exposed_us)
         return exposed_us
 
-    def _exposed_in_graphs(self, least_us: Floats, slowest_us: Floats) -> Floats:
+    def _exposed_in_graphs(
+        self, hops: slice, first_hop: Longs, least_us: Floats, slowest_us: Floats
+    ) -> Floats:
         """The first message takes the longest path; the others follow at the slowest hop's pace."""
-        pattern, schedule = self.loaded.pattern, self.schedule
-        arrival_us = self.loaded.first_us_per_byte(schedule.costs)
-        arrival_us *= schedule.payload_bytes
-        np.maximum(arrival_us, least_us, out=arrival_us)
-        arrival_us += (latency_us := self._hop_latency_us())
-        pipelines.longest_paths(pattern.first_upstream, pattern.upstream, arrival_us)
+        pattern, schedule, latency_us = (
+            self.loaded.pattern,
+            self.schedule,
+            self._hop_latency_us(hops),
+        )
+        link_us = self.loaded.first_us_per_byte(schedule.costs, hops) * schedule.payload_bytes
+        arrival_us = np.maximum(link_us, least_us) + latency_us
+        pipelines.longest_paths(pattern.first_upstream, pattern.upstream, hops.start, arrival_us)
         exposed_us: Floats = np.maximum(
-            np.maximum.reduceat(arrival_us, pattern.first_hop[:-1]) - slowest_us,
-            np.maximum.reduceat(latency_us, pattern.first_hop[:-1]),
+            np.maximum.reduceat(arrival_us, first_hop[:-1]) - slowest_us,
+            np.maximum.reduceat(latency_us, first_hop[:-1]),
         )
         return exposed_us
 

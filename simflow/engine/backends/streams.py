@@ -21,7 +21,7 @@ from simflow_native import task_loop
 from simflow_native.distances import offsets
 from simflow_native.jit import Floats, Ints
 from simflow_native.maxmin import Streams
-from simflow_native.renumbering import renumbered
+from simflow_native.renumbering import renumber
 
 _FULL = 1 + 1e-12
 
@@ -132,12 +132,13 @@ def _time_beside_us(hop_bytes: float, all_streams: Sequence[Streams], capacity: 
     streams, count = joined(all_streams), len(all_streams[0].weight)
     stream = np.arange(len(streams.weight)).repeat(np.diff(streams.first_entry))
     wanted = streams.load * streams.cap[stream]
-    used = renumbered(streams.link, wanted, streams.first_entry[[0, -1]], len(capacity))
+    used = renumber(streams.link, wanted, streams.first_entry[[0, -1]], len(capacity))
     capacity = capacity[used.original]
-    tight = np.flatnonzero((used.load > _FULL * capacity)[used.link])
+    tight = np.flatnonzero((used.load > _FULL * capacity)[streams.link])
     meeting, index = np.unique(stream[tight], return_inverse=True)
     if not (is_own := meeting < count).any():
         return 0.0
     first_entry, weight, cap = offsets(index, len(meeting)), streams.weight, streams.cap
-    few = Streams(first_entry, used.link[tight], streams.load[tight], weight[meeting], cap[meeting])
+    link, load = streams.link[tight], streams.load[tight]
+    few = Streams(first_entry, link, load, weight[meeting], cap[meeting])
     return float(finish_times(capacity, few, np.where(is_own, hop_bytes, np.inf))[is_own].max())
