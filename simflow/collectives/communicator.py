@@ -141,7 +141,7 @@ class Communicator:
 
     @cached_property
     def segment_size(self) -> Longs:
-        return np.append(self.first_member[1:], len(self.members)) - self.first_member
+        return np.diff(self.first_member, append=len(self.members))
 
     @cached_property
     def segment_of_member(self) -> Longs:

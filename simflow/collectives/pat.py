@@ -7,7 +7,8 @@ import numpy as np
 
 from simflow.collectives.communicator import Communicator
 from simflow.collectives.pattern import HopGraph, Pairs, Pattern, Place
-from simflow.routing.router import connect
+from simflow.errors import InputError
+from simflow.routing.router import MAX_ROUTE_ENTRIES, connect
 from simflow_native.connections import ANY_NIC
 from simflow_native.jit import Ints, Longs
 
@@ -46,7 +47,19 @@ def lay_out_pat(communicator: Communicator, channels: int, gathers: bool) -> Pat
             Place(stream.repeat(peer.size), *points, connections.load), connections, listed=False
         )
         graph.end_lane()
+        _check_room(graph.entries, (start + at_once) / len(nic))
     return replace(graph.pattern(), list_pairs=partial(_pairs, gpu, peer, shards, channels))
+
+
+def _check_room(entries: int, share_done: float) -> None:
+    """Streams are much alike, so a case that is far too large shows long before it fills memory."""
+    expected = round(entries / share_done)
+    if entries > MAX_ROUTE_ENTRIES // 32 and expected > 1.25 * MAX_ROUTE_ENTRIES:
+        raise InputError(
+            f"PAT's routes would cross links about {expected:,} times, over the limit of "
+            f"{MAX_ROUTE_ENTRIES:,}",
+            "Give --nccl NCCL_PAT_ENABLE=0, or use fewer GPUs",
+        )
 
 
 def _pairs(gpu: Ints, peer: Longs, shards: Longs, channels: int) -> Pairs:

@@ -175,4 +175,5 @@ def _with_slow_copies(pattern: Pattern, communicator: Communicator, speed: Float
 
 def _slower_plane(times: Floats, costs: LibraryCosts) -> Floats:
     slower: Floats = times[0] / costs.nvlink.efficiency
-    return np.maximum(slower, times[1] / costs.network.efficiency, out=slower)
+    np.maximum(slower, times[1] / costs.network.efficiency, out=slower)
+    return slower

@@ -27,6 +27,16 @@ def test_the_spread_is_that_of_separate_runs_and_cuts_are_counted():
     assert result.rows[0].time_us == times_us[min(times_us)]
 
 
+@pytest.mark.parametrize("options", [{}, {"placement": "random"}, {"slow_nic": "3=0.9"}])
+def test_seeds_that_share_a_fabric_equal_separate_runs(options):
+    def run(seed, **more):
+        return simflow.bench("allgather", FABRIC, ["1G"], Settings(seed=seed, **options), **more)
+
+    times_us = [run(seed).rows[0].time_us for seed in range(8)]
+    assert run(0, seeds=8).seeds.rows[0].times_us == times_us
+    assert len(set(times_us)) > 1
+
+
 @pytest.mark.parametrize(
     "command",
     [

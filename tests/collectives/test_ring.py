@@ -5,7 +5,13 @@ import pytest
 
 import simflow
 from simflow.collectives.communicator import Communicator
-from simflow.collectives.ring import lay_out_chains, lay_out_rings, ring_counts
+from simflow.collectives.ring import (
+    lay_out_chains,
+    lay_out_rings,
+    ring_counts,
+    segments_of,
+    visit_servers,
+)
 from simflow.graph.tasks import Members
 from simflow.names import Routing
 from simflow.topology.links import Tier
@@ -44,6 +50,52 @@ def test_every_ring_visits_each_member_of_its_group_once(seed):
     assert (
         np.sort(sources) == np.sort(members).repeat(ring_counts(communicator).max(), axis=0)
     ).all()
+
+
+def plain_visit(communicator, segment, ring, cross_nic):
+    """A segment's GPUs in order, and the NICs by which the ring comes and goes."""
+    nics, group = communicator.nics, communicator.group_of_segment[segment]
+    gpus = communicator.members[communicator.segment_of_member == segment].tolist()
+    rings, mesh = ring_counts(communicator)[group], communicator.in_full_mesh[segment]
+    ring, size = ring % rings, len(gpus)
+
+    def path(start, size):
+        steps = [(turn + 1) // 2 * (-1) ** (turn + 1) if mesh else turn for turn in range(size)]
+        return [gpus[(start + step) % size] for step in steps]
+
+    if communicator.segments_in_group[group] == 1:
+        order = [*path(ring, size - 1), gpus[-1]] if mesh and size > 1 else path(ring, size)
+        return order[:: -1 if ring >= (max(size - 1, 1) if mesh else 1) else 1], -1, -1
+    count = nics.count[segment]
+    spacing = max(count // rings, 1)
+    owners = nics.owners[segment] // spacing
+    shift = ((owners + 1) // 2 if mesh else -1) if cross_nic and owners > 1 else 0
+    ends = [nics.first[segment] + each % rings * spacing % count for each in (ring, ring + shift)]
+    entry, exit_ = nics.position[ends]
+    order = path(entry, size)
+    if entry != exit_:
+        place = order.index(gpus[exit_])
+        order[place], order[-1] = order[-1], order[place]
+    way = -1 if cross_nic == 2 and (segment - communicator.first_segment[group]) % 2 else 1
+    return order[::way], *nics.nic[ends][::way]
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_the_order_of_visits_is_that_of_a_plain_reference(seed):
+    rng = np.random.default_rng(seed)
+    size, groups, cross_nic = int(rng.integers(1, 9)), int(rng.integers(1, 4)), seed % 3
+    gpus = size * 6
+    order = rng.permutation(gpus) if seed % 4 < 2 else np.arange(gpus)
+    members = order[: groups * rng.integers(2, gpus // groups + 1)].reshape(groups, -1)
+    options = {"nics_per_server": int(rng.integers(1, 17)), "intra": ["switch", "mesh"][seed % 2]}
+    communicator = communicator_of(gpus, members, gpus_per_server=size, **options)
+    visits = visit_servers(segments_of(communicator), range(3, 20), cross_nic)
+    for row, ring in enumerate(range(3, 20)):
+        gpu, nic_in, nic_out = (each[:, row].ravel() for each in visits)
+        for segment, first in enumerate(communicator.first_member):
+            end = first + communicator.segment_size[segment]
+            found = gpu[first:end].tolist(), nic_in[first], nic_out[end - 1]
+            assert found == plain_visit(communicator, segment, ring, cross_nic)
 
 
 @pytest.mark.parametrize("nics", [1, 2, 3, 4, 8, 16])

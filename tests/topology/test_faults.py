@@ -236,3 +236,9 @@ def test_topo_takes_ratios_counts_working_switches_and_says_what_it_replaced(cli
     assert left["switches"] == sum(left["switches_per_tier"]) == first["switches"] - 1
     assert Settings(fail_fraction="2%") == Settings(fail_fraction=0.02)
     assert cli("topo --gpus 8 --oversubscription 4:0").code == 2
+
+
+def test_a_pcie_link_may_be_the_busiest_of_a_damaged_fabric():
+    fabric = simflow.build_fabric(64, nics_per_server=16, switch_ports=16)
+    result = simflow.bench("allgather", fabric, ["2G"], Settings(fail_fraction=0.03, seed=1))
+    assert "the PCIe link of GPU" in result.rows[0].bottleneck
