@@ -53,6 +53,8 @@ class Pattern:
     """Per hop: its size, relative to the schedule's payload. Its route's loads include that."""
     list_pairs: Callable[[], Pairs] | None = None
     """Where `pairs` would take much memory, which only an export needs."""
+    is_estimated: bool = False
+    """Whether ECMP's loads were drawn at random, in place of hashing each pair."""
 
     def order_among(self, hops: slice) -> tuple[Ints, Longs]:
         """Pairs of a hop and one that it feeds, counted from the first of these whole streams."""
