@@ -169,7 +169,7 @@ def route_leaf_pairs(
 
 @inlined
 def _hops(graph: Graph, node: int, leaf: int) -> int:
-    return widened(graph.hops[graph.row[leaf] + graph.column[node]])
+    return 0 if node == leaf else widened(graph.hops[graph.row[leaf] + graph.column[node]])
 
 
 @inlined
@@ -292,7 +292,12 @@ def _list_next_hops(graph: Graph, arcs: Arcs, room: Room, node: int, target: int
     first, nearer = graph.first_link[node], _hops(graph, node, target) - 1
     place = first
     for arc in range(first, graph.first_link[node + 1]):
-        if hops[arcs.column[np.uint64(arc)]] == nearer:
+        # The target may share its counts with its twins, and then its own is not 0.
+        if (
+            hops[arcs.column[np.uint64(arc)]] == nearer
+            if nearer
+            else graph.neighbour[arc] == target
+        ):
             room.next_hop[np.uint64(place)] = arc
             place += 1
     switch["listed_for"], switch["choices"] = target, place - first

@@ -50,16 +50,18 @@ def hot_links(cluster: Cluster, loads: Iterable[Load]) -> list[HotLink]:
     links, loads = cluster.links, list(loads)
     utilization = np.zeros(len(links.tier))
     for load in loads:
-        utilization[load.link] += load.bytes_per_us
+        np.add.at(utilization, load.link, load.bytes_per_us)
     utilization /= links.bytes_per_us
-    hottest = np.concatenate(
-        [_largest(utilization * (links.tier == tier), count) for tier, count in _LISTED.items()]
-    )
+    found = []
+    for tier, count in _LISTED.items():
+        used = np.flatnonzero((links.tier == tier) & (utilization > 0))
+        found.append(used[_largest(utilization[used], count)])
+    hottest = np.concatenate(found)
     shares: dict[int, Counter[str]] = {link: Counter() for link in hottest.tolist()}
     is_listed = np.zeros(len(utilization), np.bool_)
     is_listed[hottest] = True
     for load in loads:
-        for entry in np.flatnonzero(is_listed[load.link] & (load.bytes_per_us > 0)):
+        for entry in np.flatnonzero(is_listed.take(load.link) & (load.bytes_per_us > 0)):
             link = int(load.link[entry])
             shares[link][load.who] += load.bytes_per_us[entry] / links.bytes_per_us[link]
     return [
@@ -89,7 +91,11 @@ def check_exportable(graph: TaskGraph, cluster: Cluster) -> None:
 
 def traffic_of(simulation: Simulation, named: Iterable[tuple[int, str, Phase]]) -> list[OpTraffic]:
     """Of tasks that communicate, each with its name and phase."""
-    graph, timeline, pairs_of, found = simulation.graph, simulation.timeline, cache(_pairs), []
+    graph, timeline, found = simulation.graph, simulation.timeline, []
+    all_pairs = cache(_all_pairs)
+    pairs_of = cache(
+        lambda members, loaded, part: _of_part(all_pairs(loaded), members, loaded, part)
+    )
     for task, name, phase in named:
         index = graph.tasks.communication[task]
         if transfer := simulation.transfers[index]:
@@ -101,9 +107,14 @@ def traffic_of(simulation: Simulation, named: Iterable[tuple[int, str, Phase]]) 
     return found
 
 
-def _pairs(members: Members, loaded: LoadedPattern, part: int) -> Pairs:
-    pairs = loaded.pattern.pairs
+def _all_pairs(loaded: LoadedPattern) -> Pairs:
+    pattern = loaded.pattern
+    pairs = pattern.list_pairs() if pattern.list_pairs else pattern.pairs
     assert pairs is not None
+    return pairs
+
+
+def _of_part(pairs: Pairs, members: Members, loaded: LoadedPattern, part: int) -> Pairs:
     if members.parts == 1:
         return pairs
     if members.one_way:  # A GPU is in several of its parts, and a pair is a hop.

@@ -79,10 +79,14 @@ def nics_of_segments(router: Router, members: Ints, segment_of_member: Longs) ->
     lane = ranges(np.zeros_like(counts), counts)
     nic = nics.nic[nics.first_nic[members[member]] + lane]
     segment = segment_of_member[member]
-    # A NIC that several members use goes to the first that is attached to it.
-    order = np.lexsort((lane, nics.borrows[members[member]], segment))
-    first_uses = np.unique((segment * len(router.links.head) + nic)[order], return_index=True)[1]
-    kept = order[np.sort(first_uses)]
+    kept: Longs | slice = slice(None)
+    if router.has_shared_nics:
+        # A NIC that several members use goes to the first that is attached to it.
+        order = np.lexsort((lane, nics.borrows[members[member]], segment))
+        uses = (segment * len(router.links.head) + nic)[order]
+        kept = order[np.sort(np.unique(uses, return_index=True)[1])]
+    elif lane.any():
+        kept = np.lexsort((lane, segment))
     first = offsets(segment[kept], segments)
     return SegmentNics(
         first,
@@ -123,12 +127,15 @@ class Communicator:
     @cached_property
     def members(self) -> Ints:
         domain = self.router.domain[self.by_rank]
+        if (domain[:, 1:] >= domain[:, :-1]).all():
+            return self.by_rank.ravel()
         key = domain if self.given.one_way else _domain_order(domain)
         return np.take_along_axis(self.by_rank, np.argsort(key, axis=1, kind="stable"), 1).ravel()
 
     @cached_property
     def first_member(self) -> Longs:
-        starts = np.diff(self.router.domain[self.members], prepend=-1) != 0
+        domain, starts = self.router.domain.take(self.members), np.empty(self.by_rank.size, bool)
+        starts[1:] = domain[1:] != domain[:-1]
         starts[:: self.ranks] = True
         return np.flatnonzero(starts)
 
@@ -177,7 +184,7 @@ class Communicator:
             on_one_bridge: Flags = alike & (self.segment_size > 1)
             return on_one_bridge
         first = self.members[self.first_member]
-        has_peers = np.diff(graph.first_link)[first] > 0
+        has_peers = graph.first_link[first + 1] > graph.first_link[first]
         to_gpu = np.append(graph.neighbour, gpus)[graph.first_link[first]] < gpus
         result: Flags = has_peers & to_gpu & ~graph.forwards[first]
         return result
@@ -215,7 +222,8 @@ class Communicator:
     def nics(self) -> SegmentNics:
         """Those that rings and trees use."""
         nics = self.router.nics
-        if np.ptp(np.diff(nics.first_nic)[self.members]) or nics.borrows[self.members].any():
+        counts = np.diff(nics.first_nic)[self.members]
+        if (counts != counts[0]).any() or nics.borrows[self.members].any():
             return self.all_nics.matched(self.router, self.group_of_segment)
         return self.all_nics
 
@@ -237,8 +245,6 @@ class Communicator:
 
 def _domain_order(domain: Ints) -> Ints:
     """Per member: a key that orders its group's domains by their first ranks, as NCCL does."""
-    if (domain[:, 1:] >= domain[:, :-1]).all():
-        return domain
     own = domain + np.arange(len(domain))[:, None] * (int(domain.max()) + 1)
     _, first, index = np.unique(own.ravel(), return_index=True, return_inverse=True)
     return first[index].reshape(domain.shape).astype(np.int32)

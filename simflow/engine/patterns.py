@@ -1,26 +1,37 @@
 """What a pattern puts on the links, whatever the size."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
 from simflow.collectives.communicator import Communicator
 from simflow.collectives.pattern import CollectiveSchedule, LibraryCosts, Pattern
-from simflow.engine.messages import finish_times
 from simflow.topology.links import Links
 from simflow_native import pipelines
-from simflow_native.distances import offsets
-from simflow_native.jit import Flags, Floats, Ints, Longs, records
-from simflow_native.maxmin import Streams
-from simflow_native.renumbering import renumbered
+from simflow_native.distances import grouped
+from simflow_native.jit import Flags, Floats, Ints, Longs
+from simflow_native.renumbering import renumber
+
+_HOPS_AT_ONCE = 1 << 17  # Their temporary arrays stay in the processor's cache.
+
+
+def blocks(first_hop: Longs) -> Iterator[tuple[slice, slice]]:
+    """Runs of whole streams or parts, each with its hops."""
+    cuts = [0, len(first_hop) - 1]
+    if first_hop[-1] > _HOPS_AT_ONCE:
+        due = np.searchsorted(first_hop, np.arange(0, first_hop[-1], _HOPS_AT_ONCE))
+        cuts = sorted({*cuts, *due.tolist()})
+    for first, end in pairwise(cuts):
+        yield slice(first, end), slice(int(first_hop[first]), int(first_hop[end]))
 
 
 @dataclass(frozen=True, eq=False)
 class LoadedPattern:
     """All streams of a part start together, so their sharing of links scales with the size and is
-    simulated once, for one byte a hop.
+    worked out once, for one byte a hop.
 
     Parts start at different times, so each has its own copy of the links that it uses, and the
     routes here refer to those copies.
@@ -36,7 +47,6 @@ class LoadedPattern:
     link_load: Floats
     """Payload on each link for each byte that a hop sends."""
     is_nvlink: Flags
-    _solved: dict[tuple[float, float], Floats] = field(default_factory=dict)
 
     def links_of(self, part: int | None) -> slice:
         return slice(None) if part is None else slice(*self.first_link[part : part + 2])
@@ -47,34 +57,55 @@ class LoadedPattern:
     def slowest_per_part(self, per_stream: Floats) -> Floats:
         return np.maximum.reduceat(per_stream, self.first_stream[:-1])
 
-    def steady_us_per_byte(self, costs: LibraryCosts) -> Floats:
+    def steady_us_per_byte(self, costs: LibraryCosts, hops: slice) -> Floats:
         """On each hop's busiest link, while all hops are sending."""
-        return _slower_plane(self._steady, costs)
+        return _slower_plane(self._steady[:, hops], costs)
 
-    def first_us_per_byte(self, costs: LibraryCosts) -> Floats:
-        """The same while a pipeline fills: a hop then meets only those as far along as itself."""
-        return _slower_plane(self._first, costs)
+    def stream_us_per_byte(self, costs: LibraryCosts) -> Floats:
+        """The same on each stream's busiest link."""
+        return _slower_plane(self._steady_streams, costs)
+
+    def first_us_per_byte(self, costs: LibraryCosts, hops: slice) -> Floats:
+        """Per hop, while a pipeline fills: a hop then meets only those as far along as itself."""
+        return _slower_plane(self._first[:, hops], costs)
 
     @cached_property
     def _steady(self) -> Floats:
-        return self._plane_times(np.zeros(len(self.pattern.over_network), np.int64))
+        return self._on_busiest_links(self.pattern.routes.first_entry)
+
+    @cached_property
+    def _steady_streams(self) -> Floats:
+        first_hop = self.pattern.first_hop
+        if self.pattern.cyclic or not len(self.pattern.upstream):  # These need every hop's anyway.
+            return np.maximum.reduceat(self._steady, first_hop[:-1], axis=1)
+        return self._on_busiest_links(self.pattern.routes.first_entry[first_hop])
+
+    def _on_busiest_links(self, first_entry: Longs) -> Floats:
+        """For each run of entries: the time on NVLink and on the network, at full capacity."""
+        routes = self.pattern.routes._replace(first_entry=first_entry)
+        times = np.empty((2, len(first_entry) - 1))
+        pipelines.busiest_link_times(routes, self.link_load * self._cost(), times)
+        return times
 
     @cached_property
     def _first(self) -> Floats:
-        depth = np.ones(len(self.pattern.over_network))
-        pipelines.longest_paths(self.pattern.first_upstream, self.pattern.upstream, depth)
-        return self._plane_times(depth.astype(np.int64))
-
-    def _plane_times(self, wave: Longs) -> Floats:
-        """Per hop, on NVLink and on the network, at the links' full capacity."""
-        # Narrow keys make this a radix sort.
-        by_wave = np.argsort(wave.astype(np.min_scalar_type(wave.max())), kind="stable")
-        links = records(
-            pipelines.LINK, len(self.capacity), cost=1 / self.capacity, plane=~self.is_nvlink
-        )
-        times, first_of_wave = np.zeros((2, len(wave))), offsets(wave, wave.max() + 1)
-        pipelines.busiest_link_times(self.pattern.routes, by_wave, first_of_wave, links, times)
+        pattern = self.pattern
+        if not len(pattern.upstream):
+            return self._steady
+        times, cost = np.zeros((2, len(pattern.over_network))), self._cost()
+        load = np.zeros(len(cost))
+        for _, hops in blocks(pattern.first_hop[self.first_stream]):
+            depth = np.ones(hops.stop - hops.start)
+            pipelines.longest_paths(pattern.first_upstream, pattern.upstream, hops.start, depth)
+            first_of_wave, by_wave = grouped(depth.astype(np.int32), int(depth.max()) + 1)
+            by_wave += hops.start
+            waves = first_of_wave, by_wave
+            pipelines.busiest_link_times_by_wave(pattern.routes, waves, cost, load, times)
         return times
+
+    def _cost(self) -> Floats:
+        """The time of a byte on each link, negated on NVLink as the kernels want it."""
+        return np.where(self.is_nvlink, -1.0, 1.0) / self.capacity
 
     def busiest_link(self, costs: LibraryCosts, part: int) -> int:
         """By its number in the fabric."""
@@ -86,16 +117,6 @@ class LoadedPattern:
         """In bytes of the links' capacity."""
         routes = self.pattern.routes
         return routes.load[entries] / self._efficiency(costs, routes.link[entries])
-
-    def stream_us_per_byte(self, costs: LibraryCosts) -> Floats:
-        key = (costs.nvlink.efficiency, costs.network.efficiency)
-        if key not in self._solved:
-            routes, ones = self.pattern.routes, np.ones(self.first_stream[-1])
-            first_entry = routes.first_entry[self.pattern.first_hop]
-            loads = self.entry_loads(costs)
-            streams = Streams(first_entry, routes.link, loads, ones, ones * np.inf)
-            self._solved[key] = finish_times(self.capacity, streams, ones)
-        return self._solved[key]
 
     def _efficiency(self, costs: LibraryCosts, links: slice | Ints) -> Floats:
         return np.where(self.is_nvlink[links], costs.nvlink.efficiency, costs.network.efficiency)
@@ -120,18 +141,19 @@ class Patterns:
 
 
 def _on_links(pattern: Pattern, links: Links, parts: int) -> LoadedPattern:
+    """The pattern's routes are renumbered in place."""
     routes = pattern.routes
     first_stream = np.arange(parts + 1) * ((len(pattern.first_hop) - 1) // parts)
     first_entry = routes.first_entry[pattern.first_hop[first_stream]]
-    own = renumbered(routes.link, first_entry, len(links.gbps))
+    own = renumber(routes.link, routes.load, first_entry, len(links.gbps))
     return LoadedPattern(
-        replace(pattern, routes=routes._replace(link=own.link)),
+        pattern,
         first_stream,
         own.first_link,
         own.original,
-        links.bytes_per_us[own.original],
-        np.bincount(own.link, routes.load, len(own.original)).astype(np.float64, copy=False),
-        links.is_intra[own.original],
+        links.bytes_per_us.take(own.original),
+        own.load,
+        links.is_intra.take(own.original),
     )
 
 
@@ -152,7 +174,6 @@ def _with_slow_copies(pattern: Pattern, communicator: Communicator, speed: Float
 
 
 def _slower_plane(times: Floats, costs: LibraryCosts) -> Floats:
-    slower: Floats = np.maximum(
-        times[0] / costs.nvlink.efficiency, times[1] / costs.network.efficiency
-    )
+    slower: Floats = times[0] / costs.nvlink.efficiency
+    np.maximum(slower, times[1] / costs.network.efficiency, out=slower)
     return slower

@@ -8,7 +8,7 @@ import numpy as np
 
 from simflow.collectives.pattern import CollectiveSchedule, FlowPattern, LibraryCosts
 from simflow.engine.messages import MessageGraph
-from simflow.engine.patterns import LoadedPattern, Patterns
+from simflow.engine.patterns import LoadedPattern, Patterns, blocks
 from simflow.units import BYTES_PER_US_PER_GBPS
 from simflow_native import events, packets, pipelines
 from simflow_native.jit import Flags, Floats, Ints, Longs
@@ -91,17 +91,17 @@ class Transfer(ABC):
         link = self.loaded.fabric_link[routes.link[entries]]
         return Streams(first_entry - entries.start, link, self._loads(entries), weight, cap)
 
-    def _least_send_us(self) -> Floats:
+    def _least_send_us(self, hops: slice = slice(None)) -> Floats:
         pattern, schedule, costs = self.loaded.pattern, self.schedule, self.schedule.costs
+        over_network, work = pattern.over_network[hops], pattern.work
         # What exceeds the connection's buffer waits for the receiver, which shows on long links.
         round_trips = max(costs.window_share - 1 / schedule.messages, 0.0)
-        return np.where(
-            pattern.over_network,
-            np.maximum(
-                costs.network.least_send_us * pattern.work, 2 * round_trips * pattern.routes.latency
-            ),
-            costs.nvlink.least_send_us * pattern.work,
-        )
+        least_us = np.where(over_network, costs.network.least_send_us, costs.nvlink.least_send_us)
+        least_us *= work[hops] if isinstance(work, np.ndarray) else work
+        if round_trips:
+            waiting_us = 2 * round_trips * pattern.routes.latency[hops]
+            np.maximum(least_us, waiting_us, out=least_us, where=over_network)
+        return least_us
 
     def _hop_weights(self) -> Floats:
         """Connections get equal rates in bytes, whatever the sizes of their messages."""
@@ -145,48 +145,59 @@ class PipelinedTransfer(Transfer):
         last: Ints = sent[-1]
         return last
 
-    def _hop_latency_us(self, hops: slice = slice(None)) -> Floats:
+    def _hop_latency_us(self, hops: slice) -> Floats:
         pattern, costs = self.loaded.pattern, self.schedule.costs
         over_network = pattern.over_network[hops]
-        added = np.where(over_network, costs.network.latency_us, costs.nvlink.latency_us)
-        return pattern.routes.latency[hops] + added
+        latency_us = np.where(over_network, costs.network.latency_us, costs.nvlink.latency_us)
+        latency_us += pattern.routes.latency[hops]
+        return latency_us
 
     def _timed(self) -> Timing:
+        """This needs no solver. With fair shares a stream is done no later than its busiest link
+        would be with all its load, and the last stream on that link no earlier."""
         loaded, schedule = self.loaded, self.schedule
-        pattern, costs = loaded.pattern, schedule.costs
-        least_us, latency_us = self._least_send_us(), self._hop_latency_us()
-        send_us = np.maximum(loaded.steady_us_per_byte(costs) * schedule.payload_bytes, least_us)
-        slowest_us = np.maximum.reduceat(send_us, pattern.first_hop[:-1])
-        paced_us = schedule.messages * slowest_us
-        shared_us = self.hop_bytes * loaded.stream_us_per_byte(costs)
-        if pattern.cyclic:
-            exposed_us = np.empty(len(slowest_us))
-            hops = pipelines.Hops(pattern.first_hop, send_us, latency_us)
-            pipelines.exposed_in_cycles(hops, schedule.algorithm_steps, schedule.slices, exposed_us)
-        else:
-            exposed_us = self._exposed_in_graphs(least_us, latency_us, slowest_us)
-        steady_us = np.maximum(paced_us, shared_us)
+        pattern, shared_us = loaded.pattern, loaded.stream_us_per_byte(schedule.costs)
+        exposed_in = self._exposed_in_cycles if pattern.cyclic else self._exposed_in_graphs
+        slowest_us, exposed_us = shared_us * schedule.payload_bytes, np.empty(len(shared_us))
+        for streams, hops in blocks(pattern.first_hop):
+            first_hop = pattern.first_hop[streams.start : streams.stop + 1] - hops.start
+            least_us, own_us = self._least_send_us(hops), slowest_us[streams]
+            np.maximum(own_us, np.maximum.reduceat(least_us, first_hop[:-1]), out=own_us)
+            exposed_us[streams] = exposed_in(hops, first_hop, least_us, own_us)
+        steady_us = schedule.messages * slowest_us
         stream_us = steady_us + exposed_us
-        link_us, channel_us = map(loaded.slowest_per_part, (shared_us, paced_us))
         return Timing(
             stream_us,
             steady_us,
-            link_us,
-            channel_us,
+            self.hop_bytes * loaded.slowest_per_part(shared_us),
+            loaded.slowest_per_part(steady_us),
             float(stream_us[: loaded.first_stream[1]].max()),
         )
 
+    def _exposed_in_cycles(
+        self, hops: slice, first_hop: Longs, least_us: Floats, slowest_us: Floats
+    ) -> Floats:
+        schedule, exposed_us = self.schedule, np.empty(len(slowest_us))
+        link_us = self.loaded.steady_us_per_byte(schedule.costs, hops) * schedule.payload_bytes
+        own = pipelines.Hops(first_hop, np.maximum(link_us, least_us), self._hop_latency_us(hops))
+        pipelines.exposed_in_cycles(own, schedule.algorithm_steps, schedule.slices, exposed_us)
+        return exposed_us
+
     def _exposed_in_graphs(
-        self, least_us: Floats, latency_us: Floats, slowest_us: Floats
+        self, hops: slice, first_hop: Longs, least_us: Floats, slowest_us: Floats
     ) -> Floats:
         """The first message takes the longest path; the others follow at the slowest hop's pace."""
-        pattern, schedule = self.loaded.pattern, self.schedule
-        link_us = self.loaded.first_us_per_byte(schedule.costs) * schedule.payload_bytes
+        pattern, schedule, latency_us = (
+            self.loaded.pattern,
+            self.schedule,
+            self._hop_latency_us(hops),
+        )
+        link_us = self.loaded.first_us_per_byte(schedule.costs, hops) * schedule.payload_bytes
         arrival_us = np.maximum(link_us, least_us) + latency_us
-        pipelines.longest_paths(pattern.first_upstream, pattern.upstream, arrival_us)
+        pipelines.longest_paths(pattern.first_upstream, pattern.upstream, hops.start, arrival_us)
         exposed_us: Floats = np.maximum(
-            np.maximum.reduceat(arrival_us, pattern.first_hop[:-1]) - slowest_us,
-            np.maximum.reduceat(latency_us, pattern.first_hop[:-1]),
+            np.maximum.reduceat(arrival_us, first_hop[:-1]) - slowest_us,
+            np.maximum.reduceat(latency_us, first_hop[:-1]),
         )
         return exposed_us
 

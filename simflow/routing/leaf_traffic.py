@@ -103,7 +103,8 @@ class LeafTraffic:
         for link in links.tolist():
             ends = self.links.head[[link ^ 1, link]]
             own = leaves[graph.component[leaves] == graph.component[ends[0]]]
-            to_tail, to_head = graph.hops[graph.row[own] + graph.column[ends, None]]
+            hops = graph.hops[graph.row[own] + graph.column[ends, None]]
+            to_tail, to_head = hops * (ends[:, None] != own)  # A twin's own count is not 0.
             behind, beyond = own[to_tail < to_head], own[to_head < to_tail]
             share = len(behind) * len(beyond) / len(own) ** 2 / networks
             cut = np.r_[behind, -1, beyond].tobytes()
