@@ -30,7 +30,7 @@ from simflow.cli import (
 )
 from simflow.cli.help_page import SectionedCommand
 from simflow.cli.options.common import command
-from simflow.cli.output import discard_stdout, say
+from simflow.cli.output import discard_stdout, escape_unshowable_text, say
 from simflow.cli.simai import analytical, simulator
 from simflow.cli.simai import topo as simai_topo
 from simflow.errors import InputError
@@ -143,6 +143,7 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Ending by an exception removes the outputs that are only partly written.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    escape_unshowable_text()
     arguments = _with_workload_train_joined(_with_each_size_flagged(sys.argv[1:]))
     arguments = _with_bare_html_filled(arguments)
     token = COMMAND_LINE.set(shlex.join(["simflow", *sys.argv[1:]]))

@@ -1,5 +1,8 @@
 """Results to stdout and files; notes and progress to stderr."""
 
+import codecs
+import io
+import json
 import os
 import sys
 import time
@@ -29,6 +32,12 @@ def say(message: str) -> None:
     print(printable(message), file=sys.stderr)
 
 
+def escape_unshowable_text() -> None:
+    """Users' names may hold characters that the terminal's encoding lacks. stderr does this too."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
 def discard_stdout() -> None:
     """After a failed write, so that Python does not try it again at exit."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -36,10 +45,17 @@ def discard_stdout() -> None:
 
 def show(result: "BaseModel", warnings: Sequence[str], lines: Iterable[str] | None) -> None:
     """Print `lines`, or the result as JSON if there are none, and then the warnings."""
-    text = result.model_dump_json(indent=2) if lines is None else "\n".join(map(_fitted, lines))
-    print(text, flush=True)
+    print(_json(result) if lines is None else "\n".join(map(_fitted, lines)), flush=True)
     for warning in warnings:
         say(f"note: {warning}")
+
+
+def _json(result: "BaseModel") -> str:
+    """JSON is UTF-8. Any other stream gets JSON's own escapes, which are not Python's."""
+    text = result.model_dump_json(indent=2)
+    if text.isascii() or codecs.lookup(sys.stdout.encoding or "utf-8").name == "utf-8":
+        return text
+    return json.dumps(json.loads(text), indent=2)
 
 
 def _fitted(line: str) -> str:
