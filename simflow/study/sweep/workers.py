@@ -1,7 +1,10 @@
 """Runs cases on a user's Dask scheduler, or on a cluster of its own on loopback."""
 
+import gc
 import logging
+import os
 import pickle
+import signal
 import socket
 import threading
 import time
@@ -12,10 +15,13 @@ from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from importlib.util import find_spec
+from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any
 
 import dask
+import psutil
+from dask.utils import key_split
 from distributed import Client, Future, LocalCluster, get_client, get_worker
 
 from simflow.errors import InputError, quoted
@@ -33,6 +39,7 @@ _UNWATCHED = {
     "distributed.scheduler.http.routes": [],
     "distributed.worker.http.routes": [],
     "distributed.worker.profile.enabled": False,
+    "distributed.admin.low-level-log-length": 0,
     "distributed.admin.tick.interval": "1s",
     "distributed.admin.system-monitor.interval": "5s",
     "distributed.admin.system-monitor.gil.enabled": False,
@@ -40,6 +47,7 @@ _UNWATCHED = {
 _LOCAL = {"distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None}
 _QUEUED_PER_THREAD, _LEAST_QUEUED = 16, 64
 _POLL_S, _CENSUS_S = 0.1, 2.0
+_CASES_PER_CLEANING = 1000
 # A runner is not safe for threads, and Python would not run them at once anyway.
 _one_at_a_time = threading.Lock()
 
@@ -50,13 +58,38 @@ def connected(workers: int, scheduler: str | None, dashboard: bool) -> Iterator[
         stack.enter_context(_quiet())
         if scheduler is None:
             stack.enter_context(dask.config.set(_LOCAL | ({} if dashboard else _UNWATCHED)))
-            cluster = stack.enter_context(_local_cluster(workers, dashboard))
-            client = stack.enter_context(Client(cluster, set_as_default=False))
+            with _interrupts_held():
+                cluster = stack.enter_context(_local_cluster(workers, dashboard))
+                client = stack.enter_context(Client(cluster, set_as_default=False))
+                stack.push(partial(_kill_on_error, cluster))
         else:
             client = stack.enter_context(_client_of(scheduler))
         if dashboard:
             _log.warning("Dask's dashboard is at %s", client.dashboard_link)
         yield client
+
+
+@contextmanager
+def _interrupts_held() -> Iterator[None]:
+    """A terminal sends Ctrl-C to the workers too, and one that is starting would print a traceback.
+
+    Threads and processes that start here never get it. This thread gets it afterwards, when there
+    is a whole cluster to close.
+    """
+    if threading.current_thread() is not threading.main_thread() or os.name != "posix":
+        yield
+        return
+    resource_tracker.ensure_running()  # Its start would unblock the signal.
+    caught: list[int] = []
+    handler = signal.signal(signal.SIGINT, lambda number, frame: caught.append(number))
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        if caught:  # By a thread that is older than the mask.
+            signal.raise_signal(signal.SIGINT)
 
 
 def _local_cluster(workers: int, dashboard: bool) -> Any:
@@ -72,6 +105,15 @@ def _local_cluster(workers: int, dashboard: bool) -> Any:
         memory_limit=0,
         silence_logs=logging.CRITICAL,
     )
+
+
+def _kill_on_error(cluster: Any, error_type: object, *_: object) -> None:
+    """Nobody waits for the running cases, and one whose worker closes prints a traceback."""
+    for nanny in cluster.workers.values() if error_type else ():
+        nanny.close_gracefully()  # Or it would start another.
+        if nanny.pid:
+            with suppress(psutil.NoSuchProcess):
+                psutil.Process(nanny.pid).kill()
 
 
 def _client_of(address: str) -> Client:
@@ -121,7 +163,9 @@ class Workers:
         try:
             self._check_identities()
             self._clear()
-            for key, case in cases:
+            for number, (key, case) in enumerate(cases, 1):
+                if not number % _CASES_PER_CLEANING:
+                    _free_dask_garbage()
                 self._add(key, case)
                 room = max(_QUEUED_PER_THREAD * (self._threads or 0), _LEAST_QUEUED)
                 if len(self._cases) >= room or time.monotonic() > self._poll_due:
@@ -216,6 +260,12 @@ class Workers:
         for name in self._client.list_datasets():
             if str(name).startswith(self._prefix):
                 self._client.unpublish_dataset(name)
+
+
+def _free_dask_garbage() -> None:
+    """Dask leaves a reference cycle behind each message, and remembers 100,000 tasks' names."""
+    key_split.cache_clear()
+    gc.collect()
 
 
 def _failure(future: Future) -> CaseOutcome:

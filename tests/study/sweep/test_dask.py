@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from dask.utils import key_split
 from distributed import Client
 
 import simflow
@@ -17,6 +18,7 @@ from simflow import InputError
 from simflow.study.sweep import identity
 from simflow.study.sweep import workers as dask_client
 from simflow.study.sweep.identity import own_identity
+from tests.conftest import ROOT
 from tests.study.processes import Processes, eventually, is_alive, stored_cases
 from tests.study.sweeps import matrix_with_files, rows_of
 
@@ -197,3 +199,41 @@ def test_a_stopped_client_keeps_finished_cases_and_leaves_no_process(
     assert simflow.sweep(matrix, out).resumed == finished > 0
     assert stored_cases(out) == len(SIZES)
     assert_as_serial(matrix, out)
+
+
+def test_ctrl_c_while_the_workers_start_prints_one_line(processes, matrix, tmp_path):
+    command = processes.start("simflow", "sweep", matrix, "-o", tmp_path / "out", "--workers", 2)
+
+    def importing():
+        workers = psutil.Process(command.pid).children()[1:]  # The first tracks semaphores.
+        return any(sum(each.cpu_times()[:2]) > 0.1 for each in workers) and workers
+
+    workers = eventually(importing)
+    os.killpg(command.pid, signal.SIGINT)
+    assert command.wait() == 130
+    (said,) = processes.stderr_of(command)
+    assert said.startswith("Stopped. Finished cases are kept")
+    eventually(lambda: not any(map(is_alive, workers)))
+
+
+def test_the_manuals_commands_listen_on_loopback_only(processes):
+    manual = (ROOT / "docs/sweeps.md").read_text().replace("\\\n", "")
+    scheduler, worker = (line.split() for line in re.findall(r"^(dask .*) &$", manual, re.M))
+    for words in (scheduler, worker):  # Before anything listens.
+        assert words[words.index("--dashboard-address") + 1] == "127.0.0.1:0"
+    started = [processes.start(*scheduler, "--port=0", "--scheduler-file=manual.json")]
+    worker[worker.index("--nworkers") + 1] = "1"
+    worker[worker.index("tcp://127.0.0.1:8786")] = "--scheduler-file=manual.json"
+    started.append(processes.start(*worker))
+    with Client(scheduler_file=processes.folder / "manual.json", set_as_default=False) as client:
+        eventually(client.nthreads)
+    parents = [psutil.Process(each.pid) for each in started]
+    family = [each for parent in parents for each in (parent, *parent.children(recursive=True))]
+    sockets = [each for process in family for each in process.net_connections()]
+    assert {each.laddr.ip for each in sockets if each.status == "LISTEN"} == {"127.0.0.1"}
+
+
+def test_a_long_sweep_frees_what_dask_leaves_behind(matrix, tmp_path, monkeypatch):
+    monkeypatch.setattr(dask_client, "_CASES_PER_CLEANING", len(SIZES))
+    simflow.sweep(matrix, tmp_path / "out", workers=1)
+    assert key_split.cache_info().currsize < len(SIZES)
