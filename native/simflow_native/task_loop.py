@@ -2,17 +2,21 @@
 
 A task spends its *lead* off the links, then sends its transfer, if any, then spends its *tail*.
 While it sends, its *contenders* are the other running transfers that share a link with it. The
-caller says how much each set of contenders slows a transfer, and is asked once for each set.
+caller says how much each set of contenders slows a transfer, and is asked once for each set. Once
+it has been asked often, the loop takes the transfers' streams and answers most questions itself.
 
 A transfer's *footprint* is the links that it uses. Each link lists the footprints that are in use
 on it, and each footprint its sending tasks, so a task meets only those that it contends with.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from simflow_native import contention
+from simflow_native.contention import Contention, Senders
 from simflow_native.heap import least_key, new_heap, pop_keyed, set_key
 from simflow_native.jit import Floats, Ints, Longs, Records, inlined, kernel, records, widened
 from simflow_native.paths import mix
@@ -26,6 +30,9 @@ _WORK_PER_CALL = 1_000_000  # Python gets control back this often, for progress 
 _DONE, _PAUSED = -1, -2
 _LEADING, _SENDING, _TRAILING, _UNRELEASED = range(4)
 _CACHE_SLOTS = 1 << 14
+_ANSWERS_PER_CALL = 10_000
+# Listing a transfer's streams costs about as much as a question, so it pays only after this many.
+_FREE_QUESTIONS, _QUESTIONS_PER_TRANSFER = 500, 4
 
 _TASK = np.dtype(
     [
@@ -105,11 +112,21 @@ def run_tasks(
     transfers: Transfers,
     slowdown: Callable[[int, tuple[int, ...]], float],
     on_progress: Callable[[float], None],
+    senders: Callable[[], Senders | None] = lambda: None,
 ) -> tuple[Floats, Floats]:
-    """Each task's start, and its time up to its tail. A task that never starts has NaN."""
+    """Each task's start, and its time up to its tail. A task that never starts has NaN.
+
+    `senders` gives the streams from which `slowdown` follows, unless they are too many to list.
+    """
     loop, count = _new_loop(work, transfers), len(work.lead)
-    while (task := _advance(loop)) != _DONE:
+    advance = partial(_advance, loop)
+    questions_left = _FREE_QUESTIONS + _QUESTIONS_PER_TRANSFER * len(transfers.alone)
+    while (task := advance()) != _DONE:
         if task != _PAUSED:
+            questions_left -= 1
+            if not questions_left and (listed := senders()):
+                counted = np.zeros(len(transfers.alone) + 1, np.int32)
+                advance = partial(_answer, loop, contention.new_contention(listed), counted)
             others = work.transfer[loop.contenders[1 : 1 + loop.contenders[0]]]
             key = loop.tally[0]["asked_key"]
             factor = slowdown(int(work.transfer[task]), tuple(sorted(others.tolist())))
@@ -175,6 +192,46 @@ def _advance(loop: _Loop) -> int:
             tally["now"] = max(tally["now"], due)
             _move_on(loop, pop_keyed(loop.due, loop.slot_of_task))
     return _PAUSED
+
+
+@kernel
+def _answer(loop: _Loop, among: Contention, counted: Ints) -> int:
+    """As `_advance`, but with only the questions that `contention` cannot answer.
+
+    `counted` is a count, then a task for each transfer that is counted there.
+    """
+    for _ in range(_ANSWERS_PER_CALL):
+        task = _advance(loop)
+        if task < 0:
+            return task
+        factor = _slowdown_of(loop, among, counted, task)
+        if factor == contention.UNSOLVED:
+            return task
+        key = loop.tally[0]["asked_key"]
+        cached = loop.slowdowns[key % np.uint64(_CACHE_SLOTS)]
+        cached["key"], cached["factor"] = key, factor
+    return _PAUSED
+
+
+@inlined
+def _slowdown_of(loop: _Loop, among: Contention, counted: Ints, task: int) -> float:
+    for index in range(counted[0], 0, -1):
+        if loop.tasks[counted[index]]["state"] != _SENDING:
+            ended = widened(loop.tasks[counted[index]]["transfer"])
+            contention.set_counted(among, ended, widened(0))
+            counted[index] = counted[counted[0]]
+            counted[0] -= 1
+    contention.new_question(among)
+    for index in range(loop.contenders[0] + 1):
+        present = loop.contenders[index] if index else task
+        transfer = widened(loop.tasks[present]["transfer"])
+        if not contention.make_present(among, transfer):  # Two tasks run it at once.
+            return contention.UNSOLVED
+        if not among.transfers[transfer]["is_counted"]:
+            contention.set_counted(among, transfer, widened(1))
+            counted[0] += 1
+            counted[counted[0]] = present
+    return contention.slowdown_of(among, widened(loop.tasks[task]["transfer"]))
 
 
 @inlined

@@ -1,7 +1,6 @@
 """`simflow.share`."""
 
 from collections.abc import Iterator
-from statistics import fmean
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from simflow.files import StrPath
 from simflow.notes import NoteKind, kind_of_note
 from simflow.results.network import SharedJob, ShareResult
 from simflow.study.share.jobs import jobs_of
-from simflow.study.share.tenants import PlacedJob, contention_among, placed_jobs
+from simflow.study.share.tenants import PlacedJob, Rounds, contention_among, placed_jobs
 from simflow.study.sweep.matrix import read_matrix
 from simflow.topology.fabric import Fabric
 
@@ -58,12 +57,12 @@ def share(
         ready = placed_jobs([*jobs_of(matrix, fabric, settings)], cluster)
         contention = contention_among([job.tenant for job in ready], cluster)
     loads = [
-        [*loads_of(job.tenant.alone, uses / contention.window_us, job.tenant.name)]
-        for job, uses in zip(ready, contention.uses, strict=True)
+        [*loads_of(job.tenant.alone, rounds.uses / contention.window_us, job.tenant.name)]
+        for job, rounds in zip(ready, contention.rounds, strict=True)
     ]
     rows = []
-    for job, round_us, met in zip(ready, contention.round_us, _meetings(loads), strict=True):
-        alone_us = job.tenant.length_us(job.tenant.alone.timeline)
+    for job, rounds, met in zip(ready, contention.rounds, _meetings(loads), strict=True):
+        alone_us = job.tenant.alone_us
         rows.append(
             SharedJob(
                 name=job.tenant.name,
@@ -71,9 +70,9 @@ def share(
                 gpus=len(job.placed.gpus),
                 servers=job.placed.servers,
                 alone_us=alone_us,
-                shared_us=fmean(round_us),
-                slowdown=round(fmean(round_us) / alone_us, 9),
-                rounds=len(round_us),
+                shared_us=rounds.mean_us,
+                slowdown=round(rounds.mean_us / alone_us, 9),
+                rounds=rounds.ended,
                 shares_links_with=[ready[other].tenant.name for other in met],
             )
         )
@@ -82,7 +81,7 @@ def share(
         window_us=contention.window_us,
         jobs=rows,
         hot_links=hot_links(cluster, (load for own in loads for load in own)),
-        warnings=[*matrix.warnings, *_notes(ready, rows)],
+        warnings=[*matrix.warnings, *_notes(ready, rows), *_fold_notes(rows, contention.rounds)],
     )
 
 
@@ -109,3 +108,16 @@ def _notes(jobs: list[PlacedJob], rows: list[SharedJob]) -> Iterator[str]:
         yield note if len(own) == len(jobs) else f"{', '.join(own)}: {note}"
     if rows[1:] and not any(row.shares_links_with for row in rows):
         yield "No link carries two jobs, so none can slow another."
+
+
+def _fold_notes(rows: list[SharedJob], rounds: list[Rounds]) -> Iterator[str]:
+    names: dict[int, list[str]] = {}
+    for row, own in zip(rows, rounds, strict=True):
+        if own.fold > 1:
+            names.setdefault(own.fold, []).append(row.name)
+    for fold, own_names in names.items():
+        yield (
+            f"{', '.join(own_names)}: Its rounds are so many that they were folded: every {fold:,} "
+            "ran as one, which lasts as long and loads the links as much. So the shared times of "
+            "jobs that meet it, and its own, are estimates."
+        )

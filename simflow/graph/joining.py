@@ -1,6 +1,7 @@
 """Joins graphs side by side or end to end, and joins the tasks of one collective into one."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -39,6 +40,20 @@ def repeated(graph: TaskGraph, count: int) -> TaskGraph:
         once.at(np.tile(np.arange(size + 1), count)),
         graph.communications,
         np.hstack([np.reshape(np.broadcast_arrays(*pair), (2, -1)) for pair in pairs]),
+    )
+
+
+def stretched(graph: TaskGraph, calls: int) -> TaskGraph:
+    """Each task does the work of `calls` of its kind, and loads the links at the same rates."""
+    tasks = graph.tasks
+    return TaskGraph(
+        tasks._replace(
+            duration_us=tasks.duration_us * calls,
+            tail_us=tasks.tail_us * calls,
+            release_us=tasks.release_us * calls,
+        ),
+        [replace(each, calls=each.calls * calls) for each in graph.communications],
+        graph.dependencies,
     )
 
 

@@ -63,6 +63,9 @@ class Communication:
     its rank j. For a sendrecv, [g, i] is what that rank sends to the next."""
     is_bare: bool = False
     """Each part is one flow of its `pair_bytes`, at wire speed, with no library."""
+    calls: int = 1
+    """A task stands for this many calls: all their launches, and then all their sends. Only the
+    streams backend reads this."""
 
 
 class Tasks(NamedTuple):

@@ -3,6 +3,8 @@ import pytest
 import simflow
 from simflow import Settings
 from simflow.cli.share import EXAMPLE
+from simflow.study.share import tenants
+from simflow_native import task_loop
 from tests.conftest import ROOT
 
 # Two servers under each of four leaves, which have two uplinks each.
@@ -48,6 +50,50 @@ def test_a_short_job_repeats_and_keeps_loading_the_fabric(shared):
     assert short.rounds == pytest.approx(16, abs=1)
 
 
+@pytest.mark.parametrize(
+    "short",
+    ["collective: allreduce, size: 1K, gpus: 16", "collective: alltoall, size: 4M, gpus: 16"],
+)
+def test_folded_rounds_give_nearly_the_same_times_and_say_so(shared, monkeypatch, short):
+    jobs = f"{TRAIN}, zero: 3", f"name: probe, {short}"
+    exact = shared(*jobs)
+    monkeypatch.setattr(tenants, "_TASKS_OF_SHORT_JOBS", 0)
+    monkeypatch.setattr(tenants, "_LEAST_FOLDED_ROUNDS", exact.jobs[1].rounds // 3)
+    folded = shared(*jobs)
+    assert not any("folded" in note for note in exact.warnings)
+    assert folded.warnings[-1].startswith("probe: Its rounds are so many that they were folded")
+    for name in ("shared_us", "rounds"):
+        found, expected = ([getattr(job, name) for job in each.jobs] for each in (folded, exact))
+        assert found == pytest.approx(expected, rel=0.01)
+    hottest, expected = folded.hot_links[0], exact.hot_links[0]
+    assert hottest.loaded_by == pytest.approx(expected.loaded_by, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"routing": "adaptive"}, {"fail_fraction": 0.05}, {"profile": "simai"}],
+    ids=str,
+)
+def test_the_task_loops_own_slowdowns_are_the_solvers(tmp_path, monkeypatch, settings):
+    rows = [f"{TRAIN}, zero: 3", f"{TRAIN}, pp: 2", "collective: alltoall, size: 256M, gpus: 16"]
+    rows += [f"{RING}, size: 1G", "collective: allreduce, algo: tree, size: 512M, gpus: 32"]
+    (path := tmp_path / "jobs.yaml").write_text(f"products: [{{{'}, {'.join(rows)}}}]")
+    fabric = simflow.build_fabric(96, switch_ports=16, gpus_per_server=4, oversubscription=2)
+    monkeypatch.setattr(task_loop, "_QUESTIONS_PER_TRANSFER", 0)
+    times_us = []
+    for questions in (1, 10**9):
+        monkeypatch.setattr(task_loop, "_FREE_QUESTIONS", questions)
+        jobs = simflow.share(path, fabric, Settings(placement="random", **settings)).jobs
+        times_us.append([job.shared_us for job in jobs])
+        assert max(job.slowdown for job in jobs) > 1.05
+    assert times_us[0] == pytest.approx(times_us[1], rel=1e-9)
+
+
+def test_a_probe_of_millions_of_rounds_is_no_limit(shared):
+    _, probe = shared(f"{RING}, size: 131072G", f"{RING}, size: 1K").jobs
+    assert probe.rounds > 10_000_000
+
+
 def test_streams_agree_with_steps(shared):
     jobs = f"{RING}, size: 2G", "collective: alltoall, size: 256M, gpus: 16"
     streams, steps = (
@@ -87,6 +133,7 @@ def test_a_jobs_own_hosts_are_kept_for_it_and_faults_hold_for_all(shared, tmp_pa
     [
         (f"{{name: [a, b, c], {RING}, size: 1M}}", "jobs.yaml: job 'c': the job needs 16 GPUs"),
         ("{collective: allreduce, size: 1M}", "job 'job 1': it has no size"),
+        ("{name: a, size: 1G, gpus: 16}", "job 'a': bench needs a collective. Add the key coll"),
         (f"{{{RING}, size: 1M, fail_nic: 3}}", "Give it as an option: --fail-nic"),
         (f"{{{RING}, size: 0}}", "it takes no time"),
         (f"{{{RING}, size: [1K, 1024G]}}", "over 10,000 tasks"),

@@ -67,7 +67,8 @@ def sends_of(graph: TaskGraph, transfers: Sequence[Transfer | None], cluster: Cl
     for index, transfer in enumerate(transfers):
         if transfer:
             own = slice(first_part[index], first_part[index + 1])
-            lead_us[own], alone_us[own] = transfer.lead_us, transfer.alone_us
+            calls = graph.communications[index].calls
+            lead_us[own], alone_us[own] = calls * transfer.lead_us, calls * transfer.alone_us
             cluster.on_progress("Timing collectives", (index + 1) / len(transfers))
     sends = graph.per_task([each is not None for each in transfers], False)
     of_task = np.where(sends, first_part[tasks.communication] + tasks.part, NONE).astype(np.int32)

@@ -6,7 +6,7 @@ would keep beside the others. That pace is solved once for each set.
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 
 import numpy as np
 
@@ -18,12 +18,14 @@ from simflow.engine.transfer import Transfer
 from simflow.graph.tasks import NONE, Communication, TaskGraph
 from simflow.routing.routes import joined
 from simflow_native import task_loop
+from simflow_native.contention import FULL, Senders
 from simflow_native.distances import offsets
 from simflow_native.jit import Floats, Ints
 from simflow_native.maxmin import Streams
 from simflow_native.renumbering import renumbered
 
-_FULL = 1 + 1e-12
+_MOST_LISTED_ENTRIES = 1 << 24
+_MOST_STREAMS_KEPT = 512  # Of parts. A workload may have a million sizes.
 
 Slowdown = Callable[[int, tuple[int, ...]], float]
 """How much longer one part takes while some others keep running."""
@@ -52,6 +54,7 @@ def as_streams(graph: TaskGraph, sends: Sends, cluster: Cluster) -> Timeline:
         _footprints(graph, sends),
         _slowdown_among(graph, sends, cluster),
         partial(cluster.on_progress, "Simulating"),
+        partial(_senders, graph, sends, cluster),
     )
 
 
@@ -70,6 +73,7 @@ def _run(
     transfers: task_loop.Transfers,
     slowdown: Slowdown,
     on_progress: Callable[[float], None],
+    senders: Callable[[], Senders | None] = lambda: None,
 ) -> Timeline:
     tasks, (before, after) = graph.tasks, graph.edges
     stack = np.full(len(graph), NONE, np.int32)
@@ -77,7 +81,7 @@ def _run(
         stack[tasks.newest_first] = graph.queue_number[tasks.newest_first]
     successors = offsets(before, len(graph)), after[np.argsort(before, kind="stable")].astype("i4")
     work = task_loop.Work(lead_us, of_task, tasks.tail_us, tasks.release_us, stack, *successors)
-    start_us, time_us = task_loop.run_tasks(work, transfers, slowdown, on_progress)
+    start_us, time_us = task_loop.run_tasks(work, transfers, slowdown, on_progress, senders)
     return Timeline(start_us, time_us, start_us + time_us + tasks.tail_us)
 
 
@@ -99,6 +103,21 @@ def _footprints(graph: TaskGraph, sends: Sends) -> task_loop.Transfers:
     )
 
 
+def _senders(graph: TaskGraph, sends: Sends, cluster: Cluster) -> Senders | None:
+    entries = sum(len(each.loaded.pattern.routes.link) for each in sends.transfers if each)
+    if entries > _MOST_LISTED_ENTRIES:
+        return None
+    streams, (size, counts) = list[Streams](), np.zeros((2, len(sends.alone_us)))
+    for transfer, first in zip(sends.transfers, graph.first_part.tolist(), strict=False):
+        if transfer:
+            own = slice(first, first + len(transfer.alone_us))
+            streams += map(transfer.paced_streams, range(len(transfer.alone_us)))
+            size[own] = transfer.hop_bytes / transfer.alone_us
+            counts[own] = np.diff(transfer.loaded.first_stream)
+    first_stream = np.r_[0, np.cumsum(counts, dtype=np.int64)]
+    return Senders(cluster.links.bytes_per_us, joined(streams), first_stream, size)
+
+
 def _slowdown_among(graph: TaskGraph, sends: Sends, cluster: Cluster) -> Slowdown:
     first_part = graph.first_part.tolist()
 
@@ -109,7 +128,7 @@ def _slowdown_among(graph: TaskGraph, sends: Sends, cluster: Cluster) -> Slowdow
         assert transfer is not None
         return transfer, number - first_part[index]
 
-    @cache
+    @lru_cache(_MOST_STREAMS_KEPT)
     def streams_of(number: int) -> Streams:
         transfer, part = place_of(number)
         return transfer.paced_streams(part)
@@ -134,7 +153,7 @@ def _time_beside_us(hop_bytes: float, all_streams: Sequence[Streams], capacity: 
     capacity = capacity[used.original]
     stream = np.arange(len(streams.weight)).repeat(np.diff(streams.first_entry))
     wanted = np.bincount(used.link, streams.load * streams.cap[stream])
-    tight = np.flatnonzero((wanted > _FULL * capacity)[used.link])
+    tight = np.flatnonzero((wanted > FULL * capacity)[used.link])
     meeting, index = np.unique(stream[tight], return_inverse=True)
     if not (is_own := meeting < count).any():
         return 0.0

@@ -1,7 +1,7 @@
 """Places the jobs that share a fabric, and runs them: each alone, and then all at once."""
 
 from collections.abc import Callable, Sequence
-from operator import attrgetter
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -14,8 +14,9 @@ from simflow.engine.cluster import Cluster
 from simflow.engine.settings import Settings
 from simflow.engine.simulate import Simulation, simulate
 from simflow.errors import InputError, quoted
-from simflow.graph.joining import repeated, union
+from simflow.graph.joining import repeated, stretched, union
 from simflow.graph.tasks import MAX_TASKS
+from simflow.names import Engine
 from simflow.study.share.jobs import ListedJob, in_job
 from simflow.study.sweep.runner import Benchmark, Training
 from simflow.topology.formats.host_file import Hosts
@@ -31,21 +32,37 @@ from simflow_native.jit import Floats
 
 _MARGIN = 1.25  # Rounds to spare, since the window grows when jobs slow each other.
 _ROUNDING = 1 + 1e-9
+# Jobs that repeat often share this many tasks, but each keeps that many rounds.
+_TASKS_OF_SHORT_JOBS, _LEAST_FOLDED_ROUNDS = 400_000, 2000
 
 
 class Tenant(NamedTuple):
     name: str
     alone: Simulation
     """One round of it. Its fabric and faults must be those of the others."""
-    length_us: Callable[[Timeline], float] = attrgetter("total_us")
+    length_us: Callable[[Timeline], float] | None = None
+    """Of a round, where that is not the time until its last task ends."""
+
+    @property
+    def alone_us(self) -> float:
+        timeline = self.alone.timeline
+        return self.length_us(timeline) if self.length_us else timeline.total_us
+
+
+class Rounds(NamedTuple):
+    """Those of one job that ended within the window."""
+
+    ended: int
+    mean_us: float
+    uses: Floats
+    """Per task of a round: how often it ran within the window."""
+    fold: int
+    """How many were simulated as one."""
 
 
 class Contention(NamedTuple):
     window_us: float
-    round_us: list[list[float]]
-    """Per job: the length of each round that ended within the window."""
-    uses: list[Floats]
-    """Per job and task of a round: how often it ran within the window."""
+    rounds: list[Rounds]
 
 
 def contention_among(tenants: Sequence[Tenant], cluster: Cluster) -> Contention:
@@ -58,27 +75,48 @@ def contention_among(tenants: Sequence[Tenant], cluster: Cluster) -> Contention:
         is_last = first_us * _ROUNDING >= first_us.max()
         wanted = np.where(is_last, 1, np.ceil(_MARGIN * first_us.max() / period_us))
         rounds = np.maximum(rounds, wanted)
-        _check_size(tenants, rounds)
-        timelines = _simulated(tenants, rounds.astype(np.int64).tolist(), cluster)
+        folds = _folds(tenants, rounds, cluster.settings.engine)
+        _check_size(tenants, rounds, folds)
+        timelines = _simulated(tenants, np.ceil(rounds / folds), folds, cluster)
         ends_us = [timeline.end_us.max(axis=1) for timeline in timelines]
-        first_us = np.array([each[0] for each in ends_us])
+        first_us = np.array([each[0] for each in ends_us]) / folds
         if all(each[-1] * _ROUNDING >= first_us.max() for each in ends_us):
             break
     window_us = float(first_us.max())
-    round_us, uses = [], []
-    for tenant, timeline, end_us in zip(tenants, timelines, ends_us, strict=True):
-        begin_us = np.r_[0, end_us][: np.count_nonzero(end_us <= window_us * _ROUNDING)]
-        own = zip(begin_us, *timeline, strict=False)
-        round_us.append(
-            [tenant.length_us(Timeline(start - at, time, end - at)) for at, start, time, end in own]
+    own = zip(tenants, timelines, map(int, folds), strict=True)
+    return Contention(window_us, [_rounds_within(window_us, *each) for each in own])
+
+
+def _folds(tenants: Sequence[Tenant], rounds: Floats, engine: Engine) -> Floats:
+    """Per job: how many of its rounds to simulate as one. A probe of microseconds beside a step of
+    a minute has millions, and a fraction of them meets that step's traffic in the same shares."""
+    if engine is not Engine.STREAMS:
+        return np.ones(len(tenants))
+    tasks = np.array([len(tenant.alone.graph) + 1 for tenant in tenants])
+    repeating = max(np.count_nonzero(rounds > _LEAST_FOLDED_ROUNDS), 1)
+    folds: Floats = np.ceil(
+        rounds / np.maximum(_TASKS_OF_SHORT_JOBS // repeating // tasks, _LEAST_FOLDED_ROUNDS)
+    )
+    return folds
+
+
+def _rounds_within(window_us: float, tenant: Tenant, timeline: Timeline, fold: int) -> Rounds:
+    bounds_us = np.r_[0, timeline.end_us.max(axis=1)]
+    count = max(int(np.count_nonzero(bounds_us[1:] <= window_us * _ROUNDING)), 1)
+    mean_us = float(bounds_us[count]) / count / fold
+    # Of a folded round that the window cuts short, some have ended.
+    ended = count * fold + int(np.clip((window_us - bounds_us[count]) / mean_us, 0, fold - 1))
+    if tenant.length_us:
+        mean_us = fmean(
+            tenant.length_us(Timeline((start - at) / fold, time / fold, (end - at) / fold))
+            for at, start, time, end in zip(bounds_us[:count], *timeline, strict=False)
         )
-        done = (window_us - timeline.start_us) / timeline.time_us.clip(window_us * 1e-15)
-        uses.append(done.clip(0, 1).sum(axis=0))
-    return Contention(window_us, round_us, uses)
+    done = (window_us - timeline.start_us) / timeline.time_us.clip(window_us * 1e-15)
+    return Rounds(ended, mean_us, done.clip(0, 1).sum(axis=0) * fold, fold)
 
 
-def _check_size(tenants: Sequence[Tenant], rounds: Floats) -> None:
-    tasks = rounds * [len(tenant.alone.graph) + 1 for tenant in tenants]
+def _check_size(tenants: Sequence[Tenant], rounds: Floats, folds: Floats) -> None:
+    tasks = np.ceil(rounds / folds) * [len(tenant.alone.graph) + 1 for tenant in tenants]
     if tasks.sum() > MAX_TASKS:
         most, longest = (
             int(tasks.argmax()),
@@ -91,13 +129,18 @@ def _check_size(tenants: Sequence[Tenant], rounds: Floats) -> None:
         )
 
 
-def _simulated(tenants: Sequence[Tenant], rounds: list[int], cluster: Cluster) -> list[Timeline]:
+def _simulated(
+    tenants: Sequence[Tenant], rounds: Floats, folds: Floats, cluster: Cluster
+) -> list[Timeline]:
     """For each job, with a row for each round."""
-    graphs = [repeated(each.alone.graph, n) for each, n in zip(tenants, rounds, strict=True)]
+    graphs = [
+        repeated(stretched(each.alone.graph, int(fold)), int(count))
+        for each, count, fold in zip(tenants, rounds, folds, strict=True)
+    ]
     whole, ends = simulate(union(graphs), cluster).timeline, np.cumsum([*map(len, graphs)])
     return [
         Timeline._make(
-            column[end - len(graph) : end].reshape(count, -1)[:, :-1] for column in whole
+            column[end - len(graph) : end].reshape(int(count), -1)[:, :-1] for column in whole
         )
         for graph, end, count in zip(graphs, ends, rounds, strict=True)
     ]

@@ -248,6 +248,8 @@ def _is_file(path: str | Path) -> bool:
 
 def _command_of(own: Values) -> str:
     usual = "run" if "workload" in own else "bench" if "collective" in own else "train"
+    if usual == "train" and "size" in own and not own.keys() & TRAIN_KEYS:
+        usual = "bench"  # Which then asks for its collective.
     if (command := folded(own.get("command", usual))) not in _OWN_KEYS:
         raise unknown_name("command", own["command"], _OWN_KEYS)
     return command
@@ -255,7 +257,7 @@ def _command_of(own: Values) -> str:
 
 def _benchmark(values: Values) -> Benchmark:
     if missing := [key for key in ("collective", "size") if key not in values]:
-        raise InputError(f"bench needs a {missing[0]}", "Add the key")
+        raise InputError(f"bench needs a {missing[0]}", f"Add the key {missing[0]}")
     return Benchmark(Collective.parse(values["collective"]), parse_size(values["size"]))
 
 
