@@ -1,0 +1,151 @@
+"""What ten times the input costs each command, in CPU time and memory beyond the start-up floor's.
+
+    python benchmarks/growth.py [COMMAND ...]
+
+Every figure is of one whole process. Exits 1 where a cost grows much more than the job does.
+"""
+
+import argparse
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+import large_inputs as inputs
+from processes import Cost, floor_command, measure
+
+SIMFLOW = [sys.executable, "-m", "simflow"]
+SLACK = 1.6  # For a logarithm, for caches that the larger case outgrows, and for noise.
+# A smaller cost than these is mostly noise, so growth is counted from them.
+LEAST_FLOORS, LEAST_MB = 0.5, 30
+
+
+class Case(NamedTuple):
+    command: str
+    unit: str
+    size: int
+    arguments: Callable[[Path, int], str]
+    """For a size. It writes what they name into the folder."""
+    time_needed: float = 10
+    """How much the job itself grows. So is `memory_needed`."""
+    memory_needed: float = 10
+
+
+def _simulator(folder: Path, rows: int) -> str:
+    measure([*SIMFLOW, "topo", "--gpus", "128", "-o", "fabric"], folder)
+    return f"-w {inputs.workload(folder, rows, 128, 10)} -n fabric"
+
+
+CASES = [
+    Case("topo", "GPUs", 13_104, lambda _, n: f"--gpus {n} -o fabric"),
+    Case("workload", "sizes", 1000, lambda _, n: f"allreduce --dp 64 {inputs.sizes(n)}"),
+    Case("run", "rows of 10 sizes", 2000, lambda at, n: inputs.workload(at, n, 1024, 10)),
+    Case("run", "rows of distinct sizes", 1000, lambda at, n: inputs.workload(at, n, 1024, n)),
+    Case("bench", "GPUs, allreduce", 26_208, lambda _, n: f"allreduce --gpus {n} --size 16G"),
+    # Every GPU sends to every other.
+    Case("bench", "GPUs, all-to-all", 1632, lambda _, n: f"alltoall --gpus {n} --size 16G", 100),
+    Case("compare", "logs", 200, inputs.logs),
+    Case("calibrate", "sizes in a log", 30, lambda at, n: f"{inputs.logs(at, 1, n)} -o site.toml"),
+    Case("flows", "flows", 100_000, lambda at, n: f"{inputs.flows(at, n)} --gpus 1024"),
+    Case(
+        "train",
+        "GPUs",
+        12_800,
+        lambda _, n: (
+            f"--model llama3-405b --gpus {n} --tp 8 --pp 16 --zero 1 --seq 8192 "
+            f"--global-batch {n // 8}"
+        ),
+    ),
+    Case(
+        "plan",
+        "GPUs",
+        256,
+        lambda _, n: f"--model llama3-70b --gpus {n} --global-batch {n} --seq 8192",
+    ),
+    Case(
+        "sweep",
+        "cases",
+        300,
+        lambda at, n: f"{inputs.matrix(at, n)} --workers 0",
+        memory_needed=1,
+    ),
+    # Ten times the jobs have ten times the events, and each meets several times the neighbours.
+    Case(
+        "share",
+        "jobs placed at random",
+        6,
+        lambda at, n: f"{inputs.training_jobs(at, n)} --gpus 1024 --placement random",
+        30,
+    ),
+    Case(
+        "share",
+        "sequences beside a 1 KiB probe",
+        128,
+        lambda at, n: f"{inputs.probed_job(at, n)} --gpus 256 --switch-ports 32 --placement spread",
+    ),
+    Case("scan", "servers", 400, lambda _, n: f"--hosts node[0001-{n:04}] -o scan"),
+    Case("simai topo", "GPUs", 3072, lambda _, n: f"-topo Spectrum-X -g {n} -gt H100 -psn 64"),
+    Case("simai simulator", "rows", 1000, _simulator),
+    Case(
+        "simai analytical",
+        "rows",
+        1000,
+        lambda at, n: (
+            f"-w {inputs.workload(at, n, 1024, 10)} -g 1024 -g_p_s 8 -n_p_s 8 -nv 360 -nic 48.5"
+        ),
+    ),
+]
+
+
+def cost_of(case: Case, size: int) -> Cost:
+    with tempfile.TemporaryDirectory() as name:
+        arguments = f"{case.command} {case.arguments(Path(name), size)}"
+        return measure(SIMFLOW + arguments.split(), Path(name))
+
+
+def floor_cost() -> Cost:
+    with tempfile.TemporaryDirectory() as name:
+        costs = [measure(floor_command(Path(name)), Path(name)) for _ in range(5)]
+    return Cost(*map(median, zip(*costs, strict=True)))
+
+
+def beyond(cost: Cost, floor: Cost) -> tuple[float, float]:
+    """CPU time in floors, and MB. A command that needs no kernel may cost less than the floor."""
+    return max(cost.cpu_s / floor.cpu_s - 1, 0), max(cost.peak_mb - floor.peak_mb, 0)
+
+
+def print_case(case: Case, floor: Cost) -> bool:
+    # The large one runs in the middle, so that the second small one finds every kernel compiled.
+    first, large, second = (cost_of(case, case.size * times) for times in (1, 10, 1))
+    small_floors, small_mb = beyond(min(first, second, key=lambda cost: cost.cpu_s), floor)
+    large_floors, large_mb = beyond(large, floor)
+    time = large_floors / max(small_floors, LEAST_FLOORS)
+    memory = large_mb / max(small_mb, LEAST_MB)
+    is_met = time <= SLACK * case.time_needed and memory <= SLACK * case.memory_needed
+    print(
+        f"| `{case.command}` | {case.size:,} {case.unit} | {small_floors:.1f} | {large_floors:.1f} "
+        f"| {time:.1f}x of {case.time_needed}x | {small_mb:.0f} | {large_mb:.0f} "
+        f"| {memory:.1f}x of {case.memory_needed}x | {'met' if is_met else 'MISSED'} |",
+        flush=True,
+    )
+    return is_met
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("commands", nargs="*", help="by default, all")
+    asked = parser.parse_args().commands
+    if unknown := set(asked) - {case.command for case in CASES}:
+        parser.error(f"no case runs {min(unknown)}")
+    floor = floor_cost()
+    print(f"Beyond the floor, which is {floor.cpu_s:.2f} CPU s and {floor.peak_mb:.0f} MB:\n")
+    print("| Command | Input | Floors | At 10x | Growth, of the job's | MB | At 10x | Growth | |")
+    print("|---|---|---|---|---|---|---|---|---|")
+    results = [print_case(case, floor) for case in CASES if case.command in asked or not asked]
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
