@@ -31,6 +31,7 @@ from simflow.units import MAX_LADDER_SIZES
 from simflow.workload.flows import MAX_FLOWS
 from simflow.workload.groups import MAX_STAGES
 from simflow.workload.simai import file as workload_file
+from simflow.workload.simai.graph import MAX_DISTINCT_COLLECTIVES
 
 SIMFLOW = [sys.executable, "-m", "simflow"]
 MOST_CPU_S, MOST_MB = 150, 8000
@@ -88,6 +89,11 @@ LIMITS = {
     ),
     "rows": Limit(
         workload_file.MAX_ROWS, "rows", lambda at, n: f"run {inputs.workload(at, n, 1024, 10)}"
+    ),
+    "collectives": Limit(
+        MAX_DISTINCT_COLLECTIVES,
+        "distinct collectives",
+        lambda at, n: f"run {inputs.workload(at, n // 3, 1024, n)}",
     ),
     "jobs": Limit(
         MAX_JOBS,

@@ -1,8 +1,10 @@
 """What limits a collective, and the least time that any algorithm would need."""
 
+from collections.abc import Hashable
 from functools import cache, cached_property, partial
 
 import numpy as np
+from cachetools import cached
 
 from simflow.analysis.confidence import expected_error, unmeasured_trait
 from simflow.collectives.communicator import Communicator
@@ -84,7 +86,7 @@ class Explainer:
         self._tier_loads = cache(_TierLoads(cluster).per_byte)
         self._bound_us_per_byte = cache(bound_us_per_byte)
         self._send_bounds = cache(send_bounds_us_per_byte)
-        self._busiest_link = cache(partial(_describe_busiest_link, cluster))
+        self._busiest_link = cached({}, _busiest_link_key)(partial(_describe_busiest_link, cluster))
 
     @cached_property
     def _is_like_measured(self) -> bool:
@@ -189,6 +191,12 @@ class Explainer:
             TierLoad(tier=name, bytes=sent * load, peak_utilization=sent * peak_us / time_us)
             for name, load, peak_us in self._tier_loads(transfer.loaded, part)
         ]
+
+
+def _busiest_link_key(_: Communicator, transfer: Transfer, part: int) -> Hashable:
+    """Sizes that have one pattern and one protocol have one busiest link."""
+    costs = transfer.schedule.costs
+    return transfer.loaded, costs.nvlink.efficiency, costs.network.efficiency, part
 
 
 def _describe_busiest_link(

@@ -1,6 +1,6 @@
 """Turns a simulated SimAI workload into its result."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 import numpy as np
@@ -32,9 +32,7 @@ def run_result(
     """With `timeline`, the totals are its own, and the ops are still as simulated."""
     graph, cluster, simulated = compiled.graph, simulation.cluster, simulation.timeline
     timeline, named = timeline or simulated, partial(_named, compiled)
-    explainer, wait_us = Explainer(cluster), graph.wait_us(simulated).tolist()
-    listed = _listed_tasks(compiled, simulated)
-    ops = [explainer.result(simulation, *named(task), wait_us[task]) for task in listed]
+    ops = [*_ops(compiled, simulation)]
     sending = np.flatnonzero(graph.tasks.communication != NONE)
     spent, uses = breakdown_of(graph, timeline), np.full(len(graph), 1 / (simulated.total_us or 1))
     notes = [*compiled.notes, *simulation_notes(simulation, ops)]
@@ -55,6 +53,25 @@ def run_result(
     )
 
 
+def _ops(compiled: CompiledWorkload, simulation: Simulation) -> Iterator[OpResult]:
+    """A long workload repeats a few collectives. Those that took one time are explained once."""
+    tasks, timeline = compiled.graph.tasks, simulation.timeline
+    listed, explainer = _listed_tasks(compiled, timeline), Explainer(simulation.cluster)
+    columns = compiled.graph.wait_us(timeline), timeline.start_us, timeline.time_us
+    columns += tasks.communication, tasks.part, tasks.program
+    explained: dict[tuple[float, ...], OpResult] = {}
+    own = (column[listed].tolist() for column in columns)
+    for task, wait_us, start_us, *kind in zip(listed, *own, strict=True):
+        _, name, phase = _named(compiled, task)
+        if (op := explained.get(key := tuple(kind))) is None:
+            op = explained[key] = explainer.result(simulation, task, name, phase, wait_us)
+        else:
+            op = op.model_copy(
+                update={"name": name, "phase": phase, "start_us": start_us, "wait_us": wait_us}
+            )
+        yield op
+
+
 def _listed_tasks(compiled: CompiledWorkload, timeline: Timeline) -> list[int]:
     """Each row's collectives on their slowest stage, in the file's order; then all sends."""
     graph, phases = compiled.graph, list(Phase)
@@ -72,7 +89,7 @@ def _listed_tasks(compiled: CompiledWorkload, timeline: Timeline) -> list[int]:
 
 def _named(compiled: CompiledWorkload, task: int) -> tuple[int, str, Phase]:
     graph = compiled.graph
-    lane, label, stage = graph.lane[task], graph.tasks.label[task], graph.stage[task]
+    lane, label, stage = int(graph.lane[task]), graph.tasks.label[task], graph.stage[task]
     if lane == Lane.SEND_FORWARD:
         return task, f"send_{stage}_to_{stage + 1}_micro_batch_{label}", Phase.FORWARD
     if lane == Lane.SEND_BACKWARD:

@@ -1,13 +1,15 @@
 """What a pattern puts on the links, whatever the size."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import count
 
 import numpy as np
 
 from simflow.collectives.communicator import Communicator
 from simflow.collectives.pattern import CollectiveSchedule, LibraryCosts, Pattern
+from simflow.engine.distinct_streams import distinct_streams
 from simflow.topology.links import Links
 from simflow_native import pipelines
 from simflow_native.distances import grouped
@@ -34,6 +36,8 @@ class LoadedPattern:
     link_load: Floats
     """Payload on each link for each byte that a hop sends."""
     is_nvlink: Flags
+    timings: Iterator[int] = field(default_factory=count)
+    """Counts the sizes that have been timed on it."""
 
     def links_of(self, part: int | None) -> slice:
         return slice(None) if part is None else slice(*self.first_link[part : part + 2])
@@ -88,6 +92,17 @@ class LoadedPattern:
             pattern.routes, waves, cost, np.zeros_like(cost), times
         )
         return times
+
+    @cached_property
+    def distinct(self) -> tuple["LoadedPattern", Longs]:
+        """For timing: a stream of each kind, and for each stream the one that stands for it."""
+        few = distinct_streams(self.pattern, self.first_stream, *self._steady, *self._first)
+        own = replace(self, pattern=few.pattern, first_stream=few.first_stream)
+        # Their hops keep the times that they have beside the streams that are left out.
+        steady, first = self._steady[:, few.hops], self._first[:, few.hops]
+        streams = np.maximum.reduceat(steady, few.pattern.first_hop[:-1], axis=1)
+        vars(own).update(_steady=steady, _first=first, _steady_streams=streams)
+        return own, few.of_stream
 
     def _cost(self) -> Floats:
         """The time of a byte on each link, negated on NVLink as the kernels want it."""

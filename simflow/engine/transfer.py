@@ -15,19 +15,31 @@ from simflow_native.jit import Flags, Floats, Ints, Longs
 from simflow_native.maxmin import Streams
 
 _NOTABLE_SPEEDUP = 1.01
+_SIZES_TIMED_IN_FULL = 40  # On one pattern. Later ones time only its distinct streams.
 
 
 class Timing(NamedTuple):
-    stream_us: Floats
-    """Per stream."""
-    steady_us: Floats
-    """Per stream: the same without the time in which its pipeline fills."""
+    timed_us: Floats
+    """Per stream that was timed."""
+    timed_steady_us: Floats
+    """The same without the time in which its pipeline fills."""
     link_bound_us: Floats
     """Per part: what the links alone need."""
     channel_bound_us: Floats
     """Per part: what the slowest hop needs, by its links or by its channel's own speed."""
     first_gpu_us: float
     """The first part's time as its first GPU sees it."""
+    of_stream: Longs | None = None
+    """Per stream: the one that was timed for it, if not all were."""
+
+    @property
+    def stream_us(self) -> Floats:
+        return self.timed_us if self.of_stream is None else self.timed_us[self.of_stream]
+
+    @property
+    def steady_us(self) -> Floats:
+        timed_us = self.timed_steady_us
+        return timed_us if self.of_stream is None else timed_us[self.of_stream]
 
 
 class Transfer(ABC):
@@ -154,6 +166,13 @@ class PipelinedTransfer(Transfer):
         return latency_us
 
     def _timed(self) -> Timing:
+        if next(self.loaded.timings) < _SIZES_TIMED_IN_FULL:
+            return self._streams_timed()
+        few = PipelinedTransfer(self.schedule, self._patterns)
+        few.loaded, of_stream = self.loaded.distinct
+        return few._streams_timed()._replace(of_stream=of_stream)
+
+    def _streams_timed(self) -> Timing:
         """This needs no solver. With fair shares a stream is done no later than its busiest link
         would be with all its load, and the last stream on that link no earlier."""
         loaded, schedule = self.loaded, self.schedule

@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Iterable, Sequence
+from functools import cache
 from itertools import zip_longest
 from typing import TYPE_CHECKING, TextIO
 
@@ -16,6 +17,8 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 def printable(text: str) -> str:
     """Users' text with its control characters made visible, so that it cannot drive a terminal."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
@@ -42,7 +45,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], width: int = WID
         widest = max(texts, key=widths.__getitem__)
         widths[widest] -= widths[widest] > _NARROWEST_TEXT
     template = "  ".join(f"{{:{'<' if i in texts else '>'}{n}}}" for i, n in enumerate(widths))
-    lines = []
+    lines, wrapped_once = [], cache(wrapped)  # Thousands of rows may give one reason.
     for row in cells:
         pieces = (
             [cell] if len(cell) <= size else textwrap.wrap(cell, size, break_on_hyphens=False)
@@ -50,7 +53,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], width: int = WID
         )
         lines += [template.format(*each).rstrip() for each in zip_longest(*pieces, fillvalue="")]
         if is_below and row is not cells[0]:
-            lines += wrapped(row[-1], f"    {header[-1]}: ", width)
+            lines += wrapped_once(row[-1], f"    {header[-1]}: ", width)
     return lines
 
 

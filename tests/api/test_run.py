@@ -120,3 +120,17 @@ def test_a_workload_must_fit_its_fabric():
         one_op("allreduce", simflow.build_fabric(16), dp=64)
     assert "GPUs 0-7 were used" in one_op("allreduce", simflow.build_fabric(16), dp=8)[1]
     assert one_op("allreduce", dp=12)[0].servers_spanned == 2
+
+
+def test_repeated_collectives_keep_their_own_names_and_starts():
+    ops = simflow.run(simflow.collective_workload("allreduce", dp=16, sizes=["64M"] * 3)).ops
+    assert len({op.name for op in ops}) == 3
+    assert [op.start_us for op in ops] == pytest.approx([n * ops[0].time_us for n in range(3)])
+    assert [op.wait_us for op in ops] == pytest.approx([op.start_us for op in ops])
+
+
+def test_too_many_distinct_collectives_are_refused(monkeypatch):
+    monkeypatch.setattr("simflow.workload.simai.graph.MAX_DISTINCT_COLLECTIVES", 2)
+    simflow.run(simflow.collective_workload("allreduce", dp=16, sizes=["1M", "2M", "1M"]))
+    with pytest.raises(simflow.InputError, match="over 2 collectives that differ"):
+        simflow.run(simflow.collective_workload("allreduce", dp=16, sizes=["1M", "2M", "3M"]))

@@ -38,8 +38,8 @@ from simflow.workload.simai.layers import (
 )
 
 MAX_WORKLOAD_MIB = 128
-MAX_ROWS = 1 << 20
-MAX_LINES = 4 * MAX_ROWS
+MAX_ROWS = 1 << 19
+MAX_LINES = 8 * MAX_ROWS
 
 _OTHER_FORMATS = {
     "comm_type,comm_group,": (

@@ -33,6 +33,8 @@ from simflow.workload.simai.layers import GroupCollective, Workload
 from simflow_native.jit import Longs
 from simflow_native.repeats import longest_repeat
 
+MAX_DISTINCT_COLLECTIVES = 1 << 17
+
 
 class RowColumn(NamedTuple):
     """One column group of one row, which each stage does once."""
@@ -187,7 +189,13 @@ class _Blocks:
         self.communications: dict[GroupCollective, int] = {}
 
     def index_of(self, communication: GroupCollective) -> int:
-        return self.communications.setdefault(communication, len(self.communications))
+        index = self.communications.setdefault(communication, len(self.communications))
+        if index == MAX_DISTINCT_COLLECTIVES:
+            raise InputError(
+                f"it has over {index:,} collectives that differ in kind, group or size, the limit",
+                "Round the sizes, or split the workload",
+            )
+        return index
 
     def forward(self, rows: range) -> TaskBlock:
         return self._block(RowColumn(row, Phase.FORWARD) for row in rows)
