@@ -10,7 +10,6 @@ import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from statistics import median
 from typing import NamedTuple
 
 import large_inputs as inputs
@@ -39,10 +38,12 @@ def _simulator(folder: Path, rows: int) -> str:
 
 
 CASES = [
-    Case("topo", "GPUs", 13_104, lambda _, n: f"--gpus {n} -o fabric"),
-    Case("workload", "sizes", 1000, lambda _, n: f"allreduce --dp 64 {inputs.sizes(n)}"),
+    Case("topo", "GPUs", 52_424, lambda _, n: f"--gpus {n} -o fabric"),
+    Case("workload", "sizes", 5000, lambda _, n: f"allreduce --dp 64 {inputs.sizes(n)}"),
     Case("run", "rows of 10 sizes", 2000, lambda at, n: inputs.workload(at, n, 1024, 10)),
     Case("run", "rows of distinct sizes", 1000, lambda at, n: inputs.workload(at, n, 1024, n)),
+    # With TP 4, the DP rings meet TP's on the NVLinks.
+    Case("run", "such rows that contend", 500, lambda at, n: inputs.workload(at, n, 1024, n, 4)),
     Case("bench", "GPUs, allreduce", 26_208, lambda _, n: f"allreduce --gpus {n} --size 16G"),
     # Every GPU sends to every other.
     Case("bench", "GPUs, all-to-all", 1632, lambda _, n: f"alltoall --gpus {n} --size 16G", 100),
@@ -107,8 +108,9 @@ def cost_of(case: Case, size: int) -> Cost:
 
 def floor_cost() -> Cost:
     with tempfile.TemporaryDirectory() as name:
-        costs = [measure(floor_command(Path(name)), Path(name)) for _ in range(5)]
-    return Cost(*map(median, zip(*costs, strict=True)))
+        command = floor_command(Path(name))
+        measure(command, Path(name))  # This one compiles.
+        return measure(command, Path(name))
 
 
 def beyond(cost: Cost, floor: Cost) -> tuple[float, float]:
@@ -116,9 +118,10 @@ def beyond(cost: Cost, floor: Cost) -> tuple[float, float]:
     return max(cost.cpu_s / floor.cpu_s - 1, 0), max(cost.peak_mb - floor.peak_mb, 0)
 
 
-def print_case(case: Case, floor: Cost) -> bool:
+def print_case(case: Case) -> bool:
     # The large one runs in the middle, so that the second small one finds every kernel compiled.
     first, large, second = (cost_of(case, case.size * times) for times in (1, 10, 1))
+    floor = floor_cost()
     small_floors, small_mb = beyond(min(first, second, key=lambda cost: cost.cpu_s), floor)
     large_floors, large_mb = beyond(large, floor)
     time = large_floors / max(small_floors, LEAST_FLOORS)
@@ -139,11 +142,9 @@ def main() -> int:
     asked = parser.parse_args().commands
     if unknown := set(asked) - {case.command for case in CASES}:
         parser.error(f"no case runs {min(unknown)}")
-    floor = floor_cost()
-    print(f"Beyond the floor, which is {floor.cpu_s:.2f} CPU s and {floor.peak_mb:.0f} MB:\n")
     print("| Command | Input | Floors | At 10x | Growth, of the job's | MB | At 10x | Growth | |")
     print("|---|---|---|---|---|---|---|---|---|")
-    results = [print_case(case, floor) for case in CASES if case.command in asked or not asked]
+    results = [print_case(case) for case in CASES if case.command in asked or not asked]
     return 0 if all(results) else 1
 
 

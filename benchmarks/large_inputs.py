@@ -6,7 +6,7 @@ from pathlib import Path
 from planted_faults import log_text
 
 _HEADER = (
-    "HYBRID_TRANSFORMER_FWD_IN_BCKWD model_parallel_NPU_group: 8 ep: 1 pp: 1 vpp: 1 ga: 1 "
+    "HYBRID_TRANSFORMER_FWD_IN_BCKWD model_parallel_NPU_group: {tp} ep: 1 pp: 1 vpp: 1 ga: 1 "
     "all_gpus: {gpus} checkpoints: 0 checkpoint_initiates: 0 pp_comm: 0"
 )
 
@@ -16,7 +16,7 @@ def written(path: Path, *lines: str) -> str:
     return path.name
 
 
-def workload(folder: Path, rows: int, gpus: int, sizes: int) -> str:
+def workload(folder: Path, rows: int, gpus: int, sizes: int, tp: int = 8) -> str:
     """Three collectives a row, as in a transformer's layer. Rows take `sizes` sizes in turn."""
     steps = (4096 * (row % sizes) for row in range(rows))
     lines = (
@@ -24,7 +24,7 @@ def workload(folder: Path, rows: int, gpus: int, sizes: int) -> str:
         f"{(1 << 24) + step}\t400000\tALLREDUCE\t{(1 << 25) + step}\t0"
         for row, step in enumerate(steps)
     )
-    return written(folder / "workload.txt", _HEADER.format(gpus=gpus), str(rows), *lines)
+    return written(folder / "workload.txt", _HEADER.format(gpus=gpus, tp=tp), str(rows), *lines)
 
 
 def sizes(count: int) -> str:

@@ -93,7 +93,7 @@ LIMITS = {
     "collectives": Limit(
         MAX_DISTINCT_COLLECTIVES,
         "distinct collectives",
-        lambda at, n: f"run {inputs.workload(at, n // 3, 1024, n)}",
+        lambda at, n: f"run {inputs.workload(at, n // 3, 1024, n, 4)}",
     ),
     "jobs": Limit(
         MAX_JOBS,

@@ -42,6 +42,9 @@ class LoadedPattern:
     def links_of(self, part: int | None) -> slice:
         return slice(None) if part is None else slice(*self.first_link[part : part + 2])
 
+    def streams_of(self, part: int) -> slice:
+        return slice(*self.first_stream[part : part + 2])
+
     def hops_of(self, part: int) -> slice:
         return slice(*self.pattern.first_hop[self.first_stream[part : part + 2]])
 

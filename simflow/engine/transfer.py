@@ -1,6 +1,7 @@
 """One collective of one size on the links: pipelined, or flow by flow as SimAI sends it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Hashable
 from functools import cached_property
 from typing import NamedTuple
 
@@ -84,11 +85,17 @@ class Transfer(ABC):
 
     def paced_streams(self, part: int) -> Streams:
         """Capped at their mean rates alone, so one that mostly waits takes little from others."""
-        own = slice(*self.loaded.first_stream[part : part + 2])
+        own = self.loaded.streams_of(part)
         first_hop = self.loaded.pattern.first_hop[own.start : own.stop + 1]
-        return self._streams(
-            first_hop, self._weights()[own], self.hop_bytes / self.timing.stream_us[own]
-        )
+        return self._streams(first_hop, self._weights()[own], self.paces(part))
+
+    def paces(self, part: int) -> Floats:
+        return self.hop_bytes / self.timing.stream_us[self.loaded.streams_of(part)]
+
+    @property
+    def shape(self) -> Hashable:
+        """Equal for transfers whose paced streams differ only in their paces."""
+        return self.identity
 
     def stream_per_hop(self) -> Streams:
         with np.errstate(divide="ignore"):
@@ -142,6 +149,11 @@ class Transfer(ABC):
 
 class PipelinedTransfer(Transfer):
     """Each stream moves at one rate, and its critical path adds a latency."""
+
+    @property
+    def shape(self) -> Hashable:
+        costs, connections = self.schedule.costs, self.schedule.connections_per_hop
+        return self.loaded, costs.nvlink.efficiency, costs.network.efficiency, connections
 
     def spell_out(
         self, messages: MessageGraph, hops: slice, first_stream: int, launch: int

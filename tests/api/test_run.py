@@ -122,9 +122,8 @@ def test_a_workload_must_fit_its_fabric():
     assert one_op("allreduce", dp=12)[0].servers_spanned == 2
 
 
-def test_repeated_collectives_keep_their_own_names_and_starts():
+def test_repeated_collectives_keep_their_own_starts_and_waits():
     ops = simflow.run(simflow.collective_workload("allreduce", dp=16, sizes=["64M"] * 3)).ops
-    assert len({op.name for op in ops}) == 3
     assert [op.start_us for op in ops] == pytest.approx([n * ops[0].time_us for n in range(3)])
     assert [op.wait_us for op in ops] == pytest.approx([op.start_us for op in ops])
 

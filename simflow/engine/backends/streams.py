@@ -5,16 +5,19 @@ would keep beside the others. That pace is solved once for each set.
 """
 
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache, lru_cache, partial
 
 import numpy as np
+from cachetools import LRUCache
 
 from simflow.engine.backends.base import Backend, BackendRun, Sends, Timeline, sends_of
 from simflow.engine.cluster import Cluster
+from simflow.engine.lumping import Lumped, lumped
 from simflow.engine.messages import finish_times
 from simflow.engine.patterns import LoadedPattern
-from simflow.engine.transfer import Transfer
+from simflow.engine.transfer import PipelinedTransfer, Transfer
 from simflow.graph.tasks import NONE, Communication, TaskGraph
 from simflow.routing.routes import joined
 from simflow_native import task_loop
@@ -25,6 +28,7 @@ from simflow_native.maxmin import Streams
 from simflow_native.renumbering import renumbered
 
 _MOST_LISTED_ENTRIES = 1 << 24
+_MEETINGS_SOLVED_IN_FULL, _MOST_LUMPS_KEPT = 40, 256
 _MOST_STREAMS_KEPT = 512  # Of parts. A workload may have a million sizes.
 
 Slowdown = Callable[[int, tuple[int, ...]], float]
@@ -133,12 +137,29 @@ def _slowdown_among(graph: TaskGraph, sends: Sends, cluster: Cluster) -> Slowdow
         transfer, part = place_of(number)
         return transfer.paced_streams(part)
 
+    capacity, meetings = cluster.links.bytes_per_us, Counter[Hashable]()
+    lumps: LRUCache[Hashable, Lumped | None] = LRUCache(_MOST_LUMPS_KEPT)
+
+    def meeting_of(numbers: tuple[int, ...]) -> tuple[list[Streams], Floats]:
+        """Sizes change only the streams' paces, so patterns that often meet are lumped once."""
+        places = [*map(place_of, numbers)]
+        meetings[shape := tuple((each.shape, part) for each, part in places)] += 1
+        is_pipelined = all(isinstance(each, PipelinedTransfer) for each, _ in places)
+        if meetings[shape] > _MEETINGS_SOLVED_IN_FULL and is_pipelined and shape not in lumps:
+            kinds = [each.loaded.distinct[1][each.loaded.streams_of(part)] for each, part in places]
+            lumps[shape] = lumped(capacity, [*map(streams_of, numbers)], kinds)
+        if (few := lumps.get(shape)) is None:
+            return [*map(streams_of, numbers)], capacity
+        own = zip(few.streams, few.originals, places, strict=True)
+        paced = [streams._replace(cap=each.paces(part)[at]) for streams, at, (each, part) in own]
+        return paced, few.capacity
+
     def slowdown(own: int, others: tuple[int, ...]) -> float:
         places = [*map(place_of, (own, *others))]
         key = tuple((transfer.identity, part) for transfer, part in places)
         if (factor := cluster.slowdowns.get(key)) is None:
-            (transfer, part), streams = places[0], [*map(streams_of, (own, *others))]
-            beside_us = _time_beside_us(transfer.hop_bytes, streams, cluster.links.bytes_per_us)
+            transfer, part = places[0]
+            beside_us = _time_beside_us(transfer.hop_bytes, *meeting_of((own, *others)))
             factor = cluster.slowdowns[key] = max(beside_us / float(transfer.alone_us[part]), 1.0)
         return factor
 
