@@ -1,6 +1,6 @@
 """What ten times the input costs each command, in CPU time and memory beyond the start-up floor's.
 
-    python benchmarks/growth.py [COMMAND ...]
+    python benchmarks/growth.py [--only COMMAND ...]
 
 Every figure is of one whole process. Exits 1 where a cost grows much more than the job does.
 """
@@ -87,7 +87,7 @@ CASES = [
         lambda at, n: f"{inputs.probed_job(at, n)} --gpus 256 --switch-ports 32 --placement spread",
     ),
     Case("scan", "servers", 400, lambda _, n: f"--hosts node[0001-{n:04}] -o scan"),
-    Case("simai topo", "GPUs", 3072, lambda _, n: f"-topo Spectrum-X -g {n} -gt H100 -psn 64"),
+    Case("simai topo", "GPUs", 8192, lambda _, n: f"-topo Spectrum-X -g {n} -gt H100 -app 2048"),
     Case("simai simulator", "rows", 1000, _simulator),
     Case(
         "simai analytical",
@@ -138,13 +138,12 @@ def print_case(case: Case) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("commands", nargs="*", help="by default, all")
-    asked = parser.parse_args().commands
-    if unknown := set(asked) - {case.command for case in CASES}:
-        parser.error(f"no case runs {min(unknown)}")
+    commands = list(dict.fromkeys(case.command for case in CASES))
+    parser.add_argument("--only", nargs="+", choices=commands, default=commands)
+    asked = parser.parse_args().only
     print("| Command | Input | Floors | At 10x | Growth, of the job's | MB | At 10x | Growth | |")
     print("|---|---|---|---|---|---|---|---|---|")
-    results = [print_case(case) for case in CASES if case.command in asked or not asked]
+    results = [print_case(case) for case in CASES if case.command in asked]
     return 0 if all(results) else 1
 
 

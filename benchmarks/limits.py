@@ -52,8 +52,8 @@ def _servers(gpus: float) -> int:
 
 
 def _pipeline_workload(folder: Path, tasks: int) -> str:
-    """1,024 stages, on which a row of a micro-batch is two tasks, and a send is one each way."""
-    batches = tasks // (1024 * (2 * 64 + 2) + 1024)
+    """1,024 stages, on which a row of a micro-batch is two tasks, and the sends add a few."""
+    batches = tasks // (1024 * (2 * 64 + 5))
     header = (
         f"HYBRID_TRANSFORMER_FWD_IN_BCKWD model_parallel_NPU_group: 1 ep: 1 pp: 1024 vpp: 1 "
         f"ga: {batches} all_gpus: 1024 checkpoints: 0 checkpoint_initiates: 0 pp_comm: 1048576"

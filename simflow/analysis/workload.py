@@ -57,8 +57,8 @@ def _ops(compiled: CompiledWorkload, simulation: Simulation) -> Iterator[OpResul
     """A long workload repeats a few collectives. Those that took one time are explained once."""
     tasks, timeline = compiled.graph.tasks, simulation.timeline
     listed, explainer = _listed_tasks(compiled, timeline), Explainer(simulation.cluster)
-    columns = compiled.graph.wait_us(timeline), timeline.start_us, timeline.time_us
-    columns += tasks.communication, tasks.part, tasks.program
+    times_us = compiled.graph.wait_us(timeline), timeline.start_us, timeline.time_us
+    columns = *times_us, tasks.communication, tasks.part, tasks.program
     explained: dict[tuple[float, ...], OpResult] = {}
     own = (column[listed].tolist() for column in columns)
     for task, wait_us, start_us, *kind in zip(listed, *own, strict=True):

@@ -55,7 +55,8 @@ def lumped(capacity: Floats, parts: Sequence[Streams], kinds: Sequence[Longs]) -
             owner * len(one_link) + link_class[link[entries]], return_inverse=True
         )
         owner, own_link = np.divmod(pairs, len(one_link))
-        load, first_entry = np.bincount(pair, streams.load[entries]), offsets(owner, len(first))
+        load = np.bincount(pair, streams.load[entries]).astype(np.float64)
+        first_entry = offsets(owner, len(first))
         merged.append(
             Streams(first_entry, own_link.astype(np.int32), load, own.weight[first], own.cap[first])
         )

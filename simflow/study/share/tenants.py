@@ -93,7 +93,7 @@ def _folds(tenants: Sequence[Tenant], rounds: Floats, engine: Engine) -> Floats:
     if engine is not Engine.STREAMS:
         return np.ones(len(tenants))
     tasks = np.array([len(tenant.alone.graph) + 1 for tenant in tenants])
-    repeating = max(np.count_nonzero(rounds > _LEAST_FOLDED_ROUNDS), 1)
+    repeating = max(int(np.count_nonzero(rounds > _LEAST_FOLDED_ROUNDS)), 1)
     folds: Floats = np.ceil(
         rounds / np.maximum(_TASKS_OF_SHORT_JOBS // repeating // tasks, _LEAST_FOLDED_ROUNDS)
     )

@@ -20,7 +20,6 @@ from pathlib import Path
 from typing import Any
 
 import dask
-import psutil
 from dask.utils import key_split
 from distributed import Client, Future, LocalCluster, get_client, get_worker
 
@@ -112,8 +111,8 @@ def _kill_on_error(cluster: Any, error_type: object, *_: object) -> None:
     for nanny in cluster.workers.values() if error_type else ():
         nanny.close_gracefully()  # Or it would start another.
         if nanny.pid:
-            with suppress(psutil.NoSuchProcess):
-                psutil.Process(nanny.pid).kill()
+            with suppress(ProcessLookupError):
+                os.kill(nanny.pid, signal.SIGTERM)
 
 
 def _client_of(address: str) -> Client:
