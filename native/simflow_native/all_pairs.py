@@ -22,7 +22,7 @@ END = np.dtype(
 """A GPU as the source or the destination of some pairs, and the NIC that they cross."""
 
 
-class Servers(NamedTuple):
+class GroupServers(NamedTuple):
     members: Ints
     """Shaped (groups, ranks), with those of an NVLink domain together."""
     domains: Ints
@@ -36,7 +36,7 @@ class Servers(NamedTuple):
 
 @kernel
 def load_servers(
-    router: RoutingState, servers: Servers, routes: Routes, first: int, last: int
+    router: RoutingState, servers: GroupServers, routes: Routes, first: int, last: int
 ) -> int:
     """Route groups `first` to `last` - 1 while there is room. Returns the next to do.
 
@@ -73,7 +73,7 @@ def _load_ends(router: RoutingState, ends: Records, inwards: int) -> float:
 
 
 @inlined
-def _load_domains(router: RoutingState, servers: Servers, group: int) -> float:
+def _load_domains(router: RoutingState, servers: GroupServers, group: int) -> float:
     ranks, first, longest = servers.members.shape[1], 0, 0.0
     for rank in range(ranks):
         domain, destination = servers.domains[group, rank], widened(servers.members[group, rank])

@@ -49,7 +49,7 @@ _STEPS_PER_CALL = 1 << 24  # Python gets control back this often, for progress a
 Indices = NDArray[np.uint32]
 
 
-class Blocks(NamedTuple):
+class PairBlocks(NamedTuple):
     """In a block, every source sends to every destination that is in another NVLink domain."""
 
     sources: Records
@@ -134,7 +134,7 @@ def new_room(graph: Graph, receivers: Records, groups: int) -> Room:
 
 @kernel
 def route_leaf_pairs(
-    graph: Graph, arcs: Arcs, blocks: Blocks, hashing: Hashing, room: Room, done: int
+    graph: Graph, arcs: Arcs, blocks: PairBlocks, hashing: Hashing, room: Room, done: int
 ) -> tuple[int, int]:
     """Work through the receivers from number `done`, for a while.
 
@@ -176,7 +176,7 @@ def _hops(graph: Graph, node: int, leaf: int) -> int:
 def _hash_pairs(
     graph: Graph,
     arcs: Arcs,
-    blocks: Blocks,
+    blocks: PairBlocks,
     hashing: Hashing,
     room: Room,
     senders: Any,
@@ -222,7 +222,7 @@ def _hash_pairs(
 
 
 @inlined
-def _pour_pairs(blocks: Blocks, room: Room, to: Any) -> None:
+def _pour_pairs(blocks: PairBlocks, room: Room, to: Any) -> None:
     """Put the load of all pairs that end at some receivers at their sources' leaves."""
     for destination in range(to["first"], to["end"]):
         for index in range(blocks.neighbours[destination, 0], blocks.neighbours[destination, 1]):
@@ -238,7 +238,7 @@ def _pour_pairs(blocks: Blocks, room: Room, to: Any) -> None:
 
 
 @inlined
-def _longest_ends(blocks: Blocks, senders: Any, to: Any) -> float:
+def _longest_ends(blocks: PairBlocks, senders: Any, to: Any) -> float:
     """The longest latency outside the switches, over the pairs that cross the network."""
     longest = 0.0
     for source in blocks.sources[senders["first"] : senders["end"]]:

@@ -1,6 +1,7 @@
 """One collective of one size on the links: pipelined, or flow by flow as SimAI sends it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Hashable
 from functools import cached_property
 from typing import NamedTuple
 
@@ -15,19 +16,31 @@ from simflow_native.jit import Flags, Floats, Ints, Longs
 from simflow_native.maxmin import Streams
 
 _NOTABLE_SPEEDUP = 1.01
+_SIZES_TIMED_IN_FULL = 40  # On one pattern. Later ones time only its distinct streams.
 
 
 class Timing(NamedTuple):
-    stream_us: Floats
-    """Per stream."""
-    steady_us: Floats
-    """Per stream: the same without the time in which its pipeline fills."""
+    timed_us: Floats
+    """Per stream that was timed."""
+    timed_steady_us: Floats
+    """The same without the time in which its pipeline fills."""
     link_bound_us: Floats
     """Per part: what the links alone need."""
     channel_bound_us: Floats
     """Per part: what the slowest hop needs, by its links or by its channel's own speed."""
     first_gpu_us: float
     """The first part's time as its first GPU sees it."""
+    of_stream: Longs | None = None
+    """Per stream: the one that was timed for it, if not all were."""
+
+    @property
+    def stream_us(self) -> Floats:
+        return self.timed_us if self.of_stream is None else self.timed_us[self.of_stream]
+
+    @property
+    def steady_us(self) -> Floats:
+        timed_us = self.timed_steady_us
+        return timed_us if self.of_stream is None else timed_us[self.of_stream]
 
 
 class Transfer(ABC):
@@ -72,11 +85,17 @@ class Transfer(ABC):
 
     def paced_streams(self, part: int) -> Streams:
         """Capped at their mean rates alone, so one that mostly waits takes little from others."""
-        own = slice(*self.loaded.first_stream[part : part + 2])
+        own = self.loaded.streams_of(part)
         first_hop = self.loaded.pattern.first_hop[own.start : own.stop + 1]
-        return self._streams(
-            first_hop, self._weights()[own], self.hop_bytes / self.timing.stream_us[own]
-        )
+        return self._streams(first_hop, self._weights()[own], self.paces(part))
+
+    def paces(self, part: int) -> Floats:
+        return self.hop_bytes / self.timing.stream_us[self.loaded.streams_of(part)]
+
+    @property
+    def shape(self) -> Hashable:
+        """Equal for transfers whose paced streams differ only in their paces."""
+        return self.identity
 
     def stream_per_hop(self) -> Streams:
         with np.errstate(divide="ignore"):
@@ -130,6 +149,11 @@ class Transfer(ABC):
 class PipelinedTransfer(Transfer):
     """Each stream moves at one rate, and its critical path adds a latency."""
 
+    @property
+    def shape(self) -> Hashable:
+        costs, connections = self.schedule.costs, self.schedule.connections_per_hop
+        return self.loaded, costs.nvlink.efficiency, costs.network.efficiency, connections
+
     def spell_out(
         self, messages: MessageGraph, hops: slice, first_stream: int, launch: int
     ) -> Ints:
@@ -153,6 +177,13 @@ class PipelinedTransfer(Transfer):
         return latency_us
 
     def _timed(self) -> Timing:
+        if next(self.loaded.timings) < _SIZES_TIMED_IN_FULL:
+            return self._streams_timed()
+        few = PipelinedTransfer(self.schedule, self._patterns)
+        few.loaded, of_stream = self.loaded.distinct
+        return few._streams_timed()._replace(of_stream=of_stream)
+
+    def _streams_timed(self) -> Timing:
         """This needs no solver. With fair shares a stream is done no later than its busiest link
         would be with all its load, and the last stream on that link no earlier."""
         loaded, schedule = self.loaded, self.schedule

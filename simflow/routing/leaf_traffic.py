@@ -15,7 +15,7 @@ from simflow.topology.links import Links
 from simflow_native.connections import Routes
 from simflow_native.distances import Graph, offsets
 from simflow_native.jit import Floats, Longs, Records
-from simflow_native.leaf_pairs import Arcs, Blocks, Hashing, arcs_of, new_room, route_leaf_pairs
+from simflow_native.leaf_pairs import Arcs, Hashing, PairBlocks, arcs_of, new_room, route_leaf_pairs
 from simflow_native.threads import Progress, in_threads
 
 # Paths are hashed up to a count that depends on how many share a busy link. The fewer do, the more
@@ -42,7 +42,7 @@ class LeafTraffic:
 
     graph: Graph
     links: Links
-    blocks: Blocks
+    blocks: PairBlocks
     groups: int
     on_progress: Progress
 

@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 
 from simflow.errors import InputError
 from simflow.routing.routes import ranges
-from simflow_native.all_pairs import END, Servers
+from simflow_native.all_pairs import END, GroupServers
 from simflow_native.connections import Nics
 from simflow_native.distances import offsets
 from simflow_native.jit import Flags, Ints, Longs, Records, records
-from simflow_native.leaf_pairs import RECEIVERS, SENDERS, Blocks
+from simflow_native.leaf_pairs import RECEIVERS, SENDERS, PairBlocks
 
 Numbers = NDArray[np.integer]
 
@@ -107,7 +107,7 @@ class _Kinds(NamedTuple):
     borrows: Flags
 
 
-def pair_blocks(fabric: Attachment, members: Ints, sender: Ints) -> tuple[Servers, Blocks]:
+def pair_blocks(fabric: Attachment, members: Ints, sender: Ints) -> tuple[GroupServers, PairBlocks]:
     """For the arguments of `Router.route_all_pairs`. Latencies are left to `set_latencies`."""
     members = np.take_along_axis(members, fabric.domain[members].argsort(kind="stable"), axis=1)
     domains = fabric.domain[members]
@@ -145,12 +145,12 @@ def pair_blocks(fabric: Attachment, members: Ints, sender: Ints) -> tuple[Server
 
     first_end = np.array([first_source, first_port]).take(offsets(group, len(members)), axis=1)
     return (
-        Servers(members, domains, sources, destinations, first_end, np.zeros(len(members))),
-        Blocks(sources, destinations, senders, receivers, senders_by_domain, neighbours),
+        GroupServers(members, domains, sources, destinations, first_end, np.zeros(len(members))),
+        PairBlocks(sources, destinations, senders, receivers, senders_by_domain, neighbours),
     )
 
 
-def set_latencies(blocks: Blocks) -> None:
+def set_latencies(blocks: PairBlocks) -> None:
     """Those under each leaf, once the sources and destinations have theirs."""
     for runs, ends in ((blocks.senders, blocks.sources), (blocks.receivers, blocks.destinations)):
         order = np.argsort(runs["first"], kind="stable")

@@ -17,7 +17,7 @@ from simflow.topology.connectivity import components
 from simflow.topology.fabric import Fabric
 from simflow.topology.links import Links
 from simflow_native import connections as native
-from simflow_native.all_pairs import Servers, load_servers
+from simflow_native.all_pairs import GroupServers, load_servers
 from simflow_native.connections import ANY_NIC, NO_ROUTE, Connections, Routes
 from simflow_native.distances import Graph
 from simflow_native.jit import Ints
@@ -196,7 +196,7 @@ class Router:
     def _most_lanes(self, gpus: Ints) -> int:
         return int(np.diff(self.nics.first_nic)[gpus].max(initial=1))
 
-    def _in_servers(self, servers: Servers) -> Routes:
+    def _in_servers(self, servers: GroupServers) -> Routes:
         (groups, ranks), done = servers.members.shape, 0
         routes = _empty_routes(groups, 6 * groups * ranks)
         while done < groups:

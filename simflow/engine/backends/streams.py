@@ -5,25 +5,31 @@ would keep beside the others. That pace is solved once for each set.
 """
 
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
-from functools import cache, partial
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache, lru_cache, partial
 
 import numpy as np
+from cachetools import LRUCache
 
 from simflow.engine.backends.base import Backend, BackendRun, Sends, Timeline, sends_of
 from simflow.engine.cluster import Cluster
+from simflow.engine.lumping import Lumped, lumped
 from simflow.engine.messages import finish_times
 from simflow.engine.patterns import LoadedPattern
-from simflow.engine.transfer import Transfer
+from simflow.engine.transfer import PipelinedTransfer, Transfer
 from simflow.graph.tasks import NONE, Communication, TaskGraph
 from simflow.routing.routes import joined
 from simflow_native import task_loop
+from simflow_native.contention import FULL, Senders
 from simflow_native.distances import offsets
 from simflow_native.jit import Floats, Ints
 from simflow_native.maxmin import Streams
 from simflow_native.renumbering import renumber
 
-_FULL = 1 + 1e-12
+_MOST_LISTED_ENTRIES = 1 << 24
+_MEETINGS_SOLVED_IN_FULL, _MOST_LUMPS_KEPT = 40, 256
+_MOST_STREAMS_KEPT = 512  # Of parts. A workload may have a million sizes.
 
 Slowdown = Callable[[int, tuple[int, ...]], float]
 """How much longer one part takes while some others keep running."""
@@ -52,6 +58,7 @@ def as_streams(graph: TaskGraph, sends: Sends, cluster: Cluster) -> Timeline:
         _footprints(graph, sends),
         _slowdown_among(graph, sends, cluster),
         partial(cluster.on_progress, "Simulating"),
+        partial(_senders, graph, sends, cluster),
     )
 
 
@@ -70,6 +77,7 @@ def _run(
     transfers: task_loop.Transfers,
     slowdown: Slowdown,
     on_progress: Callable[[float], None],
+    senders: Callable[[], Senders | None] = lambda: None,
 ) -> Timeline:
     tasks, (before, after) = graph.tasks, graph.edges
     stack = np.full(len(graph), NONE, np.int32)
@@ -77,7 +85,7 @@ def _run(
         stack[tasks.newest_first] = graph.queue_number[tasks.newest_first]
     successors = offsets(before, len(graph)), after[np.argsort(before, kind="stable")].astype("i4")
     work = task_loop.Work(lead_us, of_task, tasks.tail_us, tasks.release_us, stack, *successors)
-    start_us, time_us = task_loop.run_tasks(work, transfers, slowdown, on_progress)
+    start_us, time_us = task_loop.run_tasks(work, transfers, slowdown, on_progress, senders)
     return Timeline(start_us, time_us, start_us + time_us + tasks.tail_us)
 
 
@@ -99,6 +107,21 @@ def _footprints(graph: TaskGraph, sends: Sends) -> task_loop.Transfers:
     )
 
 
+def _senders(graph: TaskGraph, sends: Sends, cluster: Cluster) -> Senders | None:
+    entries = sum(len(each.loaded.pattern.routes.link) for each in sends.transfers if each)
+    if entries > _MOST_LISTED_ENTRIES:
+        return None
+    streams, (size, counts) = list[Streams](), np.zeros((2, len(sends.alone_us)))
+    for transfer, first in zip(sends.transfers, graph.first_part.tolist(), strict=False):
+        if transfer:
+            own = slice(first, first + len(transfer.alone_us))
+            streams += map(transfer.paced_streams, range(len(transfer.alone_us)))
+            size[own] = transfer.hop_bytes / transfer.alone_us
+            counts[own] = np.diff(transfer.loaded.first_stream)
+    first_stream = np.r_[0, np.cumsum(counts, dtype=np.int64)]
+    return Senders(cluster.links.bytes_per_us, joined(streams), first_stream, size)
+
+
 def _slowdown_among(graph: TaskGraph, sends: Sends, cluster: Cluster) -> Slowdown:
     first_part = graph.first_part.tolist()
 
@@ -109,17 +132,34 @@ def _slowdown_among(graph: TaskGraph, sends: Sends, cluster: Cluster) -> Slowdow
         assert transfer is not None
         return transfer, number - first_part[index]
 
-    @cache
+    @lru_cache(_MOST_STREAMS_KEPT)
     def streams_of(number: int) -> Streams:
         transfer, part = place_of(number)
         return transfer.paced_streams(part)
+
+    capacity, meetings = cluster.links.bytes_per_us, Counter[Hashable]()
+    lumps: LRUCache[Hashable, Lumped | None] = LRUCache(_MOST_LUMPS_KEPT)
+
+    def meeting_of(numbers: tuple[int, ...]) -> tuple[list[Streams], Floats]:
+        """Sizes change only the streams' paces, so patterns that often meet are lumped once."""
+        places = [*map(place_of, numbers)]
+        meetings[shape := tuple((each.shape, part) for each, part in places)] += 1
+        is_pipelined = all(isinstance(each, PipelinedTransfer) for each, _ in places)
+        if meetings[shape] > _MEETINGS_SOLVED_IN_FULL and is_pipelined and shape not in lumps:
+            kinds = [each.loaded.distinct[1][each.loaded.streams_of(part)] for each, part in places]
+            lumps[shape] = lumped(capacity, [*map(streams_of, numbers)], kinds)
+        if (few := lumps.get(shape)) is None:
+            return [*map(streams_of, numbers)], capacity
+        own = zip(few.streams, few.originals, places, strict=True)
+        paced = [streams._replace(cap=each.paces(part)[at]) for streams, at, (each, part) in own]
+        return paced, few.capacity
 
     def slowdown(own: int, others: tuple[int, ...]) -> float:
         places = [*map(place_of, (own, *others))]
         key = tuple((transfer.identity, part) for transfer, part in places)
         if (factor := cluster.slowdowns.get(key)) is None:
-            (transfer, part), streams = places[0], [*map(streams_of, (own, *others))]
-            beside_us = _time_beside_us(transfer.hop_bytes, streams, cluster.links.bytes_per_us)
+            transfer, part = places[0]
+            beside_us = _time_beside_us(transfer.hop_bytes, *meeting_of((own, *others)))
             factor = cluster.slowdowns[key] = max(beside_us / float(transfer.alone_us[part]), 1.0)
         return factor
 
@@ -134,7 +174,7 @@ def _time_beside_us(hop_bytes: float, all_streams: Sequence[Streams], capacity: 
     wanted = streams.load * streams.cap[stream]
     used = renumber(streams.link, wanted, streams.first_entry[[0, -1]], len(capacity))
     capacity = capacity[used.original]
-    tight = np.flatnonzero((used.load > _FULL * capacity)[streams.link])
+    tight = np.flatnonzero((used.load > FULL * capacity)[streams.link])
     meeting, index = np.unique(stream[tight], return_inverse=True)
     if not (is_own := meeting < count).any():
         return 0.0
