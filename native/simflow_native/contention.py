@@ -61,7 +61,7 @@ class Senders(NamedTuple):
     """Per transfer: what each of its streams sends, over the time that it takes alone."""
 
 
-class Contention(NamedTuple):
+class Contenders(NamedTuple):
     transfers: Records
     streams: Records
     links: Records
@@ -73,14 +73,14 @@ class Contention(NamedTuple):
     tally: Records
 
 
-def new_contention(senders: Senders) -> Contention:
+def new_contention(senders: Senders) -> Contenders:
     capacity, streams, first_stream, size = senders
     stream = np.arange(len(streams.weight)).repeat(np.diff(streams.first_entry))
     at_once = np.bincount(streams.link, streams.load * streams.cap[stream], len(capacity))
     kept = np.flatnonzero((at_once > FULL * capacity)[streams.link])
     used, link = np.unique(streams.link[kept], return_inverse=True)
     # The first three tables end with a row that only marks the end.
-    return Contention(
+    return Contenders(
         records(_TRANSFER, len(first_stream), size=np.r_[size, 0], first_stream=first_stream),
         records(
             _STREAM,
@@ -105,13 +105,13 @@ def new_contention(senders: Senders) -> Contention:
 
 
 @inlined
-def new_question(contention: Contention) -> None:
+def new_question(contention: Contenders) -> None:
     """No transfer is present."""
     contention.tally[0]["question"] += 1
 
 
 @inlined
-def make_present(contention: Contention, transfer: int) -> bool:
+def make_present(contention: Contenders, transfer: int) -> bool:
     """Returns whether it was absent. It must be counted too."""
     own, question = contention.transfers[transfer], contention.tally[0]["question"]
     was_absent = own["present_in"] != question
@@ -120,7 +120,7 @@ def make_present(contention: Contention, transfer: int) -> bool:
 
 
 @outlined
-def set_counted(contention: Contention, transfer: int, is_counted: int) -> None:
+def set_counted(contention: Contenders, transfer: int, is_counted: int) -> None:
     """Links that all counted transfers together cannot overload are passed over quickly."""
     own, following = contention.transfers[transfer], contention.transfers[transfer + 1]
     sign, own["is_counted"] = is_counted - own["is_counted"], is_counted
@@ -135,7 +135,7 @@ def set_counted(contention: Contention, transfer: int, is_counted: int) -> None:
 
 
 @outlined
-def slowdown_of(contention: Contention, transfer: int) -> float:
+def slowdown_of(contention: Contenders, transfer: int) -> float:
     """While the other present transfers never end. It is UNSOLVED if a knot is too large."""
     own, factor = contention.transfers[transfer], 1.0
     for stream in range(own["first_stream"], contention.transfers[transfer + 1]["first_stream"]):
@@ -150,7 +150,7 @@ def slowdown_of(contention: Contention, transfer: int) -> float:
 
 
 @inlined
-def _find_knot(contention: Contention, first: int) -> None:
+def _find_knot(contention: Contenders, first: int) -> None:
     """The present streams that overloaded links tie to this one, and their entries on those."""
     tally, streams, links = contention.tally[0], contention.streams, contention.links
     question, found, done, entries = tally["question"], 1, 0, 0
@@ -181,7 +181,7 @@ def _find_knot(contention: Contention, first: int) -> None:
 
 
 @inlined
-def _time_in_knot(contention: Contention, transfer: int) -> float:
+def _time_in_knot(contention: Contenders, transfer: int) -> float:
     """Until the transfer's last stream there ends. Each that ends leaves room for the rest."""
     knot, streams = contention.knot_streams[: contention.tally[0]["streams"]], contention.streams
     size, sending, now, visits = contention.transfers[transfer]["size"], 0, 0.0, 0
@@ -212,7 +212,7 @@ def _time_in_knot(contention: Contention, transfer: int) -> float:
 
 
 @inlined
-def _stop_slowest(contention: Contention) -> bool:
+def _stop_slowest(contention: Contenders) -> bool:
     """Give a rate to the streams that the rising water stops next. Returns whether any rose."""
     tally, streams, links = contention.tally[0], contention.streams, contention.links
     knot, entries = contention.knot_streams[: tally["streams"]], contention.entries

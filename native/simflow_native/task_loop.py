@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from simflow_native import contention
-from simflow_native.contention import Contention, Senders
+from simflow_native.contention import Contenders, Senders
 from simflow_native.heap import least_key, new_heap, pop_keyed, set_key
 from simflow_native.jit import Floats, Ints, Longs, Records, inlined, kernel, records, widened
 from simflow_native.paths import mix
@@ -195,7 +195,7 @@ def _advance(loop: _Loop) -> int:
 
 
 @kernel
-def _answer(loop: _Loop, among: Contention, counted: Ints) -> int:
+def _answer(loop: _Loop, among: Contenders, counted: Ints) -> int:
     """As `_advance`, but with only the questions that `contention` cannot answer.
 
     `counted` is a count, then a task for each transfer that is counted there.
@@ -214,7 +214,7 @@ def _answer(loop: _Loop, among: Contention, counted: Ints) -> int:
 
 
 @inlined
-def _slowdown_of(loop: _Loop, among: Contention, counted: Ints, task: int) -> float:
+def _slowdown_of(loop: _Loop, among: Contenders, counted: Ints, task: int) -> float:
     for index in range(counted[0], 0, -1):
         if loop.tasks[counted[index]]["state"] != _SENDING:
             ended = widened(loop.tasks[counted[index]]["transfer"])
