@@ -287,7 +287,7 @@ def simulate_step(
         return estimated_us(sent, ranks, cluster)
 
     is_fixed = not job.pipeline.schedule.is_zero_bubble
-    order = _with_recompute(
+    order = with_early_recompute(
         job,
         fixed_order(job, job.batch.micro_batches) if is_fixed else split_passes(job.parallel.pp, 1),
     )
@@ -296,7 +296,7 @@ def simulate_step(
     at_full_speed = simulate(probe, cluster)
     if not is_fixed:  # All replicas keep this order, however slow a GPU is.
         times_us = _pass_us(programs, probe, at_full_speed)
-        order = _with_recompute(job, _zero_bubble_order(chunks, programs, times_us, alone_us))
+        order = with_early_recompute(job, _zero_bubble_order(chunks, programs, times_us, alone_us))
     foldable, notes = _foldable(probe, at_full_speed, programs.uses(order), folding)
     held = held_bytes(chunks, order)
     retries = retry_shares(chunks, held, constants)
@@ -366,10 +366,6 @@ def _foldable(
         "pipeline's sends or with other stages' later passes. The step may take a little longer."
     )
     return np.ones_like(has_remote), [Note(text, NoteKind.APPROXIMATION)] if meets else []
-
-
-def _with_recompute(job: Job, order: Order) -> Order:
-    return with_early_recompute(order) if job.pipeline.recompute_early else order
 
 
 def _zero_bubble_order(

@@ -345,8 +345,7 @@ def step_bound_us(chunks: Chunks, passes: PipelineBound, time_of: TimeOf) -> flo
 def uncontended_us(chunks: Chunks, placed: Placed, time_of: TimeOf, slow: SlowRank | None) -> float:
     """The whole step, if no two messages met on a link. Its schedule must have a fixed order."""
     job, message_time = chunks.job, cache(partial(time_of, chunks.job.layout))
-    order = fixed_order(job, job.batch.micro_batches)
-    order = with_early_recompute(order) if job.pipeline.recompute_early else order
+    order = with_early_recompute(job, fixed_order(job, job.batch.micro_batches))
     ranks = PlacedLayout(job.layout, placed.gpus)
     programs = Programs(chunks, ranks, lambda sent: message_time(sent).slowest_us, order)
 

@@ -139,15 +139,13 @@ def _routed(make: Operators, tokens: float, gpus_per_domain: int, beside: Operat
         shuffle = shuffle._replace(forward=[product.times(2)], backward=[product.times(3)])
     if GraphScope.MOE_PREPROCESS in job.kernels.cuda_graphs:
         (shuffle,) = graphed([shuffle])
+    there = _dispatch(make, tokens, gpus_per_domain, 1 if parallel.fp8_dispatch else ELEMENT_BYTES)
+    back = _dispatch(make, tokens, gpus_per_domain, ELEMENT_BYTES)
+    back = [each.mirrored()._replace(name=COMBINE) for each in reversed(back)]
 
     def around(
         work: list[Compute], shuffling: Iterable[Action], other: Sequence[Action]
     ) -> list[Action]:
-        there = _dispatch(
-            make, tokens, gpus_per_domain, 1 if parallel.fp8_dispatch else ELEMENT_BYTES
-        )
-        back = _dispatch(make, tokens, gpus_per_domain, ELEMENT_BYTES)
-        back = [each.mirrored()._replace(name=COMBINE) for each in reversed(back)]
         if other:
             started = [Start(each, lane=Lane.EXPERTS) for each in there]
             return [*shuffling, *started, *other, Join(0, Lane.EXPERTS), *work, *back]

@@ -142,7 +142,10 @@ def _with_deferred(order: Order, chosen: np.ndarray) -> Order:
     return both.at(np.argsort(both.stage, kind="stable"))
 
 
-def with_early_recompute(order: Order) -> Order:
+def with_early_recompute(job: Job, order: Order) -> Order:
+    """Recomputation as a pass before each backward pass, if the job recomputes early."""
+    if not job.pipeline.recompute_early:
+        return order
     is_backward = np.isin(order.kind, (PassKind.BACKWARD, PassKind.INPUT_GRADIENT))
     index = np.arange(len(is_backward)).repeat(1 + is_backward)
     both, is_added = order.at(index), np.diff(index, append=-1) == 0
