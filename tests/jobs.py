@@ -74,3 +74,10 @@ def sent(result, *groups, stage=0):
         if each.group in groups:
             counts[str(each.collective), str(each.group), each.bytes] += each.count_per_stage[stage]
     return +counts
+
+
+def total_bytes(result, group):
+    totals = Counter()
+    for (collective, _, size), count in sent(result, group).items():
+        totals[collective] += size * count
+    return totals

@@ -16,7 +16,7 @@ from simflow.results.measured import SiteConstant, StepCalibration
 from simflow.results.training import TrainResult
 from simflow.topology.fabric import Fabric
 from simflow.training.launch.logs.reading import read_log
-from simflow.training.options import Precision
+from simflow.training.model.roofline import peak_tflops
 from simflow.training.setup import TrainingSetup, training_setup
 from simflow.units import counted, format_seconds
 
@@ -125,12 +125,11 @@ def _logged(
 
 
 def _check_under_peak(setup: TrainingSetup, step: TrainResult) -> None:
-    gpu, is_fp8 = setup.cluster.fabric.gpu_type, setup.job.kernels.precision is Precision.FP8
-    peak_tflops = (gpu.fp8_tflops if is_fp8 else gpu.bf16_tflops) or math.inf
-    if step.tflops_per_gpu > peak_tflops:
+    gpu = setup.cluster.fabric.gpu_type
+    if step.tflops_per_gpu > (peak := peak_tflops(gpu, setup.job.kernels.precision)):
         raise InputError(
             f"a step of {format_seconds(step.step_time_s)} needs {step.tflops_per_gpu:,.0f} "
-            f"TFLOP/s on each GPU, over the {gpu.name}'s peak of {peak_tflops:,.0f}",
+            f"TFLOP/s on each GPU, over the {gpu.name}'s peak of {peak:,.0f}",
             "Check that the time is of a whole step, and that the job and the GPUs are the run's",
         )
 

@@ -96,6 +96,16 @@ def test_an_unusual_efficiency_and_a_step_of_communication_get_warnings(tmp_path
     assert "Communication is" in warnings
 
 
+@pytest.mark.parametrize("precision", ["fp8", "mxfp8", "nvfp4"])
+def test_a_low_precision_step_may_pass_the_bf16_peak(tmp_path, precision):
+    job = {"layers": 2, "hidden": 16384, "heads": 128, "seq": 2048, "micro_batch": 8, "gpus": 1}
+    job |= {"global_batch": 256, "gpu_type": "B200", "precision": precision, "stack": "tuned"}
+    step = simflow.train(**job)
+    measured_s = step.mfu * step.step_time_s / 1.05
+    fit = simflow.calibrate_step(measured_s, tmp_path / "a.toml", **job)
+    assert fit.error_after < 0.01
+
+
 def test_a_step_beyond_the_gpus_peak_is_refused(tmp_path):
     alone = OPTIONS | {"gpus": 1, "gpu_type": "A100"}
     step = simflow.train(**alone)

@@ -1,13 +1,12 @@
 """Each message's collective, group, size and count, against Megatron's and DeepSpeed's."""
 
-from collections import Counter
 from math import ceil, comb
 
 import pytest
 
 from simflow.names import Group
 from simflow.workload.groups import ParallelLayout
-from tests.jobs import HIDDEN, LAYERS, SEQ, VOCAB, sent, trained
+from tests.jobs import HIDDEN, LAYERS, SEQ, VOCAB, sent, total_bytes, trained
 
 X = 2 * SEQ * HIDDEN
 LAYER_WEIGHTS = 12 * HIDDEN**2 + 4 * HIDDEN
@@ -16,13 +15,6 @@ AR, AG, RS, A2A, P2P = "allreduce", "allgather", "reducescatter", "alltoall", "s
 MOE = {"experts": 8, "topk": 2, "tp": 2, "ep": 4, "expert_tp": 2, "sequence_parallel": True}
 MOE_GROUPS = (Group.EP, Group.EXPERT_TP, Group.TP_EP)
 COUNTS = {(AG, "tp-ep", 8 * 8 * 8): LAYERS}
-
-
-def total_bytes(result, group):
-    totals = Counter()
-    for (collective, _, size), count in sent(result, group).items():
-        totals[collective] += size * count
-    return totals
 
 
 @pytest.mark.parametrize(("recompute", "each"), [("none", 4), ("selective", 4), ("full", 6)])

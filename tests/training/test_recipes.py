@@ -9,7 +9,18 @@ from simflow.training.model.actions import Compute, Join, Start, message
 from simflow.training.pipeline.memory import GIB
 from simflow.training.pipeline.pairs import paired
 from simflow.training.step import Folding
-from tests.jobs import HIDDEN, LAYERS, SEQ, SMALL, VOCAB, chunks_of, sent, step_of, trained
+from tests.jobs import (
+    HIDDEN,
+    LAYERS,
+    SEQ,
+    SMALL,
+    VOCAB,
+    chunks_of,
+    sent,
+    step_of,
+    total_bytes,
+    trained,
+)
 
 H, F, K, SHARED = HIDDEN, 512, 4, 2048
 LLAMA = {"gated_mlp": True, "ffn": 4096, "kv_heads": 4, "untied_embeddings": True}
@@ -28,13 +39,6 @@ def stored_per_token(**options):
 def state_bytes(**options):
     (parts,) = trained(**options).memory_parts
     return [each * GIB for each in (parts.weights_gb, parts.gradients_gb, parts.optimizer_gb)]
-
-
-def total_bytes(result, group):
-    totals = {}
-    for (collective, _, size), count in sent(result, group).items():
-        totals[collective] = totals.get(collective, 0) + size * count
-    return totals
 
 
 @pytest.mark.parametrize(

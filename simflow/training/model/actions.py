@@ -8,7 +8,7 @@ from simflow.names import Collective, Group
 from simflow.workload.pipeline import Lane
 from simflow.workload.simai.layers import GroupCollective
 
-ELEMENT_BYTES = 2
+ELEMENT_BYTES, FLOAT_BYTES = 2, 4
 """Of activations. Under fp8 they are cast for each GEMM, and stay bf16 elsewhere."""
 
 _MIRRORED = {

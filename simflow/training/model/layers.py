@@ -10,6 +10,7 @@ from typing import NamedTuple
 from simflow.names import Collective, Group
 from simflow.training.model.actions import (
     ELEMENT_BYTES,
+    FLOAT_BYTES,
     Action,
     Compute,
     Message,
@@ -46,7 +47,6 @@ _LOSS = {True: Traffic(14, 10, 4, 2, 4), False: Traffic(38, 14, 12, 4, 4)}
 # Megatron turns the logits into their gradient in place. PyTorch makes two fp32 gradients.
 _EAGER_LOSS = Traffic(16, 22, 3, 3, 4)
 _LOSS_SCRATCH_BYTES = {True: 2, False: 8}
-_FLOAT_BYTES = 4
 
 
 class OuterLayer(StrEnum):
@@ -201,7 +201,7 @@ def _embedding(make: Operators) -> list[Operator]:
     rows = words + make.job.batch.seq * (model.positions is Positions.LEARNED)
     lookup = make.elementwise("embedding", make.tokens * model.hidden, _LOOKUP, rows * model.hidden)
     # Its gradient is a whole table, which is cleared, filled and added.
-    table = make.roofline.memory(words * model.hidden * (2 * ELEMENT_BYTES + 2 * _FLOAT_BYTES), 2)
+    table = make.roofline.memory(words * model.hidden * (2 * ELEMENT_BYTES + 2 * FLOAT_BYTES), 2)
     summed = make.reduction("embedding", model.hidden)
     backward: list[Action] = [*[summed.mirrored()] * make.is_split, *lookup.backward, table]
     forward = [*_mask(make), *lookup.forward, summed]
@@ -232,7 +232,7 @@ def _head(make: Operators, kind: OuterLayer) -> list[Operator]:
     forward = [*_mask(make) * (job.parallel.pp > 1), *loss.forward]
     scratch_bytes = logits * _LOSS_SCRATCH_BYTES[in_place]
     if job.kernels.parallel_loss or make.tp == 1:
-        size = (make.tokens, "tokens"), (_FLOAT_BYTES, "B")
+        size = (make.tokens, "tokens"), (FLOAT_BYTES, "B")
         forward += [message("loss", Collective.ALLREDUCE, Group.TP, *size)] * (
             3 - job.kernels.fused_loss
         )

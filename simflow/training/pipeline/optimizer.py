@@ -4,13 +4,12 @@ from typing import NamedTuple
 
 from simflow.names import Group
 from simflow.training.job import Job
-from simflow.training.model.actions import ELEMENT_BYTES, Compute, ComputePart
+from simflow.training.model.actions import ELEMENT_BYTES, FLOAT_BYTES, Compute, ComputePart
 from simflow.training.model.layers import COPY_GROUPS, Tally
 from simflow.training.options import DataParallel, Optimizer, Sharding, Stack
 from simflow.training.pipeline.chunks import Chunks
 
-_FLOAT_BYTES = 4
-_ADAM_BYTES = 3 * _FLOAT_BYTES  # The fp32 weight, and two moments.
+_ADAM_BYTES = 3 * FLOAT_BYTES  # The fp32 weight, and two moments.
 # For each weight: scaling, the norm, Adam and the copy back. PyTorch's Adam is many kernels.
 _UPDATE_BYTES = {False: 50, True: 110}
 _UPDATE_LAUNCHES = 200
@@ -73,7 +72,7 @@ def state_bytes(
         shard_bytes = (
             tally.trained * (ELEMENT_BYTES + min(data.master_bytes, 2)) + frozen * ELEMENT_BYTES
         )
-        each = data.accumulation_bytes if data.precision_aware else _FLOAT_BYTES
+        each = data.accumulation_bytes if data.precision_aware else FLOAT_BYTES
         waiting_bytes = tally.trained * data.accumulation_bytes * data.defer_sync
         return (
             weights + shard_bytes / shards.weights * (not data.offload_weights),
@@ -82,7 +81,7 @@ def state_bytes(
         )
     # DeepSpeed makes its fp32 gradients only for the update, once the activations are gone.
     has_copy = data.sharding is not Sharding.DEEPSPEED and not data.precision_aware
-    each = data.master_bytes + _FLOAT_BYTES * (has_copy and data.accumulation_bytes < _FLOAT_BYTES)
+    each = data.master_bytes + FLOAT_BYTES * (has_copy and data.accumulation_bytes < FLOAT_BYTES)
     each -= ELEMENT_BYTES * data.reuse_fp32_param
     return (
         weights + sharded * ELEMENT_BYTES / shards.weights * (not data.offload_weights),

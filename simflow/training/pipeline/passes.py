@@ -125,14 +125,15 @@ class Blocks:
         return self._data_rows[key]
 
     def sent(self, key: PassKey) -> Message | None:
-        if self._send_lane(key) is None:
-            return None
+        return None if self._send_lane(key) is None else self._activations(key)
+
+    def _activations(self, key: PassKey) -> Message:
         name = "activations" if key.kind in FORWARD_KINDS else "their gradients"
         return self._chunks.activations(name, Collective.SENDRECV, Group.PP, key.slice)
 
     def send_rows(self, key: PassKey) -> list[Rows]:
-        lane, sent = self._send_lane(key), self.sent(key)
-        return [self._writer.send(sent, lane)] if sent and lane else []
+        lane = self._send_lane(key)
+        return [] if lane is None else [self._writer.send(self._activations(key), lane)]
 
     def _send_lane(self, key: PassKey) -> Lane | None:
         job, step = self._job, (key.kind in FORWARD_KINDS) - (key.kind in BACKWARD_KINDS)
