@@ -16,7 +16,7 @@ import large_inputs as inputs
 from processes import measure
 
 from simflow.analysis.seeds import MAX_SEEDS
-from simflow.engine.backends.steps import MAX_MESSAGES
+from simflow.engine.backends.spelling import MAX_MESSAGES
 from simflow.graph.tasks import MAX_TASKS
 from simflow.measure.acceptance.plan import MAX_SCANNED_SERVERS
 from simflow.measure.logs import measurement

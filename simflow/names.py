@@ -152,6 +152,11 @@ class Routing(Name):
     ECMP = "ecmp"
     ADAPTIVE = "adaptive"
 
+    @property
+    def sprays(self) -> bool:
+        """Whether a connection's packets take several paths."""
+        return self is Routing.ADAPTIVE
+
 
 class Policy(Name):
     """How a job's servers are chosen."""
@@ -164,6 +169,15 @@ class Policy(Name):
 class Engine(Name):
     STREAMS = "streams"
     STEPS = "steps"
+    PACKETS = "packets"
+
+
+class CongestionControl(Name):
+    NONE = "none"
+    DCQCN = "dcqcn"
+    HPCC = "hpcc"
+    TIMELY = "timely"
+    DCTCP = "dctcp"
 
 
 class Algorithm(Name):

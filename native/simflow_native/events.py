@@ -35,7 +35,7 @@ from simflow_native.maxmin import Streams
 from simflow_native.solver_tables import Solver
 
 _SAME_INSTANT = 1e-13  # Events this close, relatively, share one solve.
-_WORK_PER_CALL = 1_000_000  # Python gets control back this often, for progress and Ctrl-C.
+WORK_PER_CALL = 1_000_000  # Python gets control back this often, for progress and Ctrl-C.
 # Where most links are full, as under dense random traffic, small crowds cost more than they save.
 _SMALLEST_CROWD = 128
 _CHANGES_BEFORE_JOINING = 4  # Joining and leaving cost as much as a few changes of rate.
@@ -75,6 +75,7 @@ _TALLY = np.dtype(
         ("next_root", "i8"),
         ("stirred", "i8"),
         ("arrived", "i8"),
+        ("handed_over", "i8"),
         ("crowded_changes", "i8"),
         ("smallest_crowd", "i8"),
         ("changes_before_joining", "i8"),
@@ -99,7 +100,7 @@ class Outcome(NamedTuple):
     """Per stream: its bottleneck when it was slowest, or maxmin.OWN_CAP."""
 
 
-class _Loop(NamedTuple):
+class Loop(NamedTuple):
     messages: Records
     successors: Ints
     roots: Records
@@ -111,6 +112,8 @@ class _Loop(NamedTuple):
     slot_of_stream: Ints
     in_flight: Records
     """A heap of sent messages, by arrival."""
+    handed_over: Ints
+    """Messages that are ready for the packet engine, which sends the streams numbered below 0."""
     tally: Records
 
 
@@ -126,11 +129,11 @@ def simulate(
     `start` gives the time at which each message that waits for no other is ready; it defaults to 0.
     `on_progress` is called now and then with the fraction of messages that have arrived.
     """
-    loop = _new_loop(messages, start, len(streams.weight))
+    loop = new_loop(messages, start, len(streams.weight))
     solver = maxmin.new_solver(capacity, streams)
     crowds = clocks = None
     HEAD_START.wait()
-    while _advance(loop, solver, crowds, clocks, _WORK_PER_CALL):
+    while advance(loop, solver, crowds, clocks, WORK_PER_CALL):
         if crowds is None and loop.tally[0]["crowded_changes"] >= _CROWDED_CHANGES:
             clocks = crowd_clocks.new_clocks(
                 solver.links["first_user"], len(streams.link), len(loop.senders)
@@ -152,7 +155,7 @@ def compile_loop() -> None:
     simulate(one, streams, Messages(zero, one, one, np.zeros(2, np.int64), zero[:0]))
 
 
-def _new_loop(messages: Messages, start: Floats | None, stream_count: int) -> _Loop:
+def new_loop(messages: Messages, start: Floats | None, stream_count: int) -> Loop:
     count = len(messages.size)
     # Both tables end with a row that only marks the end.
     table = records(_MESSAGE, count + 1, first_successor=messages.first_successor, arrival=np.inf)
@@ -164,7 +167,7 @@ def _new_loop(messages: Messages, start: Floats | None, stream_count: int) -> _L
     order = np.argsort(starts, kind="stable")
     roots = records(_ROOT, len(first) + 1, start=np.inf)
     roots["start"][:-1], roots["message"][:-1] = starts[order], first[order]
-    return _Loop(
+    return Loop(
         table,
         messages.successors,
         roots,
@@ -175,6 +178,7 @@ def _new_loop(messages: Messages, start: Floats | None, stream_count: int) -> _L
         new_heap(stream_count),
         np.zeros(stream_count, np.int32),
         new_heap(count),
+        np.empty(np.count_nonzero(messages.stream < 0), np.int32),
         records(
             _TALLY,
             1,
@@ -185,14 +189,13 @@ def _new_loop(messages: Messages, start: Floats | None, stream_count: int) -> _L
 
 
 @kernel
-def _advance(
-    loop: _Loop, solver: Solver, crowds: Crowds | None, clocks: Clocks | None, most_work: int
+def advance(
+    loop: Loop, solver: Solver, crowds: Crowds | None, clocks: Clocks | None, most_work: int
 ) -> bool:
     """Handle some instants. Returns whether any are left."""
     tally, work = loop.tally[0], 0
     while work < most_work:
-        next_root = loop.roots[tally["next_root"]]["start"]
-        now = min(least_key(loop.last_bytes), least_key(loop.in_flight), next_root)
+        now = next_instant(loop)
         if now == np.inf:
             return False
         horizon = now * (1 + _SAME_INSTANT)
@@ -228,11 +231,21 @@ def _advance(
 
 
 @inlined
-def _make_ready(loop: _Loop, message: int, now: float) -> None:
+def next_instant(loop: Loop) -> float:
+    next_root = loop.roots[loop.tally[0]["next_root"]]["start"]
+    return float(min(least_key(loop.last_bytes), least_key(loop.in_flight), next_root))
+
+
+@inlined
+def _make_ready(loop: Loop, message: int, now: float) -> None:
     if loop.messages[message]["size"] == 0:
         push(loop.in_flight, now + loop.messages[message]["latency"], message)
         return
     stream = widened(loop.messages[message]["stream"])
+    if stream < 0:
+        loop.handed_over[loop.tally[0]["handed_over"]] = message
+        loop.tally[0]["handed_over"] += 1
+        return
     sender = loop.senders[stream]
     loop.messages[message]["next_queued"] = -1
     if sender["first_queued"] < 0:
@@ -244,7 +257,7 @@ def _make_ready(loop: _Loop, message: int, now: float) -> None:
 
 
 @inlined
-def _end_first_message(loop: _Loop, stream: int, now: float) -> None:
+def _end_first_message(loop: Loop, stream: int, now: float) -> None:
     sender = loop.senders[stream]
     message = widened(sender["first_queued"])
     sender["first_queued"] = loop.messages[message]["next_queued"]
@@ -253,7 +266,7 @@ def _end_first_message(loop: _Loop, stream: int, now: float) -> None:
 
 
 @inlined
-def _arrive(loop: _Loop, message: int, now: float) -> None:
+def _arrive(loop: Loop, message: int, now: float) -> None:
     loop.messages[message]["arrival"] = now
     loop.tally[0]["arrived"] += 1
     first = loop.messages[message]["first_successor"]
@@ -265,7 +278,7 @@ def _arrive(loop: _Loop, message: int, now: float) -> None:
 
 
 @inlined
-def _stir(loop: _Loop, stream: int) -> None:
+def _stir(loop: Loop, stream: int) -> None:
     if not loop.senders[stream]["stirred"]:
         loop.senders[stream]["stirred"] = True
         loop.stirred[loop.tally[0]["stirred"]] = stream
@@ -273,7 +286,7 @@ def _stir(loop: _Loop, stream: int) -> None:
 
 
 @inlined
-def _restart_stirred(loop: _Loop, solver: Solver, now: float) -> None:
+def _restart_stirred(loop: Loop, solver: Solver, now: float) -> None:
     """Start each stirred stream on its next message. One that goes straight on keeps its rate."""
     for index in range(loop.tally[0]["stirred"]):
         stream = widened(loop.stirred[index])
@@ -293,7 +306,7 @@ def _restart_stirred(loop: _Loop, solver: Solver, now: float) -> None:
 
 
 @inlined
-def _change_rate(loop: _Loop, solver: Solver, stream: int, now: float) -> None:
+def _change_rate(loop: Loop, solver: Solver, stream: int, now: float) -> None:
     sender, solved = loop.senders[stream], solver.streams[stream]
     sent = sender["rate"] * (now - sender["as_of"])
     sender["bytes_left"], sender["as_of"] = max(sender["bytes_left"] - sent, 0.0), now
@@ -309,14 +322,14 @@ def _change_rate(loop: _Loop, solver: Solver, stream: int, now: float) -> None:
 
 
 @inlined
-def _expect_last_byte(loop: _Loop, stream: int) -> None:
+def _expect_last_byte(loop: Loop, stream: int) -> None:
     sender = loop.senders[stream]
     due = sender["as_of"] + sender["bytes_left"] / sender["rate"]
     set_key(loop.last_bytes, loop.slot_of_stream, stream, due)
 
 
 @inlined
-def _may_join_crowd(loop: _Loop, solver: Solver, stream: int) -> bool:
+def _may_join_crowd(loop: Loop, solver: Solver, stream: int) -> bool:
     """Whether a stream's rate keeps changing, and it has no cap to part it from the others."""
     is_restless = loop.senders[stream]["changes"] >= loop.tally[0]["changes_before_joining"]
     return bool(is_restless and solver.streams[stream]["cap"] == np.inf)
@@ -324,7 +337,7 @@ def _may_join_crowd(loop: _Loop, solver: Solver, stream: int) -> bool:
 
 @inlined
 def _join_crowd(
-    loop: _Loop, solver: Solver, crowds: Crowds, clocks: Clocks, stream: int, now: float
+    loop: Loop, solver: Solver, crowds: Crowds, clocks: Clocks, stream: int, now: float
 ) -> None:
     """If that is worth it."""
     if stream >= len(loop.senders) or not _may_join_crowd(loop, solver, stream):
@@ -345,7 +358,7 @@ def _join_crowd(
 
 
 @outlined
-def _leave_clock(loop: _Loop, solver: Solver, clocks: Clocks, stream: int, now: float) -> None:
+def _leave_clock(loop: Loop, solver: Solver, clocks: Clocks, stream: int, now: float) -> None:
     sender, weight = loop.senders[stream], solver.streams[stream]["weight"]
     hub = widened(sender["hub"])
     _note_lowest_rate(loop, solver, clocks, stream)
@@ -360,7 +373,7 @@ def _leave_clock(loop: _Loop, solver: Solver, clocks: Clocks, stream: int, now: 
 
 @inlined
 def _change_level(
-    loop: _Loop, solver: Solver, crowds: Crowds, clocks: Clocks, crowd: int, now: float
+    loop: Loop, solver: Solver, crowds: Crowds, clocks: Clocks, crowd: int, now: float
 ) -> None:
     hub, this_round = crowd - len(loop.senders), solver.tally[0]["round"]
     if crowd_clocks.set_level(clocks, hub, solver.streams[crowd]["level"], now, this_round):
@@ -374,7 +387,7 @@ def _change_level(
 
 
 @inlined
-def _note_lowest_rate(loop: _Loop, solver: Solver, clocks: Clocks, member: int) -> None:
+def _note_lowest_rate(loop: Loop, solver: Solver, clocks: Clocks, member: int) -> None:
     sender = loop.senders[member]
     level = crowd_clocks.lowest_level(clocks, widened(sender["hub"]), sender["member_since"])
     rate = level * solver.streams[member]["weight"]
@@ -383,6 +396,6 @@ def _note_lowest_rate(loop: _Loop, solver: Solver, clocks: Clocks, member: int) 
 
 
 @inlined
-def _expect_next_end(loop: _Loop, clocks: Clocks, hub: int) -> None:
+def _expect_next_end(loop: Loop, clocks: Clocks, hub: int) -> None:
     due = crowd_clocks.next_end(clocks, hub)
     set_key(loop.last_bytes, loop.slot_of_stream, len(loop.senders) + hub, due)

@@ -14,8 +14,8 @@ from simflow.routing.routes import ranges, reordered, starts
 from simflow_native.connections import Connections, Routes
 from simflow_native.distances import grouped
 from simflow_native.jit import Flags, Floats, Ints, Longs
-from simflow_native.packets import Packets
 from simflow_native.pipelines import Places, upstream_hops
+from simflow_native.simai_flows import Packets
 
 _PARTS_OF_A_LANE = 4  # As a rule: up and down, inside the servers and across them.
 

@@ -28,7 +28,7 @@ from simflow.routing.routes import ranges
 from simflow_native.connections import Routes
 from simflow_native.distances import offsets
 from simflow_native.jit import Flags, Floats, Ints, Longs
-from simflow_native.packets import Packets
+from simflow_native.simai_flows import Packets
 
 MAX_FLOWS_PER_STEP = 1 << 20
 # A longer ring is timed on its first steps, and a larger all-to-all on its summed loads.

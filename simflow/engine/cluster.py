@@ -16,12 +16,14 @@ from simflow.engine.patterns import Patterns
 from simflow.engine.settings import (
     OnProgress,
     Settings,
+    congestion_of,
     ignore_progress,
     simai_profile_of,
     tuning_of,
 )
 from simflow.engine.transfer import FlowTransfer, PipelinedTransfer, Transfer
 from simflow.graph.tasks import Communication, Members
+from simflow.hardware.congestion import Congestion
 from simflow.hardware.profiles import (
     DEFAULT_PROFILE,
     Profile,
@@ -106,6 +108,11 @@ class Cluster:
         return self._given_profile or load_profile(name)
 
     @cached_property
+    def congestion(self) -> Congestion | None:
+        """Set under the packet engine."""
+        return congestion_of(self.settings)[0]
+
+    @cached_property
     def tuning(self) -> Tuning:
         asked, nic_kind = self._asked_tuning[0], self.fabric.nic_kind
         if self.profile.version == 1:  # Its constants were fitted under these rules.
@@ -139,6 +146,7 @@ class Cluster:
     def notes(self) -> list[str]:
         """On settings that have no effect here."""
         fabric, notes = self.fabric, [*self._asked_tuning[1], *simai_profile_of(self.settings)[1]]
+        notes += congestion_of(self.settings)[1]
         if not self.simai and str(self.settings.profile) != DEFAULT_PROFILE:
             notes += _other_hardware_notes(self.profile, fabric)
             if self.profile.version == 1:

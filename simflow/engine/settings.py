@@ -10,11 +10,29 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, SerializationInfo
 
 from simflow.collectives.tuning import Tuning, tuning_from
-from simflow.errors import InputError, quoted
+from simflow.errors import FieldError, InputError, quoted
+from simflow.hardware.congestion import (
+    Congestion,
+    checked_keys,
+    congestion_from,
+    notes_with_packets,
+    notes_without_packets,
+)
 from simflow.hardware.profiles import DEFAULT_PROFILE, SimaiProfile, is_simai, simai_profile
-from simflow.names import Algorithm, Average, DataType, Engine, Policy, Reduction, Routing, folded
+from simflow.names import (
+    Algorithm,
+    Average,
+    CongestionControl,
+    DataType,
+    Engine,
+    Policy,
+    Reduction,
+    Routing,
+    folded,
+)
 from simflow.topology.fabric import MAX_GPUS
 from simflow.topology.fault_options import Faults
+from simflow.topology.formats.conf import PAYLOAD_KEY, Conf, read_conf
 from simflow.topology.formats.host_file import Hosts, is_host_list, read_hosts
 
 OnProgress = Callable[[str, float], None]
@@ -35,7 +53,7 @@ def _parsed_placement(given: Any) -> Policy | Hosts:
         )
     try:
         return read_hosts(given)
-    except InputError as error:  # A field's error keeps only the cause and the fix.
+    except InputError as error:  # So that the message names the option too.
         place = f"{error.path}, line {error.line}" if error.line else error.path or given
         raise InputError(f"{place}: {error.cause}", error.fix) from None
 
@@ -55,6 +73,19 @@ def _checked_version(given: Any) -> str:
     return given
 
 
+def _parsed_conf(given: Any) -> Conf | None:
+    if given is None or isinstance(given, Conf):
+        return given
+    if not isinstance(given, str | os.PathLike):
+        raise InputError(f"{quoted(given)} is not a file", "Give the path of a SimAI.conf")
+    return read_conf(given)
+
+
+def _dumped_conf(conf: Conf | None, info: SerializationInfo) -> str | None:
+    return conf and (repr(conf) if info.mode_is_json() else conf.path)
+
+
+ConfFile = Annotated[Conf | None, PlainValidator(_parsed_conf), PlainSerializer(_dumped_conf)]
 Placement = Annotated[
     Policy | Hosts, PlainValidator(_parsed_placement), PlainSerializer(_dumped_placement)
 ]
@@ -72,6 +103,12 @@ class Settings(Faults):
     """How many of the fabric's GPUs the job takes."""
     profile: str | Path = DEFAULT_PROFILE
     engine: Engine = Engine.STREAMS
+    cc: CongestionControl | None = None
+    """For the packet engine, as are the next two. By default the conf's, or else DCQCN."""
+    conf: ConfFile = None
+    """The path of a SimAI.conf."""
+    congestion: Annotated[Mapping[str, str], BeforeValidator(checked_keys)] = {}
+    """Keys of SimAI.conf, such as `RP_TIMER`. They override the file's."""
     algo: str | None = None
     """As `NCCL_ALGO`."""
     proto: str | None = None
@@ -118,12 +155,38 @@ def tuning_of(settings: Settings, base: Tuning | None = None) -> tuple[Tuning, l
     return tuning.for_version(settings.nccl_version), not_modelled_warning(not_modelled)
 
 
+def conf_values(settings: Settings) -> dict[str, str]:
+    """The keys of SimAI.conf that would have the same effect."""
+    values = {**(settings.conf.values if settings.conf else {}), **settings.congestion}
+    return values | ({"CC_MODE": settings.cc.value} if settings.cc else {})
+
+
+def congestion_of(settings: Settings) -> tuple[Congestion | None, list[str]]:
+    """None under another engine than packets. Warns of the keys that have no effect."""
+    conf, values = settings.conf, conf_values(settings)
+    warnings = list(conf.warnings) if conf else []
+    if settings.engine is not Engine.PACKETS:
+        is_sized = is_simai(settings.profile)
+        unused = {key: text for key, text in values.items() if key != PAYLOAD_KEY or not is_sized}
+        return None, [*warnings, *notes_without_packets(unused)]
+    if PAYLOAD_KEY in settings.simai and is_simai(settings.profile):
+        values.setdefault(PAYLOAD_KEY, settings.simai[PAYLOAD_KEY])
+    try:
+        congestion = congestion_from(values, is_stock=bool(conf) or is_simai(settings.profile))
+    except FieldError as error:
+        if not conf or error.key in settings.congestion or error.key not in conf.lines:
+            raise InputError(error.cause, error.fix) from None
+        raise InputError(error.cause, error.fix, conf.path, conf.lines[error.key]) from None
+    return congestion, [*warnings, *notes_with_packets(values)]
+
+
 def simai_profile_of(settings: Settings) -> tuple[SimaiProfile | None, list[str]]:
     """None under another profile. Warns of settings that are for the profile not in use."""
     if not is_simai(settings.profile):
         unused = ", ".join(settings.simai)
         return None, [f"Only the simai profile uses {unused}."] if unused else []
-    profile, warnings = simai_profile(settings.simai)
+    payload = {key: text for key, text in conf_values(settings).items() if key == PAYLOAD_KEY}
+    profile, warnings = simai_profile({**settings.simai, **payload})
     # The benchmark, and not NCCL, reads NCCL_TESTS_SPLIT, so it holds under any profile.
     for_nccl = [name for name in variables_of(settings) if not name.startswith("NCCL_TESTS_SPLIT")]
     if unused := ", ".join([*for_nccl, *["-g"] * bool(settings.gpus_per_thread)]):

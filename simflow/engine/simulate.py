@@ -7,9 +7,11 @@ import numpy as np
 
 from simflow.collectives.library import Library
 from simflow.engine.backends.base import Backend, Timeline
+from simflow.engine.backends.packets import PacketsBackend
 from simflow.engine.backends.steps import StepsBackend
 from simflow.engine.backends.streams import StreamsBackend, without_links
 from simflow.engine.cluster import Cluster
+from simflow.engine.packets.outcome import PacketRun
 from simflow.engine.transfer import Transfer
 from simflow.errors import InputError
 from simflow.graph.joining import with_collectives_joined
@@ -20,6 +22,7 @@ from simflow_native.jit import Floats, Ints, Longs
 BACKENDS: Mapping[Engine, Backend] = {
     Engine.STREAMS: StreamsBackend(),
     Engine.STEPS: StepsBackend(),
+    Engine.PACKETS: PacketsBackend(),
 }
 
 
@@ -35,6 +38,8 @@ class Simulation:
     """By communication. None where the library sends nothing."""
     tightest_link: Ints | None
     """Per task that is a bare flow: the link that held it back when it was slowest, or NONE."""
+    packets: PacketRun | None
+    """What happened in the queues, if the packet engine ran."""
 
 
 def simulate(graph: TaskGraph, cluster: Cluster, backend: Backend | None = None) -> Simulation:
@@ -48,7 +53,7 @@ def simulate(graph: TaskGraph, cluster: Cluster, backend: Backend | None = None)
     by_library = (each.members for each in graph.communications if not each.is_bare)
     libraries = {members: cluster.library(members) for members in by_library}
     joined, worker = with_collectives_joined(graph)
-    timeline, transfers, tightest_link = backend.run(joined, cluster)
+    timeline, transfers, tightest_link, packets = backend.run(joined, cluster)
     return Simulation(
         graph,
         cluster,
@@ -56,6 +61,7 @@ def simulate(graph: TaskGraph, cluster: Cluster, backend: Backend | None = None)
         libraries,
         transfers,
         None if tightest_link is None else tightest_link[worker],
+        packets,
     )
 
 

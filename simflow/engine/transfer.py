@@ -11,7 +11,7 @@ from simflow.collectives.pattern import CollectiveSchedule, FlowPattern, Library
 from simflow.engine.messages import MessageGraph
 from simflow.engine.patterns import LoadedPattern, Patterns, blocks
 from simflow.units import BYTES_PER_US_PER_GBPS
-from simflow_native import events, packets, pipelines
+from simflow_native import events, pipelines, simai_flows
 from simflow_native.jit import Flags, Floats, Ints, Longs
 from simflow_native.maxmin import Streams
 
@@ -251,7 +251,7 @@ class FlowTransfer(Transfer):
         """How much faster than its rate a link is made by whole nanoseconds, and which link."""
         loaded = self.loaded
         assert self.schedule.packets is not None
-        in_full_packets = packets.payload_speedup(self._gbps, self.schedule.packets)
+        in_full_packets = simai_flows.payload_speedup(self._gbps, self.schedule.packets)
         alone_us = self.alone_us.repeat(np.diff(loaded.first_link))
         in_all = loaded.link_load * self.hop_bytes / loaded.capacity / alone_us
         notable = (in_full_packets > _NOTABLE_SPEEDUP) | (in_all > 1)
@@ -265,15 +265,27 @@ class FlowTransfer(Transfer):
         pattern, schedule = self._pattern, self.schedule
         stream, follows = first_stream + np.arange(hops.start, hops.stop), pattern.follows[hops]
         # Every flow has the same wait before it, so that may as well come after it.
-        sent = messages.add(stream, schedule.payload_bytes, schedule.costs.network.latency_us)
-        answered = messages.add(0, 0.0, self._wire.round_trip_us[hops])
+        wait_us, trip_us = schedule.costs.network.latency_us, self._wire.round_trip_us[hops]
+        if len(following := np.flatnonzero(follows)):
+            sent = messages.add(stream, schedule.payload_bytes, wait_us)
+            messages.order(sent, answered := messages.add(0, 0.0, trip_us))
+        else:
+            sent = answered = messages.add(stream, schedule.payload_bytes, wait_us + trip_us)
         upstream, downstream = pattern.order_among(hops)
-        following = np.flatnonzero(follows)
         messages.order(launch, sent[self._is_first[hops]])
-        messages.order(sent, answered)
         messages.order(answered[upstream], sent[downstream])
         messages.order(sent[following - follows[following]], sent[following])
         return answered
+
+    @property
+    def round_trip_us(self) -> Floats:
+        """Per hop: from its last byte to the acknowledgement of that."""
+        return self._wire.round_trip_us
+
+    @property
+    def hops_of_first_gpu(self) -> Longs:
+        own, pairs = np.arange(self._pattern.first_hop[1]), self._pattern.pairs
+        return own[(pairs.source[own] == 0) | (pairs.destination[own] == 0)] if pairs else own
 
     @property
     def _is_first(self) -> Flags:
@@ -294,12 +306,10 @@ class FlowTransfer(Transfer):
         end_us = outcome.arrival[answered] * self.schedule.repeats
         busy_us = np.bincount(routes.link, wire.load) * self.hop_bytes / loaded.capacity
         link_us = np.maximum.reduceat(busy_us, loaded.first_link[:-1])
-        own = np.arange(pattern.first_hop[1])
-        if pattern.pairs is not None:
-            own = own[(pattern.pairs.source[own] == 0) | (pattern.pairs.destination[own] == 0)]
         del self._wire  # It is large, and needed again only if another collective overlaps.
         stream_us = np.maximum.reduceat(end_us, pattern.first_hop[:-1])
-        return Timing(stream_us, stream_us, link_us, link_us, float(end_us[own].max(initial=0)))
+        first_gpu_us = float(end_us[self.hops_of_first_gpu].max(initial=0))
+        return Timing(stream_us, stream_us, link_us, link_us, first_gpu_us)
 
     @cached_property
     def _wire(self) -> _Wire:
@@ -307,9 +317,9 @@ class FlowTransfer(Transfer):
         assert schedule.packets is not None
         routes, hops = pattern.routes, len(pattern.share)
         flows = routes.load / pattern.share.repeat(np.diff(routes.first_entry))
-        times = packets.WireTimes(np.empty(len(flows)), np.empty(hops), np.empty(len(flows)))
+        times = simai_flows.WireTimes(np.empty(len(flows)), np.empty(hops), np.empty(len(flows)))
         size_bytes = np.ceil((schedule.payload_bytes * pattern.share).round(6)).clip(1)
-        packets.wire_times(
+        simai_flows.wire_times(
             routes._replace(load=flows), size_bytes, self._gbps, schedule.packets, times
         )
         saved_ns = pattern.turns_saved * times.last_packet_ns[routes.first_entry[:-1]]

@@ -50,7 +50,7 @@ class Record(BaseModel):
 R = TypeVar("R", bound=Record)
 
 
-def _first_problem(error: ValidationError) -> FieldError:
+def _first_problem(error: ValidationError) -> InputError:
     # A misspelt key is also a missing one; the misspelling is the cause.
     problem = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
     key = ".".join(str(part) for part in problem["loc"] if part != "[key]")
@@ -58,6 +58,8 @@ def _first_problem(error: ValidationError) -> FieldError:
     choices = problem.get("ctx", {}).get("expected")
     if problem["loc"][-1:] == ("[key]",) and choices:
         result = FieldError(f"unknown key {quoted(key)}", f"Its last part should be {choices}")
+    elif isinstance(inner, InputError) and inner.path is not None:
+        return inner
     elif isinstance(inner, InputError):
         result = FieldError(f"{key}: {inner.cause}" if key else inner.cause, inner.fix)
     elif problem["type"] == "missing":

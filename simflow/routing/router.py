@@ -21,7 +21,7 @@ from simflow_native.all_pairs import GroupServers, load_servers
 from simflow_native.connections import ANY_NIC, NO_ROUTE, Connections, Routes
 from simflow_native.distances import Graph
 from simflow_native.jit import Ints
-from simflow_native.packets import route_flows
+from simflow_native.simai_flows import route_flows
 
 MAX_ROUTE_ENTRIES = 1 << 27
 MAX_PAIRS = 1 << 38  # A pair counts once for each port that it is split over.

@@ -21,7 +21,7 @@ def made(monkeypatch):
         return solver, crowds
 
     monkeypatch.setattr(crowding, "with_crowds", spy)
-    monkeypatch.setattr(events, "_WORK_PER_CALL", 1)
+    monkeypatch.setattr(events, "WORK_PER_CALL", 1)
     monkeypatch.setattr(events, "_CROWDED_CHANGES", 0)
     monkeypatch.setattr(events, "_SMALLEST_CROWD", 1)
     monkeypatch.setattr(events, "_CHANGES_BEFORE_JOINING", 0)
@@ -92,10 +92,10 @@ def test_crowds_keep_queued_messages_and_tightest_links(made, monkeypatch, seed)
 
 
 def test_the_work_of_an_incast_grows_with_its_flows_and_not_with_their_square(monkeypatch):
-    count, advance, calls = 600, events._advance, []
-    monkeypatch.setattr(events, "_WORK_PER_CALL", count)
+    count, advance, calls = 600, events.advance, []
+    monkeypatch.setattr(events, "WORK_PER_CALL", count)
     monkeypatch.setattr(events, "_CROWDED_CHANGES", count)
-    monkeypatch.setattr(events, "_advance", lambda *given: calls.append(1) or advance(*given))
+    monkeypatch.setattr(events, "advance", lambda *given: calls.append(1) or advance(*given))
     sizes = np.arange(1, count + 1)
     outcome = simulate([1] * 52, [flow(2 + i % 50, 1, 0) for i in range(count)], sizes)
     assert outcome.arrival == pytest.approx(np.cumsum(sizes[::-1]), rel=1e-9)

@@ -65,6 +65,6 @@ def test_the_head_start_compiles_the_loop_that_simulations_use():
     program = (
         "import simflow; from simflow_native import events; events.compile_loop();"
         "simflow.bench('allreduce', simflow.build_fabric(16), sizes=[1 << 20]);"
-        "assert len(events._advance.signatures) == 1"
+        "assert len(events.advance.signatures) == 1"
     )
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -1,7 +1,7 @@
 import numba
 import pytest
 
-from simflow_native.packets import murmur3
+from simflow_native.simai_flows import murmur3
 
 
 @numba.njit

@@ -102,13 +102,21 @@ class SimulationFlags(FaultFlags):
     ] = None
     profile: Annotated[str | None, option("NAME", "nccl (default), simai, or a TOML file.")] = None
     engine: Annotated[
-        str | None, option("NAME", "streams (default), or steps: slower, message by message.")
+        str | None,
+        option("NAME", "streams (default); steps, message by message; or packets, with queues."),
+    ] = None
+    cc: Annotated[
+        str | None, option("NAME", "For packets: dcqcn (default), hpcc, timely, dctcp or none.")
+    ] = None
+    conf: Annotated[str | None, option("FILE", "For packets: a SimAI.conf.")] = None
+    congestion: Annotated[
+        Texts, option("KEY=VALUE", "For packets: a key of SimAI.conf. May repeat.")
     ] = None
 
     @property
     def inputs(self) -> list[str | None]:
         """The files that these options may name."""
-        return [self.profile, self.placement]
+        return [self.profile, self.placement, self.conf]
 
     def settings(self, library: "LibraryFlags | None" = None) -> "simflow.Settings":
         given = asdict(self) | (library.values() if library else {})

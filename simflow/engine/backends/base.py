@@ -1,7 +1,7 @@
 """What a backend does, and what the backends have in common."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 
@@ -9,6 +9,9 @@ from simflow.engine.cluster import Cluster
 from simflow.engine.transfer import Transfer
 from simflow.graph.tasks import NONE, Communication, TaskGraph, task_table
 from simflow_native.jit import Floats, Ints
+
+if TYPE_CHECKING:
+    from simflow.engine.packets.outcome import PacketRun
 
 
 class Timeline(NamedTuple):
@@ -30,6 +33,7 @@ class BackendRun(NamedTuple):
     timeline: Timeline
     transfers: Sequence[Transfer | None]
     tightest_link: Ints | None = None
+    packets: "PacketRun | None" = None
 
 
 class Backend(Protocol):

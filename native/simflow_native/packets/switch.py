@@ -1,0 +1,178 @@
+"""A switch: a queue for each output port, a shared buffer, ECN marks and PFC.
+
+A packet is charged to the port by which it came, until its transmission starts. That port has some
+reserved bytes, then a share of what is free in the switch, and then its headroom, which takes what
+is still on the way once it has paused its sender.
+"""
+
+from simflow_native.jit import inlined, outlined, widened
+from simflow_native.packets.calendar import new_packet
+from simflow_native.packets.tables import (
+    DATA,
+    HPCC,
+    NO_PACKET,
+    NONE,
+    PAUSE,
+    RESUME,
+    TELEMETRY_HOPS,
+    Network,
+)
+from simflow_native.packets.wire import draw, launch
+
+_GOLDEN_RATIO = 0.6180339887498949  # Its multiples fill the range from 0 to 1 most evenly.
+_PAUSE_BYTES = 43
+
+
+@inlined
+def next_step(net: Network, step: int) -> int:
+    """Among several, each takes its share of the packets in turn."""
+    here = net.steps[step]
+    first = widened(here["first_next"])
+    if here["choices"] == 1:
+        return first
+    place = net.turns[here["turn"]] + _GOLDEN_RATIO
+    place -= widened(place)
+    net.turns[here["turn"]] = place
+    chosen, last = first + widened(place * here["choices"]), first + here["choices"] - 1
+    while chosen > first and net.steps[chosen - 1]["up_to_share"] > place:
+        chosen -= 1
+    while chosen < last and net.steps[chosen]["up_to_share"] <= place:
+        chosen += 1
+    return chosen
+
+
+@inlined
+def admit(net: Network, packet: int, leaving_by: int) -> bool:
+    """Charge it to the buffer, if there is room."""
+    port, size = widened(net.packets[packet]["port"]), net.packets[packet]["wire_bytes"]
+    into, reserved = net.ports[port], net.rules[0]["reserved_bytes"]
+    switch, beyond = net.switches[into["switch"]], into["held_bytes"] + size - reserved
+    if beyond <= 0:
+        into["held_bytes"] += size
+    elif beyond <= switch["free_bytes"] * into["buffer_share"]:
+        into["held_bytes"] += size
+        switch["free_bytes"] -= min(size, beyond)
+    elif into["in_headroom"] + size <= into["headroom"]:
+        into["in_headroom"] += size
+    else:
+        return False
+    is_full = into["held_bytes"] - reserved >= switch["free_bytes"] * into["buffer_share"]
+    if (is_full or into["in_headroom"]) and not into["is_pausing"] and net.rules[0]["has_pfc"]:
+        _send_frame(net, port, PAUSE, _root_of_congestion(net, port, leaving_by))
+    return True
+
+
+@inlined
+def discharge(net: Network, packet: int) -> None:
+    port, size = widened(net.packets[packet]["port"]), net.packets[packet]["wire_bytes"]
+    into, rules = net.ports[port], net.rules[0]
+    switch, from_headroom = net.switches[into["switch"]], min(into["in_headroom"], size)
+    shared = max(into["held_bytes"] - rules["reserved_bytes"], 0)
+    from_shared = min(size - from_headroom, shared)
+    into["in_headroom"] -= from_headroom
+    into["held_bytes"] -= size - from_headroom
+    switch["free_bytes"] += from_shared
+    if into["is_pausing"] and not into["in_headroom"]:
+        left = shared - from_shared
+        if not left or left + rules["resume_offset"] <= switch["free_bytes"] * into["buffer_share"]:
+            _send_frame(net, port, RESUME, widened(NONE))
+
+
+@inlined
+def enqueue(net: Network, port: int, packet: int) -> None:
+    out, own = net.ports[port], net.packets[packet]
+    own["next"], own["queued_at"] = NO_PACKET, net.tally[0]["now"]
+    if out["first_queued"] == NO_PACKET:
+        out["first_queued"] = packet
+    else:
+        net.packets[out["last_queued"]]["next"] = packet
+    out["last_queued"] = packet
+    out["queued_bytes"] += own["wire_bytes"]
+    out["peak_bytes"] = max(out["peak_bytes"], out["queued_bytes"])
+
+
+@inlined
+def dequeue(net: Network, port: int) -> int:
+    out = net.ports[port]
+    packet = widened(out["first_queued"])
+    out["first_queued"] = net.packets[packet]["next"]
+    out["queued_bytes"] -= net.packets[packet]["wire_bytes"]
+    return packet
+
+
+@inlined
+def mark(net: Network, port: int, packet: int) -> None:
+    """By the bytes that it leaves behind in the queue."""
+    out, own = net.ports[port], net.packets[packet]
+    over = out["queued_bytes"] - out["kmin"]
+    if over > 0 and own["kind"] == DATA:
+        span = out["kmax"] - out["kmin"]
+        if over > span or draw(net) * span < out["pmax"] * over:
+            own["is_marked"] = True
+            out["marks"] += 1
+
+
+@inlined
+def leave_telemetry(net: Network, port: int, packet: int) -> None:
+    out, own = net.ports[port], net.packets[packet]
+    if net.rules[0]["control"] == HPCC and own["kind"] == DATA and own["hops"] < TELEMETRY_HOPS:
+        record = net.telemetry[packet * TELEMETRY_HOPS + own["hops"]]
+        record["time"], record["port"] = net.tally[0]["now"], port
+        record["sent_bytes"], record["queued_bytes"] = out["sent_bytes"], out["queued_bytes"]
+        own["hops"] += 1
+
+
+@outlined
+def _send_frame(net: Network, port: int, kind: int, root: int) -> None:
+    """To the sending end of `port`."""
+    net.ports[port]["is_pausing"] = kind == PAUSE
+    frame = new_packet(net, kind)
+    net.packets[frame]["wire_bytes"], net.packets[frame]["connection"] = _PAUSE_BYTES, root
+    launch(net, port ^ 1, frame)
+
+
+@outlined
+def _root_of_congestion(net: Network, port: int, leaving_by: int) -> int:
+    """The port where the bytes that came by `port` pile up, or what has paused that one."""
+    into, longest = net.ports[port], leaving_by
+    if 2 * net.ports[longest]["queued_bytes"] < into["held_bytes"]:
+        switch = net.switches[into["switch"]]
+        for other in net.switch_ports[switch["first_port"] : switch["end_port"]]:
+            if net.ports[other]["queued_bytes"] > net.ports[longest]["queued_bytes"]:
+                longest = other
+    return widened(net.ports[longest]["root"]) if net.ports[longest]["is_backed_up"] else longest
+
+
+@inlined
+def take_frame(net: Network, frame: int) -> int:
+    """Pause or resume a port, and return it."""
+    port, tally = widened(net.packets[frame]["port"]) ^ 1, net.tally[0]
+    out, is_pause = net.ports[port], net.packets[frame]["kind"] == PAUSE
+    if is_pause:
+        out["paused_at"], out["root"] = tally["now"], net.packets[frame]["connection"]
+        out["pauses"] += 1
+        out["is_backed_up"] = True
+    else:
+        out["resumed_at"] = tally["now"]
+        out["paused_for"] += tally["now"] - out["paused_at"]
+    out["is_paused"] = is_pause
+    if tally["logged"] < len(net.pause_log):
+        entry = net.pause_log[tally["logged"]]
+        entry["time"], entry["port"], entry["is_pause"] = tally["now"], port, is_pause
+        tally["logged"] += 1
+    return port
+
+
+@inlined
+def note_pause(net: Network, port: int, index: int, waiting_since: int) -> None:
+    """Count a port's last pause against a connection that it held, if the cause lay elsewhere."""
+    out, connection = net.ports[port], net.connections[index]
+    if out["resumed_at"] <= max(waiting_since, connection["held_until"]):
+        return
+    since = max(out["paused_at"], waiting_since, connection["held_until"])
+    connection["held_until"] = out["resumed_at"]
+    for step in range(connection["route_start"], connection["route_end"]):
+        if net.steps[step]["port"] == out["root"]:
+            return
+    connection["held_for"] += out["resumed_at"] - since
+    connection["held_by"], connection["held_at"] = out["root"], port

@@ -1,0 +1,1 @@
+"""Sets up the packet engine for a graph, runs it, and reads what happened."""
