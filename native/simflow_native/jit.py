@@ -89,7 +89,7 @@ def outlined(function: F) -> F:
 def _cache_folder() -> Path | None:
     # numba notices a change to a kernel's own file, but not to the helpers that it inlines from
     # another. A folder for each state of the whole package does.
-    sources = b"".join(path.read_bytes() for path in sorted(_PACKAGE.glob("*.py")))
+    sources = b"".join(path.read_bytes() for path in sorted(_PACKAGE.rglob("*.py")))
     name = f"kernels-{hashlib.sha256(sources).hexdigest()[:16]}"
     for parent in _cache_parents():
         try:

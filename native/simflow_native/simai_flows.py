@@ -46,7 +46,9 @@ class WireTimes(NamedTuple):
 def route_flows(
     router: RoutingState, flows: Connections, routes: Routes, first: int, last: int
 ) -> int:
-    """As `route_connections`. A flow's `channel` counts the earlier flows between its GPUs."""
+    """As `route_connections`. A flow's `channel` counts the earlier flows between its GPUs.
+
+    Channel ~c is for the acknowledgements of flow c in the other direction."""
     for index in range(first, last):
         source, destination = widened(flows.source[index]), widened(flows.destination[index])
         flow = (source, destination, widened(flows.channel[index]))
@@ -165,7 +167,8 @@ def _walk(
 def _hashed(router: RoutingState, flow: tuple[int, int, int], seed: int) -> int:
     """Of the flow's addresses and ports. Node i has the address 11.(i // 256).(i % 256).1."""
     source, destination, earlier = flow
-    ports = (_FIRST_PORT + earlier) % (1 << 16) + (_DESTINATION_PORT << 16)
+    port = (_FIRST_PORT + max(earlier, ~earlier)) % (1 << 16)
+    ports = port + (_DESTINATION_PORT << 16) if earlier >= 0 else _DESTINATION_PORT + (port << 16)
     words = (_FIRST_ADDRESS + (source << 8), _FIRST_ADDRESS + (destination << 8), ports)
     return murmur3(words, seed ^ widened(router.seed) & _WORD)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from simflow.analysis.bottlenecks import Explainer
+from simflow.analysis.congestion import packet_fields
 from simflow.analysis.notes import simulation_notes
 from simflow.analysis.traffic import hot_links, loads_of, traffic_of
 from simflow.collectives.communicator import Communicator
@@ -54,6 +55,7 @@ def bench_result(
         traffic=traffic_of(simulation, _named(simulation)) if record_traffic else None,
         warnings=notes,
         notes=notes,
+        **packet_fields([simulation]),
     )
 
 

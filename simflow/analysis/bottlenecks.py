@@ -169,6 +169,10 @@ class Explainer:
         )
         if time_us > _NOTABLE * alone_us and self._cluster.settings.engine is Engine.STREAMS:
             limit = "links shared with an overlapping collective"
+        elif time_us > _NOTABLE * alone_us and self._cluster.congestion:
+            limit = (
+                f"congestion, for {time_us / alone_us:.2f} times its time alone with fair shares"
+            )
         elif lead_us > costs.fixed_us:
             limit = "the host's launches"
         elif max(link_us, channel_us) < alone_us / 2:

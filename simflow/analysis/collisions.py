@@ -26,6 +26,8 @@ def _notes(simulation: Simulation, rows: Sequence[BenchRow]) -> list[str]:
     cluster, row = simulation.cluster, max(rows, key=attrgetter("time_us"), default=None)
     if row is None or cluster.settings.routing is not Routing.ECMP or cluster.simai:
         return []
+    if cluster.congestion:  # The answer would take two more runs of packets.
+        return []
     fills_uplinks = any(t.tier.startswith("tier") and t.peak_utilization > _BUSY for t in row.tiers)
     is_far_from_bound = row.bound_us < (1 - _LEAST_COST) * row.time_us
     if not (fills_uplinks and is_far_from_bound) or cluster.fabric.gpus > _MOST_GPUS:

@@ -34,6 +34,7 @@ def simulation_notes(simulation: Simulation, ops: Sequence[OpResult] = ()) -> li
             notes += (*_changed_plans(library, own, cluster.profile), *_stand_ins(library))
             notes += beyond_measured(cluster, library, own)
     notes += _estimate_notes(simulation.transfers)
+    notes += simulation.packets.notes if simulation.packets else ()
     by_flows = [each for each in simulation.transfers if isinstance(each, FlowTransfer)]
     return [*dict.fromkeys([*notes, *_simai_notes(by_flows, cluster)])]
 

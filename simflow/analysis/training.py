@@ -1,17 +1,19 @@
 """Turns a simulated training step into a result that says where its time and memory go."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from simflow.analysis.bottlenecks import Explainer
 from simflow.analysis.breakdown import exposed_per_task, passes_of, spans_of
+from simflow.analysis.congestion import packet_fields
 from simflow.analysis.notes import simulation_notes
 from simflow.analysis.traffic import hot_links, loads_of
 from simflow.engine.simulate import retimed
 from simflow.graph.tasks import NONE
 from simflow.hardware.gpus import Architecture
-from simflow.names import Group
+from simflow.names import Engine, Group
 from simflow.results.network import HotLink
 from simflow.results.training import Activity, Pass, Span, StageMemory, TrainMessage, TrainResult
 from simflow.training.model.actions import ComputePart, Message
@@ -98,7 +100,17 @@ def train_result(setup: TrainingSetup, step: TrainingStep) -> TrainResult:
         notes=notes,
         inputs=request.inputs,
         activity=_activity(step),
+        **_packet_fields(setup, step),
     )
+
+
+def _packet_fields(setup: TrainingSetup, step: TrainingStep) -> dict[str, Any]:
+    """The probe counts only if passes were folded, and then each of their kinds counts once."""
+    if step.cluster.congestion is None:
+        return {}
+    fairly = setup._replace(cluster=step.cluster.with_engine(Engine.STREAMS))
+    simulations = [step.simulation, *[step.probed] * bool(step.uses_of_probe.any())]
+    return packet_fields(simulations, (step.time_us, fairly.simulate(step.placed).time_us))
 
 
 def _beyond_measured(gpus: int, gpu_type: str) -> list[str]:

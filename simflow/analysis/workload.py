@@ -7,6 +7,7 @@ import numpy as np
 
 from simflow.analysis.bottlenecks import Explainer
 from simflow.analysis.breakdown import breakdown_of, passes_of, spans_of
+from simflow.analysis.congestion import packet_fields
 from simflow.analysis.notes import simulation_notes
 from simflow.analysis.traffic import hot_links, loads_of, traffic_of
 from simflow.engine.backends.base import Timeline
@@ -50,6 +51,7 @@ def run_result(
         activity=_activity(compiled, timeline),
         warnings=notes,
         notes=notes,
+        **packet_fields([simulation]),
     )
 
 

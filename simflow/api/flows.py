@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from simflow.analysis.congestion import packet_fields
 from simflow.engine.cluster import Cluster
-from simflow.engine.settings import OnProgress, Settings, ignore_progress
+from simflow.engine.settings import OnProgress, Settings, congestion_of, ignore_progress
 from simflow.engine.simulate import simulate
 from simflow.errors import InputError
 from simflow.files import StrPath
@@ -33,17 +34,19 @@ def run_flows(
     *,
     on_progress: OnProgress = ignore_progress,
 ) -> "FlowsResult":
-    """Simulate transfers that share links max-min fairly, with no library overhead.
+    """Simulate bare transfers, with no library overhead: with max-min fair shares, or as packets.
 
     Parameters
     ----------
     flows : A frame or a CSV file with `src`, `dst`, `bytes` and optionally `start_us`.
-    fabric, settings, on_progress : As for `bench`. Only routing and faults of links matter.
+    fabric, settings, on_progress : As for `bench`. Only routing, faults of links and the
+        packet engine's settings matter.
 
     Returns
     -------
     The frame `flows`, in input order, with `finish_us` and `bottleneck` added. A flow ends its
-    path's latency after its last byte is sent.
+    path's latency after its last byte is sent, or under the packet engine when that byte has been
+    acknowledged.
 
     Raises
     ------
@@ -69,7 +72,7 @@ def flow_table(
 ) -> FlowTable:
     """`run_flows` without pandas, which takes longer to import than 100,000 flows to simulate."""
     cluster = Cluster(fabric, settings, on_progress)
-    warnings = list(cluster.fabric.warnings)
+    warnings = [*cluster.fabric.warnings, *congestion_of(settings)[1]]
     if isinstance(flows, str | os.PathLike):
         given = checked_flows(read_flows(flows), fabric.gpus, str(flows))
     else:
@@ -83,7 +86,7 @@ def flow_table(
         warnings.append(
             f"No time is taken by {counted(int(to_itself.sum()), 'flow')} from a GPU to itself."
         )
-    if settings.profile != Settings().profile:
+    if settings.profile != Settings().profile and not (cluster.congestion and cluster.simai):
         warnings.append("Bare flows run at wire speed, so the profile has no effect.")
     if settings.slow_gpu:
         warnings.append("Bare flows use no kernels, so --slow-gpu has no effect.")
@@ -98,7 +101,11 @@ def flow_table(
         "finish_us": simulation.timeline.end_us,
         "bottleneck": _link_names(cluster.blame, simulation.tightest_link),
     }
-    return FlowTable(flows=columns, total_us=simulation.timeline.total_us, warnings=warnings)
+    if run := simulation.packets:
+        columns["fair_share_finish_us"] = run.fair_share.end_us
+        warnings += run.notes
+    total_us, packets = simulation.timeline.total_us, packet_fields([simulation])
+    return FlowTable(flows=columns, total_us=total_us, warnings=warnings, **packets)
 
 
 def _link_names(blame: Blame, links: Ints) -> NDArray[np.object_]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from simflow.analysis.congestion import packet_fields
 from simflow.analysis.traffic import Load, hot_links, loads_of
 from simflow.engine.cluster import Cluster
 from simflow.engine.settings import OnProgress, Settings, ignore_progress
@@ -82,6 +83,7 @@ def share(
         jobs=rows,
         hot_links=hot_links(cluster, (load for own in loads for load in own)),
         warnings=[*matrix.warnings, *_notes(ready, rows), *_fold_notes(rows, contention.rounds)],
+        **packet_fields([contention.simulation]),
     )
 
 

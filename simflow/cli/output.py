@@ -70,10 +70,12 @@ def network_lines(
     result: "BenchResult | RunResult | TrainResult", settings: "Settings"
 ) -> list[str]:
     """The hottest links are printed only where faults or a placement make them the question."""
+    from simflow.report.congestion_text import congestion_text
     from simflow.report.text import hot_links_text, seeds_text
 
     are_asked = settings.has_faults or "placement" in settings.model_fields_set
-    return hot_links_text(result.hot_links if are_asked else []) + seeds_text(result.seeds)
+    hot_links = hot_links_text(result.hot_links if are_asked else [])
+    return hot_links + congestion_text(result) + seeds_text(result.seeds)
 
 
 def write_files(writers: Mapping[Path | None, Writer]) -> None:

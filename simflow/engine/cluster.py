@@ -31,7 +31,7 @@ from simflow.hardware.profiles import (
     changes_from_built_in,
     load_profile,
 )
-from simflow.names import NicKind, Routing
+from simflow.names import Engine, NicKind, Routing
 from simflow.routing.router import Router
 from simflow.topology.blame import Blame
 from simflow.topology.fabric import Fabric
@@ -156,6 +156,11 @@ class Cluster:
                 )
         if self._asked_tuning[0].sharp and not self.tuning.sharp:
             notes.append(f"SHARP needs InfiniBand, so it is off on {fabric.nic_kind}.")
+        if self.congestion and fabric.nic_kind is not NicKind.ROCE and not self.simai:
+            notes.append(
+                f"Packets follow RoCE's PFC and rate control. The fabric's NICs are of the kind "
+                f"{fabric.nic_kind}, whose own flow control is not modelled."
+            )
         if self.simai and self.gpu_speed is not None:
             notes.append("The simai profile has no kernels, so slow GPUs slow only compute.")
         return notes
@@ -172,6 +177,13 @@ class Cluster:
     def with_routing(self, routing: Routing) -> "Cluster":
         settings = self.settings.replace(routing=routing)
         return Cluster(self._given_fabric, settings, profile=self.profile)
+
+    def with_engine(self, engine: Engine) -> "Cluster":
+        """It shares all that this one has worked out."""
+        own = copy(self)
+        own.settings = self.settings.replace(engine=engine)
+        own.congestion = congestion_of(own.settings)[0]
+        return own
 
     def with_profile(self, profile: Profile) -> "Cluster":
         """Under other constants. Routes do not depend on them, so the two share those."""

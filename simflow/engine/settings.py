@@ -82,7 +82,7 @@ def _parsed_conf(given: Any) -> Conf | None:
 
 
 def _dumped_conf(conf: Conf | None, info: SerializationInfo) -> str | None:
-    return conf and (repr(conf) if info.mode_is_json() else conf.path)
+    return None if conf is None else repr(conf) if info.mode_is_json() else conf.path
 
 
 ConfFile = Annotated[Conf | None, PlainValidator(_parsed_conf), PlainSerializer(_dumped_conf)]

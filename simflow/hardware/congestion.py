@@ -190,7 +190,9 @@ def checked_keys(given: Any) -> dict[str, str]:
 
 def congestion_from(values: Mapping[str, str], is_stock: bool) -> Congestion:
     """What `values` leave out is as in the stock conf, or else suits any fabric."""
-    given = {key.lower(): text for key, text in values.items() if key in MODELLED_KEYS}
+    given: dict[str, Any] = {
+        key.lower(): text for key, text in values.items() if key in MODELLED_KEYS
+    }
     try:
         mode = Congestion(**given).cc_mode
     except FieldError as error:
@@ -200,7 +202,7 @@ def congestion_from(values: Mapping[str, str], is_stock: bool) -> Congestion:
         raise named from None
     if is_stock:
         return Congestion(**given)
-    by_mode = {
+    by_mode: dict[CongestionControl, dict[str, Any]] = {
         CongestionControl.NONE: {"has_win": False},
         CongestionControl.DCTCP: {"ewma_gain": _DCTCP_GAIN},
     }

@@ -6,6 +6,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING
 
 from simflow.hardware.accuracy import BAND_NAMES, band_of
+from simflow.report.congestion_text import congestion_text
 from simflow.report.table import WIDTH, printable, table, wrapped
 from simflow.results.collectives import BenchRow, OpResult, RunResult
 from simflow.results.measured import ComparedSize
@@ -197,7 +198,7 @@ def flows_text(result: "FlowTable") -> list[str]:
     shown = zip(*(column[:_MOST_FLOW_ROWS] for column in result.flows.values()), strict=True)
     rows = (
         (str(src), str(dst), f"{size:.0f}", f"{start_us:.3f}", f"{finish_us:.3f}", link)
-        for src, dst, size, start_us, finish_us, link in shown
+        for src, dst, size, start_us, finish_us, link, *_ in shown
     )
     lines = table((">src", ">dst", ">bytes", ">start_us", ">finish_us", "limited by"), rows)
     if count > _MOST_FLOW_ROWS:
@@ -205,6 +206,7 @@ def flows_text(result: "FlowTable") -> list[str]:
     return [
         *lines,
         f"{counted(count, 'flow')}; the last ends at {format_time(result.total_us)}.",
+        *congestion_text(result),
     ]
 
 
@@ -229,6 +231,7 @@ def share_text(result: ShareResult) -> list[str]:
         f"Times are of one step or collective. All jobs started together and repeated for "
         f"{format_time(result.window_us)}.",
         *hot_links_text(result.hot_links),
+        *congestion_text(result),
     ]
 
 

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from simflow.names import Average, Collective, DataType, Group, Phase, Reduction
 from simflow.results.base import Result, frame_of
+from simflow.results.congestion import ResultWithPackets
 from simflow.results.network import HotLink, Seeds
 from simflow.results.traffic import ResultWithTraffic
 from simflow.results.training import Activity
@@ -64,7 +65,7 @@ class OpResult(BenchRow):
     """Spent queued behind other collectives, before `start_us`."""
 
 
-class RunResult(ResultWithTraffic):
+class RunResult(ResultWithTraffic, ResultWithPackets):
     """Compute, exposed times and bubble add up to the total, on the stage that ends last."""
 
     gpus: int
@@ -89,7 +90,7 @@ class RunResult(ResultWithTraffic):
         return frame[[*first, *(name for name in frame.columns if name not in first)]]
 
 
-class BenchResult(ResultWithTraffic):
+class BenchResult(ResultWithTraffic, ResultWithPackets):
     collective: Collective
     gpus: int
     gpu_type: str

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import field_serializer
 
-from simflow.results.base import Result
+from simflow.results.congestion import ResultWithPackets
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
-class FlowTable(Result):
+class FlowTable(ResultWithPackets):
     """Has the fields of `FlowsResult`, and the same JSON."""
 
     flows: Mapping[str, Any]

@@ -3,14 +3,15 @@
 import pandas as pd
 from pydantic import field_serializer
 
-from simflow.results.base import Result
+from simflow.results.congestion import ResultWithPackets
 from simflow.results.flow_table import FlowTable, as_records
 from simflow.results.traffic import summed_by_pair
 
 
-class FlowsResult(Result):
+class FlowsResult(ResultWithPackets):
     flows: pd.DataFrame
-    """`src`, `dst`, `bytes`, `start_us`, `finish_us` and `bottleneck`, in input order."""
+    """`src`, `dst`, `bytes`, `start_us`, `finish_us` and `bottleneck`, in input order. The
+    packet engine adds `fair_share_finish_us`."""
     total_us: float
     warnings: list[str]
 
@@ -24,6 +25,4 @@ class FlowsResult(Result):
 
 
 def with_frame(table: FlowTable) -> FlowsResult:
-    return FlowsResult(
-        flows=pd.DataFrame(dict(table.flows)), total_us=table.total_us, warnings=table.warnings
-    )
+    return FlowsResult.model_validate(dict(table) | {"flows": pd.DataFrame(dict(table.flows))})

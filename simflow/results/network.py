@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from simflow.results.base import Result, frame_of
+from simflow.results.congestion import ResultWithPackets
 
 
 class HotLink(Result):
@@ -56,7 +57,7 @@ class SharedJob(Result):
     shares_links_with: list[str]
 
 
-class ShareResult(Result):
+class ShareResult(ResultWithPackets):
     gpus: int
     """Of the fabric."""
     window_us: float

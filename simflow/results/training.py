@@ -8,6 +8,7 @@ from pydantic import Field
 
 from simflow.names import Collective, Group
 from simflow.results.base import Result, ResultWithNotes, frame_of
+from simflow.results.congestion import ResultWithPackets
 from simflow.results.network import HotLink, Seeds
 
 if TYPE_CHECKING:
@@ -112,7 +113,7 @@ class MeasuredStep(Result):
     next_checks: list[str]
 
 
-class TrainResult(ResultWithNotes):
+class TrainResult(ResultWithNotes, ResultWithPackets):
     model: str | None = None
     """The name or config.json that gave its shape, which options may have changed."""
     gpus: int

@@ -16,6 +16,7 @@ from simflow.names import Engine
 from simflow.results.collectives import RunResult
 from simflow.simai.end_to_end import EndToEnd, end_to_end
 from simflow.topology.fabric import Fabric
+from simflow.topology.formats.conf import Conf, read_conf
 from simflow.units import format_time
 from simflow.workload.simai.graph import CompiledWorkload, compile_workload
 from simflow.workload.simai.layers import Workload
@@ -57,11 +58,11 @@ def run_simulator(
     return Answer(result.model_copy(update={"warnings": [*result.warnings, *warnings]}), table)
 
 
-def _found_conf(path: Path | None) -> tuple[Path | None, list[str]]:
+def _found_conf(path: Path | None) -> tuple[Conf | None, list[str]]:
     # Commands copied from SimAI's documents name the file in its own source tree.
     if path and path.name == _STOCK_CONF and not path.exists():
         return None, [f"There is no {path}, so the values of the stock {_STOCK_CONF} were used."]
-    return path, []
+    return read_conf(path) if path else None, []
 
 
 def _rank_0_table(compiled: CompiledWorkload, simulation: Simulation) -> EndToEnd:

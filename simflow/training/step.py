@@ -220,6 +220,7 @@ class TrainingStep:
     """A step that has been simulated."""
 
     chunks: Chunks
+    placed: Placed
     ranks: PlacedLayout
     programs: Programs
     order: Order
@@ -318,6 +319,7 @@ def simulate_step(
         simulation = simulate(graph, cluster)
         return TrainingStep(
             chunks,
+            placed,
             ranks,
             programs,
             order,

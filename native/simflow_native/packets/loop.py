@@ -1,20 +1,14 @@
-"""The event loop of packets, which runs in step with that of messages (`events`).
-
-That loop keeps the dependencies, the compute and NVLink. It hands over each message of a stream
-numbered below 0, and gets it back when its packets have arrived.
-"""
-
-import math
+"""The event loop of packets, which runs in step with that of messages (`events`)."""
 
 from simflow_native import events
 from simflow_native.events import Loop
-from simflow_native.heap import push
 from simflow_native.jit import inlined, kernel, outlined, widened
-from simflow_native.packets import receiver, sender, switch
+from simflow_native.packets import messages, receiver, sender, switch
 from simflow_native.packets.calendar import next_event, next_time, release
 from simflow_native.packets.history import History, take_sample
 from simflow_native.packets.tables import (
     DATA,
+    MESSAGE_READY,
     NACK,
     NEVER,
     NO_PACKET,
@@ -27,8 +21,6 @@ from simflow_native.packets.tables import (
 from simflow_native.packets.wire import await_idle, is_idle, launch, lose
 from simflow_native.solver_tables import Solver
 
-NS_PER_US = 1000
-
 
 @kernel
 def advance(
@@ -40,11 +32,11 @@ def advance(
     last_event = tally["events"] + events.WORK_PER_CALL
     while tally["events"] < last_event and tally["used_packets"] <= most_packets:
         if tally["taken_messages"] < loop.tally[0]["handed_over"]:
-            _start_message(net, loop, widened(loop.handed_over[tally["taken_messages"]]))
+            messages.take(net, loop, widened(loop.handed_over[tally["taken_messages"]]))
             tally["taken_messages"] += 1
             continue
         tally["taken_messages"] = loop.tally[0]["handed_over"] = 0
-        for_messages, for_packets = _whole_ns(events.next_instant(loop)), next_time(net)
+        for_messages, for_packets = messages.whole_ns(events.next_instant(loop)), next_time(net)
         first = min(for_messages, for_packets)
         if first == NEVER:
             return False
@@ -61,11 +53,6 @@ def advance(
             tally["until"] = min(for_messages, tally["sample_at"], stop_at)
             _move_packets(net, loop, last_event, most_packets)
     return True
-
-
-@inlined
-def _whole_ns(time_us: float) -> int:
-    return widened(math.ceil(min(time_us * NS_PER_US - 1e-6, NEVER)))
 
 
 @outlined
@@ -94,6 +81,9 @@ def _move_packets(net: Network, loop: Loop, last_event: int, most_packets: int) 
             index = widened(event["connection"])
             if net.connections[index]["timer_at"] <= tally["now"]:
                 net.connections[index]["timer_at"] = NEVER
+            release(net, packet)
+        elif kind == MESSAGE_READY:
+            messages.start(net, loop, widened(event["connection"]))
             release(net, packet)
         else:
             index = widened(event["connection"])
@@ -144,7 +134,7 @@ def _arrive(net: Network, loop: Loop, packet: int) -> tuple[int, int]:
         else:
             switch.enqueue(net, port, packet)
     if connection["received"] >= connection["finishes_at_byte"]:
-        _finish_messages(net, loop, widened(connection["stream"]))
+        messages.finish(net, loop, widened(connection["stream"]))
     return offered, port
 
 
@@ -152,7 +142,7 @@ def _arrive(net: Network, loop: Loop, packet: int) -> tuple[int, int]:
 def _serve(net: Network, port: int) -> None:
     """Send a port's next packet if it can, and see that it is served again."""
     out = net.ports[port]
-    while not out["is_paused"] and (out["queued_bytes"] or sender.has_turns(net, port)):
+    while not out["is_paused"] and (out["queued_bytes"] or out["first_ready"] != NONE):
         if out["is_awaited"] or not is_idle(net, port):
             await_idle(net, port)
             return
@@ -177,50 +167,10 @@ def _leave_switch(net: Network, port: int, packet: int) -> None:
     switch.discharge(net, packet)
     switch.mark(net, port, packet)
     switch.leave_telemetry(net, port, packet)
-    wait = net.tally[0]["now"] - own["queued_at"]
+    wait = net.tally[0]["now"] - own["queued_at"] & switch.LOW_BITS
     if wait > own["longest_wait"]:
         own["longest_wait"], own["waited_at"] = wait, out["root"] if out["is_backed_up"] else port
     if out["is_backed_up"]:
-        switch.note_pause(net, port, widened(own["connection"]), widened(own["queued_at"]))
+        index, step = widened(own["connection"]), widened(own["step"])
+        switch.note_pauses(net, index, step, widened(own["paused_before"]))
         out["is_backed_up"] = out["queued_bytes"] > 0
-
-
-@outlined
-def _start_message(net: Network, loop: Loop, message: int) -> None:
-    """Each of its stream's connections sends its own part of it."""
-    stream, now = net.streams[~loop.messages[message]["stream"]], net.tally[0]["now"]
-    is_first = stream["first_queued"] == NONE
-    loop.messages[message]["next_queued"] = NONE
-    if is_first:
-        stream["first_queued"] = message
-    else:
-        loop.messages[stream["last_queued"]]["next_queued"] = message
-    stream["last_queued"] = message
-    for index in range(stream["first_connection"], stream["end_connection"]):
-        own = net.connections[index]
-        if not own["queued"] or (is_first and stream["starts_afresh"]):
-            sender.open_connection(net, widened(index))
-        if own["sent"] == own["queued"]:
-            own["fed_at"] = max(own["fed_at"], float(now))
-        own["queued"] += own["message_bytes"]
-        port = sender.offer(net, widened(index))
-        if port != NONE:
-            await_idle(net, port)
-
-
-@inlined
-def _finish_messages(net: Network, loop: Loop, index: int) -> None:
-    stream, tally = net.streams[index], net.tally[0]
-    while stream["first_queued"] != NONE:
-        for own in net.connections[stream["first_connection"] : stream["end_connection"]]:
-            if (own["acked"] if stream["ends_on_ack"] else own["received"]) < own[
-                "finishes_at_byte"
-            ]:
-                return
-        for own in net.connections[stream["first_connection"] : stream["end_connection"]]:
-            own["finishes_at_byte"] += own["message_bytes"]
-        message = widened(stream["first_queued"])
-        stream["first_queued"] = loop.messages[message]["next_queued"]
-        arrival_us = tally["now"] / NS_PER_US + loop.messages[message]["latency"]
-        push(loop.in_flight, arrival_us, message)
-        tally["until"] = min(tally["until"], _whole_ns(arrival_us))

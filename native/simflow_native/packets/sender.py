@@ -4,7 +4,7 @@ are due, and goes back to the first byte that is missing after a NACK or a timeo
 from simflow_native.jit import inlined, outlined, widened
 from simflow_native.packets import dcqcn, dctcp, hpcc, timely
 from simflow_native.packets.calendar import new_packet, release, schedule
-from simflow_native.packets.switch import note_pause
+from simflow_native.packets.switch import note_pauses, time_paused
 from simflow_native.packets.tables import (
     DATA,
     DCQCN,
@@ -28,6 +28,8 @@ def open_connection(net: Network, index: int) -> None:
     """At the line rate, with nothing known of the network."""
     own = net.connections[index]
     own["rate"] = own["target_rate"] = own["line_rate"]
+    if not own["is_listed"]:
+        own["ticket"] = net.tally[0]["tickets"] = net.tally[0]["tickets"] + 1
     own["level"] = net.rules[0]["control"] != TIMELY
     own["stage"] = own["round_end"] = own["alpha_at"] = own["marked"] = own["cut_until"] = 0
     own["control_at"], own["due_at"] = NEVER, 0.0
@@ -47,42 +49,45 @@ def offer(net: Network, index: int) -> int:
             net.packets[event]["connection"] = index
             schedule(net, event, widened(ready_at))
         return NONE
-    own["is_listed"], own["listed_at"] = True, now
-    if index == out["served"]:  # It goes behind all that get ready before the next turn.
-        out["returning"] = index
-    else:
-        _append(net, port, index)
+    own["is_listed"], own["paused_before"] = True, time_paused(net, port)
+    _insert(net, port, index)
     return port
 
 
 @inlined
-def _append(net: Network, port: int, index: int) -> None:
-    out = net.ports[port]
-    net.connections[index]["next_ready"] = NONE
-    if out["first_ready"] == NONE:
+def _insert(net: Network, port: int, index: int) -> None:
+    """Turns go round in the order in which the connections opened."""
+    out, connections = net.ports[port], net.connections
+    turn, before, after = _turn(net, port, index), widened(NONE), widened(out["first_ready"])
+    if after != NONE and _turn(net, port, widened(out["last_ready"])) < turn:
+        before, after = widened(out["last_ready"]), widened(NONE)
+    while after != NONE and _turn(net, port, after) < turn:
+        before, after = after, widened(connections[after]["next_ready"])
+    connections[index]["next_ready"] = after
+    if before == NONE:
         out["first_ready"] = index
     else:
-        net.connections[out["last_ready"]]["next_ready"] = index
-    out["last_ready"] = index
+        connections[before]["next_ready"] = index
+    if after == NONE:
+        out["last_ready"] = index
 
 
 @inlined
-def has_turns(net: Network, port: int) -> bool:
-    return bool(net.ports[port]["first_ready"] != NONE or net.ports[port]["returning"] != NONE)
+def _turn(net: Network, port: int, index: int) -> int:
+    return widened((net.connections[index]["ticket"] - net.ports[port]["served"] - 1) & NEVER - 1)
 
 
 @inlined
 def take_turn(net: Network, port: int) -> tuple[int, int]:
     """The first listed connection, and its next packet unless it can no longer send one."""
     out, rules, now = net.ports[port], net.rules[0], net.tally[0]["now"]
-    if out["returning"] != NONE:
-        _append(net, port, widened(out["returning"]))
     index = widened(out["first_ready"])
-    out["served"], out["returning"] = index, NONE
     own = net.connections[index]
     out["first_ready"], own["is_listed"] = own["next_ready"], False
-    note_pause(net, port, index, widened(own["listed_at"]))
+    out["served"] = own["ticket"]
     has_moved = net.steps[own["first_step"]]["port"] != port
+    if not has_moved:
+        note_pauses(net, index, widened(own["first_step"]), widened(own["paused_before"]))
     start = max(float(now), out["idle_at"])
     if has_moved or not _has_room(net, index) or _ready_at(net, index) >= start + 1:
         return index, widened(NO_PACKET)

@@ -21,6 +21,7 @@ from simflow_native.packets.wire import draw, launch
 
 _GOLDEN_RATIO = 0.6180339887498949  # Its multiples fill the range from 0 to 1 most evenly.
 _PAUSE_BYTES = 43
+LOW_BITS = 0xFFFFFFFF
 
 
 @inlined
@@ -81,7 +82,8 @@ def discharge(net: Network, packet: int) -> None:
 @inlined
 def enqueue(net: Network, port: int, packet: int) -> None:
     out, own = net.ports[port], net.packets[packet]
-    own["next"], own["queued_at"] = NO_PACKET, net.tally[0]["now"]
+    own["next"], own["queued_at"] = NO_PACKET, net.tally[0]["now"] & LOW_BITS
+    own["paused_before"] = time_paused(net, port)
     if out["first_queued"] == NO_PACKET:
         out["first_queued"] = packet
     else:
@@ -153,7 +155,6 @@ def take_frame(net: Network, frame: int) -> int:
         out["pauses"] += 1
         out["is_backed_up"] = True
     else:
-        out["resumed_at"] = tally["now"]
         out["paused_for"] += tally["now"] - out["paused_at"]
     out["is_paused"] = is_pause
     if tally["logged"] < len(net.pause_log):
@@ -164,15 +165,25 @@ def take_frame(net: Network, frame: int) -> int:
 
 
 @inlined
-def note_pause(net: Network, port: int, index: int, waiting_since: int) -> None:
-    """Count a port's last pause against a connection that it held, if the cause lay elsewhere."""
-    out, connection = net.ports[port], net.connections[index]
-    if out["resumed_at"] <= max(waiting_since, connection["held_until"]):
+def time_paused(net: Network, port: int) -> int:
+    """In all, so far."""
+    out = net.ports[port]
+    return widened(out["paused_for"] + out["is_paused"] * (net.tally[0]["now"] - out["paused_at"]))
+
+
+@inlined
+def note_pauses(net: Network, index: int, step: int, paused_before: int) -> None:
+    """As a connection's packet leaves: count the pauses that it sat through, if their cause was
+    on none of the connection's links."""
+    port = net.steps[step]["port"]
+    out, own, hold = net.ports[port], net.connections[index], net.holds[step]
+    if out["paused_for"] == paused_before or out["paused_for"] == hold["counted_to"]:
         return
-    since = max(out["paused_at"], waiting_since, connection["held_until"])
-    connection["held_until"] = out["resumed_at"]
-    for step in range(connection["route_start"], connection["route_end"]):
-        if net.steps[step]["port"] == out["root"]:
+    time = out["paused_for"] - max(paused_before, hold["counted_to"])
+    hold["counted_to"] = out["paused_for"]
+    for other in range(own["route_start"], own["route_end"]):
+        if net.steps[other]["port"] == out["root"]:
             return
-    connection["held_for"] += out["resumed_at"] - since
-    connection["held_by"], connection["held_at"] = out["root"], port
+    hold["held_for"] += time
+    if hold["held_for"] > own["held_for"]:
+        own["held_for"], own["held_by"], own["held_at"] = hold["held_for"], out["root"], port

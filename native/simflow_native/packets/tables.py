@@ -1,4 +1,4 @@
-"""The state of a network of packets. A *port* is one direction of a cable, and `p ^ 1` the other."""
+"""The state of a network of packets. A *port* is one way along a cable, and `p ^ 1` the other."""
 
 from typing import NamedTuple
 
@@ -10,23 +10,25 @@ NONE = -1
 NO_PACKET = 0
 """Row 0 of the packets is never used, so that a table of zeros holds empty lists."""
 NEVER = 1 << 62
+NS_PER_US = 1000
 
 # Every event is a row of the packets. The first five kinds cross a link.
-DATA, ACK, NACK, PAUSE, RESUME, PORT_IDLE, PACKET_DUE, TIMEOUT = range(8)
+DATA, ACK, NACK, PAUSE, RESUME, PORT_IDLE, PACKET_DUE, MESSAGE_READY, TIMEOUT = range(9)
 NO_CONTROL, DCQCN, HPCC, TIMELY, DCTCP = range(5)
 TELEMETRY_HOPS = 5
 
 PACKET = np.dtype(
     [
         ("next", "i4"),  # in a queue, the calendar or the free list
-        ("connection", "i4"),  # of a pause: the port at which the congestion began
+        ("connection", "i4"),  # or the message that is ready, or the root of a pause
         ("step", "i4"),
         ("port", "i4"),  # that it last left by
         ("wire_bytes", "i4"),
         ("payload", "i4"),  # of an answer: the bytes that the receiver holds beyond a gap
         ("byte", "i8"),  # its first; of an answer, the first that is missing
         ("sent_at", "i8"),
-        ("queued_at", "i8"),
+        ("paused_before", "i8"),  # how long its port had been paused when it joined the queue
+        ("queued_at", "u4"),  # the low bits of the time
         ("longest_wait", "f4"),
         ("waited_at", "i4"),
         ("kind", "u1"),
@@ -71,14 +73,12 @@ PORT = np.dtype(
         # Its sending end again: what an idle port does not need.
         ("first_ready", "i4"),  # of a NIC's connections
         ("last_ready", "i4"),
-        ("served", "i4"),  # the one whose packet is on the wire
-        ("returning", "i4"),  # that one, if it is ready again
+        ("served", "i8"),  # the ticket of the one that had the last turn
         ("kmin", "f8"),
         ("kmax", "f8"),
         ("pmax", "f8"),
         ("peak_bytes", "i8"),  # since the last sample
         ("paused_at", "i8"),
-        ("resumed_at", "i8"),
         ("paused_for", "i8"),
         ("marks", "i8"),
         ("pauses", "i8"),
@@ -97,6 +97,8 @@ STREAM = np.dtype(
         ("end_connection", "i4"),
         ("first_queued", "i4"),  # of its messages
         ("last_queued", "i4"),
+        ("rate", "f8"),  # of a free stream, which has no connections: in bytes a microsecond
+        ("idle_at_us", "f8"),
         ("ends_on_ack", "?"),  # a message ends when its sender knows that it has arrived
         ("starts_afresh", "?"),  # each message has a new connection
     ],
@@ -118,7 +120,8 @@ CONNECTION = np.dtype(
         ("fed_at", "f8"),
         ("timer_at", "i8"),  # of a PACKET_DUE event, or NEVER
         ("control_at", "i8"),  # when DCQCN next has something to do
-        ("listed_at", "i8"),
+        ("paused_before", "i8"),  # as for a packet
+        ("ticket", "i8"),  # numbers the connections as they open
         ("first_step", "i4"),
         ("next_ready", "i4"),
         ("stream", "i4"),
@@ -139,9 +142,8 @@ CONNECTION = np.dtype(
         ("progress_at", "i8"),
         ("lost_below", "i8"),  # while the timer runs: what had been sent at the last loss
         ("retries", "i8"),
-        # Pauses for congestion on links that it does not use.
+        # Pauses for congestion on links that it does not use, at the port that had most.
         ("held_for", "i8"),
-        ("held_until", "i8"),
         ("held_by", "i4"),
         ("held_at", "i4"),
         ("route_start", "i4"),  # the steps of its stream's route
@@ -209,6 +211,7 @@ TALLY = np.dtype(
         ("free_packet", "i8"),
         ("used_packets", "i8"),
         ("draws", "i8"),
+        ("tickets", "i8"),
         ("events", "i8"),
         ("sent_bytes", "i8"),
         ("delivered_bytes", "i8"),
@@ -222,6 +225,7 @@ TALLY = np.dtype(
     ]
 )
 
+HOLD = np.dtype([("counted_to", "i8"), ("held_for", "i8")])
 SLOT = np.dtype([("first", "i4"), ("last", "i4")])
 PAUSE_LOG = np.dtype([("time", "i8"), ("port", "i4"), ("is_pause", "i4")])
 SAMPLE = np.dtype([("peak_bytes", "i8"), ("sent_bytes", "i8"), ("paused_for", "i8")])
@@ -236,6 +240,8 @@ class Network(NamedTuple):
     far: Records
     """A heap of the events beyond the calendar."""
     steps: Records
+    holds: Records
+    """Per step: how long its port was paused for others' congestion while packets waited."""
     turns: Floats
     ports: Records
     switches: Records

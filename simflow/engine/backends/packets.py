@@ -15,7 +15,7 @@ from simflow.engine.transfer import Transfer
 from simflow.errors import InputError
 from simflow.graph.tasks import NONE, TaskGraph
 from simflow.hardware.congestion import Congestion
-from simflow.topology.links import Tier
+from simflow.routing.router import earlier_flows
 from simflow_native.connections import Connections, Routes
 
 MAX_CROSSINGS = 3_000_000_000
@@ -40,7 +40,9 @@ class PacketsBackend(Backend):
         if len(flows := np.flatnonzero(spelled.flow_stream != NONE)):
             streams = spelled.streams
             owner = np.arange(len(streams.weight)).repeat(np.diff(streams.first_entry))
-            on_network = streams.load * (cluster.links.tier[streams.link] != Tier.INTRA)
+            on_network = streams.load * (
+                ~cluster.links.is_intra[streams.link] | bool(cluster.simai)
+            )
             links = np.bincount(owner, on_network, len(streams.weight))[spelled.flow_stream[flows]]
             packets = np.ceil(spelled.messages.size[flows] / congestion.packet_payload_size)
             _check_size(crossings := crossings + 2 * float(packets @ links))
@@ -59,9 +61,7 @@ def _routed(flows: Connections, cluster: Cluster) -> Routes:
     """Bare flows under SimAI's conf take the paths of its hash, too."""
     if not (cluster.settings.conf or cluster.simai):
         return cluster.wire_router.route(flows)
-    pair = flows.source.astype(np.int64) * cluster.fabric.gpus + flows.destination
-    order, earlier = np.argsort(pair, kind="stable"), np.empty(len(pair), np.int32)
-    earlier[order] = np.arange(len(pair)) - np.searchsorted(pair[order], pair[order])
+    earlier = earlier_flows(flows.source, flows.destination)
     return cluster.wire_router.route_flows(flows._replace(channel=earlier))
 
 
@@ -74,7 +74,10 @@ def _library_crossings(
     for each, listed, times in zip(graph.communications, transfers, uses, strict=True):
         if listed and (summed := cluster.transfer(each)):
             loaded, schedule = summed.loaded, summed.schedule
-            load = loaded.link_load[~loaded.is_nvlink].sum() / schedule.costs.network.efficiency
+            load = (
+                loaded.link_load[~loaded.is_nvlink | bool(cluster.simai)].sum()
+                / schedule.costs.network.efficiency
+            )
             packets = max(schedule.payload_bytes / congestion.packet_payload_size, 1)
             messages = schedule.messages * schedule.repeats * times / each.members.parts
             crossings += 2 * load * packets * messages

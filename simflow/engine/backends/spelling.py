@@ -16,7 +16,7 @@ from simflow.routing.router import connect
 from simflow.routing.routes import joined
 from simflow_native.connections import Connections, Routes
 from simflow_native.events import Messages
-from simflow_native.jit import Floats, Ints, Longs
+from simflow_native.jit import Floats, Ints, Longs, lengthened
 from simflow_native.maxmin import Streams
 
 MAX_MESSAGES = 40_000_000
@@ -41,7 +41,7 @@ class Spelled(NamedTuple):
     @property
     def release_us(self) -> Floats:
         """Per message."""
-        return np.pad(self.graph.tasks.release_us, (0, len(self.messages.size) - len(self.graph)))
+        return lengthened(self.graph.tasks.release_us, len(self.messages.size) - len(self.graph))
 
     def timeline(self, arrival_us: Floats) -> Timeline:
         tasks, (before, after) = self.graph.tasks, self.edges

@@ -15,8 +15,7 @@ from simflow.routing.routes import joined, ranges, starts
 from simflow.topology.links import describe_link
 from simflow_native.connections import ANY_NIC, Routes
 from simflow_native.jit import Flags, Ints, Longs
-from simflow_native.packets.loop import NS_PER_US
-from simflow_native.packets.tables import Network
+from simflow_native.packets.tables import NS_PER_US, Network
 
 
 class Failure(NamedTuple):
@@ -48,7 +47,7 @@ def with_detours(
         return paths, failure
     first, last = paths.steps["port"][paths.first_step[moved]], last_link[moved]
     keeps_nics = ~(is_down[first] | is_down[last])
-    nics = np.where(keeps_nics, [first, last ^ 1], ANY_NIC)
+    out, into = np.where(keeps_nics, [first, last ^ 1], ANY_NIC)
     # As a loop the cable leads nowhere, and all others keep their numbers.
     is_up = ~is_down[links.nic]
     head = np.where(is_down, max(down[1:]), links.head).astype(np.int32)
@@ -57,7 +56,7 @@ def with_detours(
     )
     try:
         router = replace(cluster.wire_router, links=left)
-        routes = router.route(connect(links.tail[first], links.head[last], *nics, moved))
+        routes = router.route(connect(links.tail[first], links.head[last], out, into, moved))
     except InputError:
         return paths, failure
     if links.is_intra[routes.link].any():

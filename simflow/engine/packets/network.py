@@ -19,8 +19,7 @@ from simflow_native.connections import Routes
 from simflow_native.heap import new_heap
 from simflow_native.jit import Floats, Ints, Records, records
 from simflow_native.packets import tables
-from simflow_native.packets.loop import NS_PER_US
-from simflow_native.packets.tables import NEVER, TELEMETRY_HOPS, Network
+from simflow_native.packets.tables import NEVER, NS_PER_US, TELEMETRY_HOPS, Network
 
 # These are as in ns-3-alibabacloud. A header is link 14, IP 20, UDP 8 and transport 10.
 HEADER_BYTES, ACK_BYTES = 52, 60
@@ -37,7 +36,7 @@ _PACKETS_IN_HEADROOM = 4
 _SHARED_BYTES_PER_GBPS = (32 << 20) / 400  # Of a switch's fastest port.
 _RATE_STEPS = 1 / 2000, 1 / 200  # Of the line rate, where RATE_AI and RATE_HAI are not given.
 _CONTROLS = {name: getattr(tables, name.name, tables.NO_CONTROL) for name in CongestionControl}
-_SLOT_BITS = 10, 17
+_SLOT_BITS = 14, 17
 _FIRST_PACKETS = 1 << 12
 _MOST_PEERS = 1000
 
@@ -69,8 +68,10 @@ def _routes_of_first_gpu(cluster: Cluster) -> Routes:
     router = cluster.wire_router
     nics, user = router.links.nic, router.links.nic_user
     joined = user[router.network_of(nics) == router.network_of(nics[:1])]
-    peers = np.union1d(joined[:: -(len(joined) // _MOST_PEERS + 1)], joined[:2])
-    return router.route(connect(joined[0], peers[peers != joined[0]]))
+    first = joined[0] if len(joined) else 0
+    beside = np.flatnonzero(router.domain == router.domain[first])
+    peers = np.union1d(joined[:: -(len(joined) // _MOST_PEERS + 1)], beside)
+    return router.route(connect(first, peers[peers != first]))
 
 
 def crossing_of(routes: Routes, cluster: Cluster, payload_bytes: int) -> Crossing:
@@ -89,7 +90,12 @@ def crossing_of(routes: Routes, cluster: Cluster, payload_bytes: int) -> Crossin
 
 
 def new_network(
-    cluster: Cluster, congestion: Congestion, hops: Hops, paths: Paths, crossing: Crossing
+    cluster: Cluster,
+    congestion: Congestion,
+    hops: Hops,
+    paths: Paths,
+    crossing: Crossing,
+    free_rates: Floats,
 ) -> tuple[Network, Ints]:
     """Also returns each port's link in the fabric. `paths` has more connections than `hops` if a
     link will go down."""
@@ -110,6 +116,8 @@ def new_network(
         ends_on_ack=~hops.by_library,
         starts_afresh=~hops.by_library,
     )
+    free = records(tables.STREAM, len(free_rates), rate=free_rates)
+    streams = np.concatenate([streams, free], dtype=tables.STREAM)
     leaving = np.flatnonzero(~ports["is_nic"])
     owner = ports["switch"][leaving ^ 1]
     first_port = starts(np.bincount(owner, minlength=len(switches)))
@@ -123,6 +131,7 @@ def new_network(
         np.zeros(slots // 32, np.int64),
         new_heap(_FIRST_PACKETS),
         steps,
+        np.zeros(len(steps), tables.HOLD),
         np.random.default_rng(cluster.settings.seed).random(paths.turns),
         ports,
         switches,
@@ -182,13 +191,14 @@ def _ports_and_switches(
     cluster: Cluster, congestion: Congestion, link: Ints, rules: Records
 ) -> tuple[Records, Records]:
     links, fabric = cluster.links, cluster.fabric
+    lossless = lossless_headroom(cluster, int(rules[0]["payload"] + rules[0]["header_bytes"]))
     if congestion.headroom_factor is None:
-        headroom = lossless_headroom(cluster, int((rules["payload"] + rules["header_bytes"])[0]))
+        headroom = lossless
         usual_gbps = links.gbps[links.tier == Tier.NIC].max(initial=links.gbps[link].min())
     else:
         headroom = congestion.headroom_factor * links.bytes_per_us * links.latency_us
         usual_gbps = links.gbps[np.argmax(links.tail == 0)]  # SimAI takes GPU 0's first link.
-    headroom = np.rint(headroom * congestion.enable_pfc)
+    headroom = np.rint(np.where(links.is_intra, lossless, headroom) * congestion.enable_pfc)
     gbps, is_nic = links.gbps[link], links.tail[link] < fabric.gpus
     nodes, switch = np.unique(links.head[link], return_inverse=True)
     doublings = np.ceil(np.log2(gbps / usual_gbps)).clip(0)
@@ -204,12 +214,11 @@ def _ports_and_switches(
         headroom=headroom[link],
         buffer_share=np.minimum(_LEAST_BUFFER_SHARE * 2**doublings, 1),
         first_ready=NONE,
-        served=NONE,
-        returning=NONE,
         kmin=np.inf,
     )
-    for speed in np.unique(gbps[~is_nic]).tolist() if congestion.enable_qcn else ():
-        ports[["kmin", "kmax", "pmax"]][gbps == speed] = _thresholds(congestion, speed)
+    marks = ~is_nic & ~links.is_intra[link] & congestion.enable_qcn
+    for speed in np.unique(gbps[marks]).tolist():
+        ports[["kmin", "kmax", "pmax"]][marks & (gbps == speed)] = _thresholds(congestion, speed)
     shared_bytes = _shared_bytes(cluster, congestion, headroom, nodes)
     return ports, records(tables.SWITCH, len(nodes), free_bytes=shared_bytes)
 
@@ -234,11 +243,12 @@ def _shared_bytes(
     if congestion.buffer_size is None:
         fastest_gbps = np.full(count, 400.0)
         np.maximum.at(fastest_gbps, links.head[is_port], links.gbps[is_port])
-        return _SHARED_BYTES_PER_GBPS * fastest_gbps[nodes]
+        return np.asarray(_SHARED_BYTES_PER_GBPS * fastest_gbps[nodes])
     own_bytes = np.bincount(links.head[is_port], headroom[is_port] + _RESERVED_BYTES, count)[nodes]
     own_bytes[nodes < cluster.fabric.gpus] = 0
-    shared_bytes = congestion.buffer_size * (1 << 20) - own_bytes
-    return np.where(shared_bytes > 0, shared_bytes, BOUNDLESS_BYTES)
+    shared_bytes = np.asarray(congestion.buffer_size * (1 << 20) - own_bytes, np.float64)
+    shared_bytes[shared_bytes <= 0] = BOUNDLESS_BYTES
+    return shared_bytes
 
 
 def _connections(

@@ -71,6 +71,10 @@ class PacketRun(NamedTuple):
     """Of payload, with what was sent again."""
     delivered_bytes: int
     timeouts: int
+    task_bytes: Floats
+    """What each task sent as packets."""
+    idle_bytes: int
+    """A queue up to this long comes of packets that happen to meet, and is no congestion."""
     ports: Ports
     hops: HopOutcomes
     samples: Samples

@@ -11,7 +11,7 @@ from simflow.errors import InputError
 from simflow.routing.routes import starts
 from simflow.topology.links import Links
 from simflow_native.connections import Routes
-from simflow_native.jit import Floats, Ints, Longs, Records, records
+from simflow_native.jit import Flags, Floats, Ints, Longs, Records, records
 from simflow_native.packets.tables import STEP
 
 
@@ -76,7 +76,7 @@ def packet_paths(
 
 
 def _steps(
-    link: Ints, load: Floats, tail: Longs, head: Longs, is_last: Longs, order: Longs, sprays: bool
+    link: Ints, load: Floats, tail: Longs, head: Longs, is_last: Flags, order: Longs, sprays: bool
 ) -> Records:
     """One for each entry, in an `order` that sorts their tails. Each route has its own nodes."""
     tail, head, goes_on = tail[order], head[order], ~is_last[order]

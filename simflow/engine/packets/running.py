@@ -14,8 +14,8 @@ from simflow.units import format_time
 from simflow_native.events import Loop
 from simflow_native.jit import HEAD_START, Ints, Longs, lengthened
 from simflow_native.packets.history import History
-from simflow_native.packets.loop import NS_PER_US, advance
-from simflow_native.packets.tables import NEVER, NO_PACKET, SAMPLE, Network
+from simflow_native.packets.loop import advance
+from simflow_native.packets.tables import NEVER, NO_PACKET, NS_PER_US, SAMPLE, Network
 from simflow_native.solver_tables import Solver
 
 MAX_EVENTS = 8_000_000_000

@@ -1,6 +1,7 @@
 """Sends the messages of a graph as packets, and gathers what happened to them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,8 +9,9 @@ from simflow.engine.backends.base import BackendRun
 from simflow.engine.backends.spelling import Spelled
 from simflow.engine.backends.steps import shared_fairly
 from simflow.engine.cluster import Cluster
-from simflow.engine.packets.hops import HandedOver, Hops, handed_over, network_hops
-from simflow.engine.packets.link_down import fail, with_detours
+from simflow.engine.packets.hand_over import HandedOver, handed_over
+from simflow.engine.packets.hops import Hops, network_hops
+from simflow.engine.packets.link_down import Failure, fail, with_detours
 from simflow.engine.packets.network import (
     ACK_BYTES,
     BOUNDLESS_BYTES,
@@ -20,19 +22,21 @@ from simflow.engine.packets.network import (
     new_network,
 )
 from simflow.engine.packets.outcome import FlowLog, HopOutcomes, PacketRun, Ports, Samples
-from simflow.engine.packets.paths import packet_paths
+from simflow.engine.packets.paths import Paths, packet_paths
 from simflow.engine.packets.running import Runner, check_ended, new_history
 from simflow.engine.transfer import FlowTransfer
 from simflow.graph.tasks import NONE
 from simflow.hardware.congestion import Congestion, lacks_speed
+from simflow.names import Routing
+from simflow.routing.router import connect, earlier_flows
+from simflow.routing.routes import joined
 from simflow.topology.links import describe_link
 from simflow.topology.naming import Namer
 from simflow.units import first_few, format_size, format_speed, format_time
 from simflow_native import events, maxmin
 from simflow_native.jit import Floats, Ints, Longs
 from simflow_native.packets.history import History
-from simflow_native.packets.loop import NS_PER_US
-from simflow_native.packets.tables import Network
+from simflow_native.packets.tables import NS_PER_US, Network
 
 _MOST_WATCHED_HOPS = 128
 _NOTABLE_WAIT_PACKETS = 8
@@ -47,19 +51,15 @@ def sent_as_packets(
     hops, fluid = network_hops(spelled, cluster, payload_share)
     if not len(hops.stream):
         return shared_fairly(spelled, cluster)
-    sprays = cluster.settings.routing.sprays
-    paths, failure = (
-        packet_paths(hops.routes, hops.queue_pairs, links, cluster.fabric.gpus, sprays),
-        None,
-    )
-    if congestion.link_down:
-        paths, failure = with_detours(cluster, congestion.link_down, hops, paths)
+    paths, failure = _paths(hops, cluster, congestion)
     crossing = crossing_of(hops.routes, cluster, payload_bytes)
-    handed = handed_over(spelled, hops, fluid, crossing.time_us(payload_bytes))
-    net, link = new_network(cluster, congestion, hops, paths, crossing)
+    handed = handed_over(spelled, hops, fluid, crossing.time_us(payload_bytes), links.bytes_per_us)
+    net, link = new_network(cluster, congestion, hops, paths, crossing, handed.free_rates)
 
-    stream = handed.messages.stream
-    counts = np.bincount(~stream[stream < 0], minlength=len(hops.stream))
+    sent = np.flatnonzero(
+        (handed.messages.stream < 0) & (handed.messages.stream >= -len(hops.stream))
+    )
+    counts = np.bincount(~handed.messages.stream[sent], minlength=len(hops.stream))
     total_bytes = counts[net.connections["stream"]] * net.connections["message_bytes"]
     all_bytes, start_us = int(total_bytes.sum()), float(fairly.timeline.start_us.min())
     watched = np.unique(
@@ -81,16 +81,21 @@ def sent_as_packets(
     net, tally = runner.net, runner.net.tally[0]
     check_ended(net, link, cluster)
 
-    arrival_us = loop.messages["arrival"][:-1].copy()
+    arrival_us = loop.messages["arrival"][:-1]
     outcomes = _hop_outcomes(net, link, hops, spelled, cluster)
     run = PacketRun(
         runner.cpu_s,
-        *(int(tally[name]) for name in ("events", "sent_bytes", "delivered_bytes", "timeouts")),
+        int(tally["events"]),
+        int(tally["sent_bytes"]),
+        int(tally["delivered_bytes"]),
+        int(tally["timeouts"]),
+        _task_bytes(spelled, hops, crossing),
+        _NOTABLE_WAIT_PACKETS * (payload_bytes + HEADER_BYTES),
         _ports(net, link),
         outcomes,
         _samples(net, history, watched, start_us),
         net.pause_log[: tally["logged"]].copy(),
-        _flow_log(handed, arrival_us, crossing, net) if cluster.simai else None,
+        _flow_log(handed, sent, arrival_us, crossing, net) if cluster.simai else None,
         dict(_first_gpu_ends(spelled, arrival_us)),
         fairly.timeline,
         [*_notes(net, link, cluster, congestion, has_failed)],
@@ -102,8 +107,42 @@ def sent_as_packets(
     return BackendRun(timeline, spelled.transfers, tightest_link, run)
 
 
+def _paths(hops: Hops, cluster: Cluster, congestion: Congestion) -> tuple[Paths, Failure | None]:
+    """Answers retrace their packets' path, but SimAI's hash gives them one of their own."""
+    links, gpus, routing = cluster.links, cluster.fabric.gpus, cluster.settings.routing
+    is_simai = (cluster.simai or cluster.settings.conf) and not hops.by_library.any()
+    if congestion.link_down or routing is not Routing.ECMP or not is_simai:
+        paths = packet_paths(hops.routes, hops.queue_pairs, links, gpus, routing.sprays)
+        down = congestion.link_down
+        return with_detours(cluster, down, hops, paths) if down else (paths, None)
+    source, destination = hops.ends(links)
+    answers = connect(destination, source, channel=~earlier_flows(source, destination))
+    back = replace(cluster.wire_router, links=replace(links, pcie=None)).route_flows(answers)
+    count = len(source)
+    paths = packet_paths(
+        joined([hops.routes, back]), np.ones(2 * count, np.int64), links, gpus, False
+    )
+    paths.steps["mirror"][np.flatnonzero(paths.steps["choices"] == 0)[:count]] = paths.first_step[
+        count:
+    ]
+    return paths, None
+
+
 def _connections_of(net: Network, hops: Longs) -> Longs:
     return np.flatnonzero(np.isin(net.connections["stream"], hops))
+
+
+def _task_bytes(spelled: Spelled, hops: Hops, crossing: Crossing) -> Floats:
+    of_stream, tasks = np.zeros(len(spelled.streams.weight) + 1), spelled.graph.tasks
+    of_stream[hops.stream] = crossing.message_bytes
+    task_bytes, summed = of_stream[spelled.flow_stream], np.r_[0, np.cumsum(of_stream)]
+    for task in spelled.last_of_hops:
+        transfer = spelled.transfers[tasks.communication[task]]
+        assert transfer is not None
+        own, first = transfer.loaded.hops_of(tasks.part[task]), spelled.first_stream[transfer]
+        each_message = summed[first + own.stop] - summed[first + own.start]
+        task_bytes[task] = each_message * transfer.schedule.messages
+    return task_bytes
 
 
 def _ports(net: Network, link: Ints) -> Ports:
@@ -121,16 +160,13 @@ def _ports(net: Network, link: Ints) -> Ports:
 def _hop_outcomes(
     net: Network, link: Ints, hops: Hops, spelled: Spelled, cluster: Cluster
 ) -> HopOutcomes:
-    links, routes, connections = cluster.links, hops.routes, net.connections
-    first = routes.first_entry[:-1]
-    ends = [np.minimum.reduceat(end[routes.link], first) for end in (links.tail, links.head)]
+    connections = net.connections
     order = np.lexsort((connections["held_for"], connections["stream"]))
-    worst = connections[order[net.streams["end_connection"] - 1]]
+    worst = connections[order[net.streams["end_connection"][: len(hops.stream)] - 1]]
     task = np.full(len(spelled.streams.weight) + 1, NONE)
     task[spelled.flow_stream] = np.arange(len(spelled.graph))
     return HopOutcomes(
-        ends[0],
-        ends[1],
+        *hops.ends(cluster.links),
         hops.communication,
         task[hops.stream],
         worst["held_for"] / NS_PER_US,
@@ -167,10 +203,11 @@ def _samples(net: Network, history: History, watched: Longs, start_us: float) ->
     return Samples(end_us, start_us, peak, sent, paused / NS_PER_US, watched, received)
 
 
-def _flow_log(handed: HandedOver, arrival_us: Floats, crossing: Crossing, net: Network) -> FlowLog:
+def _flow_log(
+    handed: HandedOver, sent: Longs, arrival_us: Floats, crossing: Crossing, net: Network
+) -> FlowLog:
     table, ready_us, rules = handed.messages, handed.release_us.copy(), net.rules[0]
     np.maximum.at(ready_us, table.successors, arrival_us.repeat(np.diff(table.first_successor)))
-    sent = np.flatnonzero(table.stream < 0)
     hop = ~table.stream[sent]
     size_bytes = np.ceil(crossing.message_bytes.round(6)).astype(np.int64)
     wire_bytes = size_bytes + -(-size_bytes // rules["payload"]) * rules["header_bytes"]
@@ -195,9 +232,9 @@ def _notes(
 ) -> Iterator[str]:
     ports, rules = net.ports, net.rules[0]
     maps = (congestion.kmin_map, congestion.kmax_map, congestion.pmax_map)
-    speeds = np.unique(cluster.links.gbps[link[~ports["is_nic"]]]).tolist()
+    speeds = np.unique(cluster.links.gbps[link[ports["kmin"] < np.inf]]).tolist()
     lacking = [format_speed(gbps) for gbps in speeds if any(lacks_speed(m, gbps) for m in maps)]
-    if lacking and congestion.enable_qcn and (cluster.settings.conf or cluster.simai):
+    if lacking and (cluster.settings.conf or cluster.simai):
         yield (
             f"The conf has no ECN thresholds for {first_few(lacking, 3)}, so those of the nearest "
             "speed were scaled."

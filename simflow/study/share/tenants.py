@@ -63,6 +63,7 @@ class Rounds(NamedTuple):
 class Contention(NamedTuple):
     window_us: float
     rounds: list[Rounds]
+    simulation: Simulation
 
 
 def contention_among(tenants: Sequence[Tenant], cluster: Cluster) -> Contention:
@@ -77,14 +78,14 @@ def contention_among(tenants: Sequence[Tenant], cluster: Cluster) -> Contention:
         rounds = np.maximum(rounds, wanted)
         folds = _folds(tenants, rounds, cluster.settings.engine)
         _check_size(tenants, rounds, folds)
-        timelines = _simulated(tenants, np.ceil(rounds / folds), folds, cluster)
+        simulation, timelines = _simulated(tenants, np.ceil(rounds / folds), folds, cluster)
         ends_us = [timeline.end_us.max(axis=1) for timeline in timelines]
         first_us = np.array([each[0] for each in ends_us]) / folds
         if all(each[-1] * _ROUNDING >= first_us.max() for each in ends_us):
             break
     window_us = float(first_us.max())
     own = zip(tenants, timelines, map(int, folds), strict=True)
-    return Contention(window_us, [_rounds_within(window_us, *each) for each in own])
+    return Contention(window_us, [_rounds_within(window_us, *each) for each in own], simulation)
 
 
 def _folds(tenants: Sequence[Tenant], rounds: Floats, engine: Engine) -> Floats:
@@ -131,14 +132,15 @@ def _check_size(tenants: Sequence[Tenant], rounds: Floats, folds: Floats) -> Non
 
 def _simulated(
     tenants: Sequence[Tenant], rounds: Floats, folds: Floats, cluster: Cluster
-) -> list[Timeline]:
-    """For each job, with a row for each round."""
+) -> tuple[Simulation, list[Timeline]]:
+    """A timeline for each job, with a row for each round."""
     graphs = [
         repeated(stretched(each.alone.graph, int(fold)), int(count))
         for each, count, fold in zip(tenants, rounds, folds, strict=True)
     ]
-    whole, ends = simulate(union(graphs), cluster).timeline, np.cumsum([*map(len, graphs)])
-    return [
+    simulation = simulate(union(graphs), cluster)
+    whole, ends = simulation.timeline, np.cumsum([*map(len, graphs)])
+    return simulation, [
         Timeline._make(
             column[end - len(graph) : end].reshape(int(count), -1)[:, :-1] for column in whole
         )

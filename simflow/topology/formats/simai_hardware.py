@@ -89,6 +89,6 @@ def _loss_warning(fabric: Fabric) -> str | None:
         return None
     named = name_links(fabric, lossy, cables.error_rate[lossy])
     return (
-        f"Packet loss is not modelled, so the error rate of {counted(len(lossy), 'link')} is "
-        f"ignored: {named}. Lower a link's rate to stand in for it."
+        f"Only --engine packets loses packets, and other engines ignore the error rate of "
+        f"{counted(len(lossy), 'link')}: {named}."
     )

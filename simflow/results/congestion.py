@@ -1,0 +1,89 @@
+"""What the packet engine adds to a result."""
+
+from typing import NamedTuple
+
+from pydantic import Field, SkipValidation
+
+from simflow.names import CongestionControl
+from simflow.results.base import Result
+
+
+class CongestedLink(Result):
+    """The sending end of a link."""
+
+    link: str
+    peak_queue_bytes: int
+    marks: int
+    pauses: int
+    paused_us: float
+    paused_by: str | None
+    """The link whose congestion caused its last pause."""
+    drops: int
+
+
+class Victim(Result):
+    """A flow, or a connection of a collective, that pauses held up for congestion on a link that
+    it does not use."""
+
+    name: str
+    src: int
+    dst: int
+    held_us: float
+    held_at: str
+    """The link that was paused."""
+    congestion_at: str
+    slowdown: float | None
+    """Of a bare flow, against its fair share."""
+
+
+class Curve(NamedTuple):
+    name: str
+    values: list[float]
+    """For each interval."""
+    fair_share: tuple[float, float, float] | None = None
+    """Of a bare flow: its start and its end in microseconds, and its mean rate between them."""
+
+
+class CongestionHistory(NamedTuple):
+    """Of a few links and flows: those of most interest."""
+
+    edges_us: list[float]
+    """Of the intervals. They go on until the run with fair shares has ended too."""
+    end_us: float
+    fair_share_end_us: float
+    delivered_gbps: list[float]
+    fair_share_gbps: list[float]
+    """With each flow or collective at its mean rate."""
+    flow_gbps: list[Curve]
+    queue_bytes: list[Curve]
+    """The most in each interval."""
+    paused_share: list[Curve]
+
+
+class CongestionReport(Result):
+    cc: CongestionControl
+    packets_us: float
+    fair_share_us: float
+    """The same work with no queues, as the flow engine times it."""
+    timeouts: int
+    resent_bytes: int
+    links: list[CongestedLink]
+    """Those that dropped, marked, queued or were paused most."""
+    victims: list[Victim]
+    """The worst of `victim_count`."""
+    victim_count: int
+    history: SkipValidation[CongestionHistory] = Field(exclude=True, repr=False)
+    """Not public."""
+
+
+class ResultWithPackets(Result):
+    """These are None unless the engine is `packets`."""
+
+    engine_cpu_s: float | None = None
+    """Of its event loop alone."""
+    pauses: int | None = None
+    """PFC pause frames that were received."""
+    marks: int | None = None
+    drops: int | None = None
+    congestion: CongestionReport | None = None
+    """None too if nothing crossed the network."""
