@@ -121,11 +121,11 @@ def _has_room(net: Network, index: int) -> bool:
 
 @inlined
 def _ready_at(net: Network, index: int) -> float:
-    """Its packet's last byte cannot leave before the GPU has handed it over."""
+    """Its packet must be due, and the GPU must keep up."""
     own = net.connections[index]
     if not own["feed_ns_per_byte"]:
         return float(own["due_at"])
-    lag = _next_payload(net, index) * (own["feed_ns_per_byte"] - 1 / own["line_rate"])
+    lag = _next_payload(net, index) * own["lag_ns_per_byte"]
     return float(max(own["due_at"], own["fed_at"] + lag))
 
 

@@ -117,6 +117,7 @@ CONNECTION = np.dtype(
         ("window", "f8"),  # at the line rate
         ("due_at", "f8"),
         ("feed_ns_per_byte", "f8"),  # how fast the GPU can hand over data
+        ("lag_ns_per_byte", "f8"),  # of a packet's start behind the start of its handing over
         ("fed_at", "f8"),
         ("timer_at", "i8"),  # of a PACKET_DUE event, or NEVER
         ("control_at", "i8"),  # when DCQCN next has something to do

@@ -23,6 +23,8 @@ class Hops(NamedTuple):
     stream: Longs
     """Of the graph that was spelled out."""
     queue_pairs: Longs
+    size_bytes: Floats
+    """Of a message of that stream."""
     least_send_us: Floats
     by_library: Flags
     """Whether it keeps its connection, and its receiver acts on a message as soon as it has it."""
@@ -88,6 +90,7 @@ def network_hops(spelled: Spelled, cluster: Cluster, payload_share: float) -> tu
         routes,
         chosen,
         queue_pairs[chosen],
+        size_bytes[chosen],
         least_send_us,
         by_library[chosen],
         communication[chosen],

@@ -11,7 +11,7 @@ from simflow.errors import InputError
 from simflow.graph.tasks import NONE
 from simflow.hardware.congestion import Congestion, at_speed
 from simflow.names import CongestionControl
-from simflow.routing.router import connect
+from simflow.routing.router import connect, earlier_flows
 from simflow.routing.routes import starts
 from simflow.topology.links import Tier
 from simflow.units import format_speed
@@ -54,6 +54,11 @@ class Crossing(NamedTuple):
 
     def round_trip_ns(self, congestion: Congestion) -> Floats:
         return (2 * self.delay_ns + congestion.window_packets_per_hop * self.payload_ns).clip(1)
+
+    @property
+    def sending_us(self) -> Floats:
+        """Of a message."""
+        return self.message_bytes * self.slowest_ns_per_byte / NS_PER_US
 
     def time_us(self, packet_bytes: int) -> Floats:
         """What a message's last packet needs beyond the time on the slowest link."""
@@ -255,9 +260,11 @@ def _connections(
     cluster: Cluster, congestion: Congestion, hops: Hops, paths: Paths, crossing: Crossing
 ) -> Records:
     own = slice(np.searchsorted(paths.route, len(hops.stream)))
-    hop, first_step = paths.route[own], paths.first_step[own]
-    line_rate = cluster.links.gbps[paths.steps["port"][first_step]] / 8
+    hop, first_step = paths.route[own].astype(np.int32), paths.first_step[own]
+    line_rate = cluster.links.gbps[first_link := paths.steps["port"][first_step]] / 8
     message_bytes = np.ceil(paths.load[own].round(6)).clip(1)
+    # The queue pairs of a hop take turns, so that the last byte leaves as it is handed over.
+    feed_ns_per_byte = hops.least_send_us[hop] * NS_PER_US / message_bytes
     rtt_ns = crossing.round_trip_ns(congestion)[hop]
     pipe_bytes = rtt_ns * np.minimum(1 / crossing.slowest_ns_per_byte[hop], line_rate)
     if congestion.global_t or cluster.simai:  # SimAI's results show that it ignores the key.
@@ -279,7 +286,8 @@ def _connections(
         finishes_at_byte=message_bytes,
         line_rate=line_rate,
         window=pipe_bytes if congestion.has_win else np.inf,
-        feed_ns_per_byte=hops.least_send_us[hop] * NS_PER_US / message_bytes,
+        feed_ns_per_byte=feed_ns_per_byte,
+        lag_ns_per_byte=feed_ns_per_byte - (1 + earlier_flows(hop, first_link)) / line_rate,
         timer_at=NEVER,
         first_step=first_step,
         stream=hop,

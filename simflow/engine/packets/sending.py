@@ -53,6 +53,9 @@ def sent_as_packets(
         return shared_fairly(spelled, cluster)
     paths, failure = _paths(hops, cluster, congestion)
     crossing = crossing_of(hops.routes, cluster, payload_bytes)
+    cap = fluid.cap.copy()  # What a hop relays inside a server goes no faster than its packets.
+    cap[hops.stream] = hops.size_bytes / np.maximum(hops.least_send_us, crossing.sending_us)
+    fluid = fluid._replace(cap=cap)
     handed = handed_over(spelled, hops, fluid, crossing.time_us(payload_bytes), links.bytes_per_us)
     net, link = new_network(cluster, congestion, hops, paths, crossing, handed.free_rates)
 
