@@ -35,7 +35,7 @@ accuracy: $(VENV)/installed
 	"$(BIN)/python" benchmarks/accuracy.py
 
 benchmark: $(VENV)/installed
-	missed=0; for name in speed scale against_simgrid flows sweeps task_graph growth; do \
+	missed=0; for name in speed scale against_simgrid flows packets sweeps task_graph growth; do \
 		"$(BIN)/python" benchmarks/$$name.py || missed=1; done; exit $$missed
 
 clean:
