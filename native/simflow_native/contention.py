@@ -19,7 +19,8 @@ UNSOLVED = -1.0
 
 _TIE = 1 + 1e-12
 _DRIFT = 1 - 1e-6  # Far more than a running sum can lose.
-_MOST_VISITS = 200_000  # Of entries, for one knot. The caller's solver is faster from about here.
+_PASSES = 5  # Over the entries, in a round of water-filling.
+_MOST_VISITS = 1_000_000  # Of entries, for one knot. The caller's solver is faster from about here.
 
 _TRANSFER = np.dtype(
     [("size", "f8"), ("first_stream", "i8"), ("present_in", "i8"), ("is_counted", "i8")]
@@ -30,6 +31,7 @@ _STREAM = np.dtype(
         ("cap", "f8"),
         ("rate", "f8"),
         ("left", "f8"),
+        ("level", "f8"),  # rate over weight, which is sure to be reached
         ("first_entry", "i8"),
         ("transfer", "i8"),
         ("tied_in", "i8"),  # *_in fields hold the question in which they last became true
@@ -41,12 +43,15 @@ _LINK = np.dtype(
         ("wanted", "f8"),  # by the counted transfers, which include those that are present
         ("spare", "f8"),
         ("demand", "f8"),
+        ("level", "f8"),  # spare over demand
+        ("lowest", "f8"),  # of its rising streams' levels
         ("first_user", "i8"),
+        ("users", "i8"),
         ("checked_in", "i8"),
     ]
 )
-_ENTRY = np.dtype([("load", "f8"), ("link", "i4"), ("stream", "i4")])
-_TALLY = np.dtype([("question", "i8"), ("streams", "i8"), ("entries", "i8")])
+_ENTRY = np.dtype([("load", "f8"), ("link", "i4"), ("stream", "i4"), ("place", "i8")])
+_TALLY = np.dtype([("question", "i8"), ("streams", "i8"), ("entries", "i8"), ("visits", "i8")])
 
 
 class Senders(NamedTuple):
@@ -67,7 +72,7 @@ class Contenders(NamedTuple):
     links: Records
     entries: Records
     users: Ints
-    """The entries on each link, from its `first_user` on."""
+    """The counted entries on each link, from its `first_user` on. Each knows its `place` here."""
     knot_streams: Ints
     knot_entries: Ints
     tally: Records
@@ -79,7 +84,8 @@ def new_contention(senders: Senders) -> Contenders:
     at_once = np.bincount(streams.link, streams.load * streams.cap[stream], len(capacity))
     kept = np.flatnonzero((at_once > FULL * capacity)[streams.link])
     used, link = np.unique(streams.link[kept], return_inverse=True)
-    # The first three tables end with a row that only marks the end.
+    most_users = np.bincount(link)
+    # The first two tables end with a row that only marks the end.
     return Contenders(
         records(_TRANSFER, len(first_stream), size=np.r_[size, 0], first_stream=first_stream),
         records(
@@ -91,13 +97,10 @@ def new_contention(senders: Senders) -> Contenders:
             transfer=np.r_[np.arange(len(size)).repeat(np.diff(first_stream)), 0],
         ),
         records(
-            _LINK,
-            len(used) + 1,
-            capacity=np.r_[capacity[used], 0],
-            first_user=np.r_[0, np.cumsum(np.bincount(link))],
+            _LINK, len(used), capacity=capacity[used], first_user=np.cumsum(most_users) - most_users
         ),
         records(_ENTRY, len(kept), load=streams.load[kept], link=link, stream=stream[kept]),
-        np.argsort(link, kind="stable").astype(np.int32),
+        np.empty(len(kept), np.int32),
         np.empty(len(streams.weight), np.int32),
         np.empty(len(kept), np.int32),
         records(_TALLY, 1),
@@ -130,8 +133,16 @@ def set_counted(contention: Contenders, transfer: int, is_counted: int) -> None:
     )
     for index in range(first["first_entry"], end["first_entry"]):
         entry = contention.entries[index]
-        wanted = entry["load"] * contention.streams[entry["stream"]]["cap"]
-        contention.links[entry["link"]]["wanted"] += sign * wanted
+        link = contention.links[entry["link"]]
+        link["wanted"] += sign * entry["load"] * contention.streams[entry["stream"]]["cap"]
+        free = link["first_user"] + link["users"]
+        link["users"] += sign
+        if sign > 0:
+            entry["place"], contention.users[free] = free, index
+        elif sign < 0:
+            last = contention.users[free - 1]
+            contention.users[entry["place"]] = last
+            contention.entries[last]["place"] = entry["place"]
 
 
 @outlined
@@ -158,13 +169,14 @@ def _find_knot(contention: Contenders, first: int) -> None:
     while done < found:
         stream = contention.knot_streams[done]
         done += 1
+        tally["visits"] += streams[stream + 1]["first_entry"] - streams[stream]["first_entry"]
         for index in range(streams[stream]["first_entry"], streams[stream + 1]["first_entry"]):
-            number = contention.entries[index]["link"]
-            link = links[number]
+            link = links[contention.entries[index]["link"]]
             if link["wanted"] < _DRIFT * link["capacity"] or link["checked_in"] == question:
                 continue
             link["checked_in"], wanted, end = question, 0.0, entries
-            for place in range(link["first_user"], links[number + 1]["first_user"]):
+            tally["visits"] += link["users"]
+            for place in range(link["first_user"], link["first_user"] + link["users"]):
                 entry = contention.entries[contention.users[place]]
                 user = streams[entry["stream"]]
                 if contention.transfers[user["transfer"]]["present_in"] == question:
@@ -184,7 +196,8 @@ def _find_knot(contention: Contenders, first: int) -> None:
 def _time_in_knot(contention: Contenders, transfer: int) -> float:
     """Until the transfer's last stream there ends. Each that ends leaves room for the rest."""
     knot, streams = contention.knot_streams[: contention.tally[0]["streams"]], contention.streams
-    size, sending, now, visits = contention.transfers[transfer]["size"], 0, 0.0, 0
+    tally, size, sending, now = contention.tally[0], contention.transfers[transfer]["size"], 0, 0.0
+    most_visits = tally["visits"] + _MOST_VISITS
     for index in knot:
         is_own = streams[index]["transfer"] == transfer
         streams[index]["left"] = size if is_own else np.inf
@@ -192,13 +205,18 @@ def _time_in_knot(contention: Contenders, transfer: int) -> float:
     while sending:
         for index in knot:
             streams[index]["rate"] = UNSOLVED if streams[index]["left"] else 0.0
-        while _stop_slowest(contention):
-            visits += contention.tally[0]["entries"]
-            if visits > _MOST_VISITS:
+        rising = tally["entries"]
+        for index in contention.knot_entries[:rising]:
+            link = contention.links[contention.entries[index]["link"]]
+            link["spare"] = link["capacity"]
+        while rising:
+            tally["visits"] += _PASSES * rising
+            if tally["visits"] > most_visits:
                 return UNSOLVED
+            rising = _stop_at_bottlenecks(contention, transfer, rising)
         step = np.inf
         for index in knot:
-            if streams[index]["left"]:
+            if 0 < streams[index]["left"] < np.inf:
                 step = min(step, streams[index]["left"] / streams[index]["rate"])
         now += step
         for index in knot:
@@ -212,35 +230,41 @@ def _time_in_knot(contention: Contenders, transfer: int) -> float:
 
 
 @inlined
-def _stop_slowest(contention: Contenders) -> bool:
-    """Give a rate to the streams that the rising water stops next. Returns whether any rose."""
-    tally, streams, links = contention.tally[0], contention.streams, contention.links
-    knot, entries = contention.knot_streams[: tally["streams"]], contention.entries
-    on_links, water = contention.knot_entries[: tally["entries"]], np.inf
-    for index in on_links:
-        link = links[entries[index]["link"]]
-        link["spare"], link["demand"] = link["capacity"], 0.0
-    for index in on_links:
-        link, stream = links[entries[index]["link"]], streams[entries[index]["stream"]]
+def _stop_at_bottlenecks(contention: Contenders, transfer: int, rising: int) -> int:
+    """One round of water-filling, on the first `rising` entries of the knot. Returns how many
+    are left for the next, or 0 once all the transfer's own streams have their rates.
+
+    Stopping a stream only leaves the others more room. So every link that holds all its streams
+    lower than any other does is a bottleneck, and so is every cap below its stream's links.
+    """
+    streams, links, entries = contention.streams, contention.links, contention.entries
+    on_links, kept, is_own_rising = contention.knot_entries, 0, False
+    for place in range(rising):
+        entry = entries[on_links[place]]
+        link, stream = links[entry["link"]], streams[entry["stream"]]
+        link["demand"], link["lowest"] = 0.0, np.inf
         if stream["rate"] == UNSOLVED:
-            link["demand"] += entries[index]["load"] * stream["weight"]
+            stream["level"] = stream["cap"] / stream["weight"]
+            is_own_rising |= stream["transfer"] == transfer
+            on_links[place], on_links[kept] = on_links[kept], on_links[place]
+            kept += 1
         else:
-            link["spare"] -= entries[index]["load"] * stream["rate"]
-    for index in on_links:
-        link = links[entries[index]["link"]]
-        if link["demand"]:
-            water = min(water, link["spare"] / link["demand"])
-    # Stopping a stream only leaves the others more room, so all caps below the water hold.
-    rose = is_capped = False
-    for index in knot:
-        stream = streams[index]
-        rose |= stream["rate"] == UNSOLVED
-        if stream["rate"] == UNSOLVED and stream["cap"] <= water * stream["weight"]:
-            stream["rate"], is_capped = stream["cap"], True
-    if not is_capped:
-        for index in on_links:
-            link, stream = links[entries[index]["link"]], streams[entries[index]["stream"]]
-            is_full = link["demand"] > 0 and link["spare"] <= link["demand"] * water * _TIE
-            if is_full and stream["rate"] == UNSOLVED:
-                stream["rate"] = water * stream["weight"]
-    return rose
+            link["spare"] -= entry["load"] * stream["rate"]
+    if not is_own_rising:
+        return 0
+    for index in on_links[:kept]:
+        entry = entries[index]
+        links[entry["link"]]["demand"] += entry["load"] * streams[entry["stream"]]["weight"]
+    for index in on_links[:kept]:
+        link, stream = links[entries[index]["link"]], streams[entries[index]["stream"]]
+        link["level"] = link["spare"] / link["demand"] if link["demand"] else np.inf
+        stream["level"] = min(stream["level"], link["level"])
+    for index in on_links[:kept]:
+        link, stream = links[entries[index]["link"]], streams[entries[index]["stream"]]
+        link["lowest"] = min(link["lowest"], stream["level"])
+    for index in on_links[:kept]:
+        link, stream = links[entries[index]["link"]], streams[entries[index]["stream"]]
+        is_capped = stream["level"] == stream["cap"] / stream["weight"]
+        if is_capped or link["level"] <= link["lowest"] * _TIE:
+            stream["rate"] = stream["level"] * stream["weight"]
+    return kept

@@ -33,6 +33,7 @@ _CACHE_SLOTS = 1 << 14
 _ANSWERS_PER_CALL = 10_000
 # Listing a transfer's streams costs about as much as a question, so it pays only after this many.
 _FREE_QUESTIONS, _QUESTIONS_PER_TRANSFER = 500, 4
+_CONTENDERS_PER_QUESTION = 8  # A question about more costs as much as several.
 
 _TASK = np.dtype(
     [
@@ -113,25 +114,31 @@ def run_tasks(
     slowdown: Callable[[int, tuple[int, ...]], float],
     on_progress: Callable[[float], None],
     senders: Callable[[], Senders | None] = lambda: None,
+    check_visits: Callable[[int, float], None] = lambda *_: None,
 ) -> tuple[Floats, Floats]:
     """Each task's start, and its time up to its tail. A task that never starts has NaN.
 
     `senders` gives the streams from which `slowdown` follows, unless they are too many to list.
+    `check_visits` is told the work of solving them so far, and the fraction of tasks that ended.
     """
     loop, count = _new_loop(work, transfers), len(work.lead)
-    advance = partial(_advance, loop)
+    advance, among = partial(_advance, loop), None
     questions_left = _FREE_QUESTIONS + _QUESTIONS_PER_TRANSFER * len(transfers.alone)
     while (task := advance()) != _DONE:
         if task != _PAUSED:
-            questions_left -= 1
-            if not questions_left and (listed := senders()):
+            was_free = questions_left > 0
+            questions_left -= 1 + int(loop.contenders[0]) // _CONTENDERS_PER_QUESTION
+            if was_free and questions_left <= 0 and (listed := senders()):
                 counted = np.zeros(len(transfers.alone) + 1, np.int32)
-                advance = partial(_answer, loop, contention.new_contention(listed), counted)
+                among = contention.new_contention(listed)
+                advance = partial(_answer, loop, among, counted)
             others = work.transfer[loop.contenders[1 : 1 + loop.contenders[0]]]
             key = loop.tally[0]["asked_key"]
             factor = slowdown(int(work.transfer[task]), tuple(sorted(others.tolist())))
             loop.slowdowns[int(key) % _CACHE_SLOTS] = key, factor
-        on_progress(loop.tally[0]["ended"] / count)
+        on_progress(done := loop.tally[0]["ended"] / count)
+        if among:
+            check_visits(int(among.tally[0]["visits"]), done)
     table = loop.tasks[:-1]
     return np.where(table["waiting_for"], np.nan, table["start"]), table["lead"] + table["spent"]
 

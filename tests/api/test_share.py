@@ -3,6 +3,7 @@ import pytest
 import simflow
 from simflow import Settings
 from simflow.cli.share import EXAMPLE
+from simflow.engine.backends import streams
 from simflow.study.share import tenants
 from simflow_native import task_loop
 from tests.conftest import ROOT
@@ -87,6 +88,22 @@ def test_the_task_loops_own_slowdowns_are_the_solvers(tmp_path, monkeypatch, set
         times_us.append([job.shared_us for job in jobs])
         assert max(job.slowdown for job in jobs) > 1.05
     assert times_us[0] == pytest.approx(times_us[1], rel=1e-9)
+
+
+def test_jobs_are_refused_by_the_work_of_their_meeting(shared, monkeypatch):
+    monkeypatch.setattr(task_loop, "_QUESTIONS_PER_TRANSFER", 0)
+    monkeypatch.setattr(task_loop, "_FREE_QUESTIONS", 1)
+    monkeypatch.setattr(streams, "MAX_CONTENTION_VISITS", -1)
+    with pytest.raises(simflow.InputError, match=r"slow each other at once.*fewer jobs"):
+        shared(f"{TRAIN}, zero: 3", f"{RING}, size: 1G")
+
+
+def test_that_work_is_foretold_once_a_tenth_of_the_limit_is_spent():
+    limit = streams.MAX_CONTENTION_VISITS
+    streams._check_visits(limit // 11, done=0.001)
+    streams._check_visits(limit // 3, done=0.5)
+    with pytest.raises(simflow.InputError, match=r"the first 25\.0% of the tasks"):
+        streams._check_visits(limit // 3, done=0.25)
 
 
 def test_a_probe_of_millions_of_rounds_is_no_limit(shared):

@@ -111,3 +111,4 @@ def test_a_large_knot_is_left_to_the_caller():
     loop = task_loop._new_loop(work, transfers)
     among = contention.new_contention(senders)
     assert task_loop._answer(loop, among, np.zeros(3, np.int32)) == 0
+    assert among.tally[0]["visits"] > contention._MOST_VISITS

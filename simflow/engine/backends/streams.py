@@ -18,6 +18,7 @@ from simflow.engine.lumping import Lumped, lumped
 from simflow.engine.messages import finish_times
 from simflow.engine.patterns import LoadedPattern
 from simflow.engine.transfer import PipelinedTransfer, Transfer
+from simflow.errors import InputError
 from simflow.graph.tasks import NONE, Communication, TaskGraph
 from simflow.routing.routes import joined
 from simflow_native import task_loop
@@ -27,6 +28,10 @@ from simflow_native.jit import Floats, Ints
 from simflow_native.maxmin import Streams
 from simflow_native.renumbering import renumber
 
+MAX_CONTENTION_VISITS = 30_000_000_000
+"""Of a stream on a link, in solving the collectives that meet. It is about two minutes' work."""
+
+_LEAST_JUDGED = 0.1  # The share of that limit which is spent before the rest is foretold.
 _MOST_LISTED_ENTRIES = 1 << 24
 _MEETINGS_SOLVED_IN_FULL, _MOST_LUMPS_KEPT = 40, 256
 _MOST_STREAMS_KEPT = 512  # Of parts. A workload may have a million sizes.
@@ -85,8 +90,20 @@ def _run(
         stack[tasks.newest_first] = graph.queue_number[tasks.newest_first]
     successors = offsets(before, len(graph)), after[np.argsort(before, kind="stable")].astype("i4")
     work = task_loop.Work(lead_us, of_task, tasks.tail_us, tasks.release_us, stack, *successors)
-    start_us, time_us = task_loop.run_tasks(work, transfers, slowdown, on_progress, senders)
+    start_us, time_us = task_loop.run_tasks(
+        work, transfers, slowdown, on_progress, senders, _check_visits
+    )
     return Timeline(start_us, time_us, start_us + time_us + tasks.tail_us)
+
+
+def _check_visits(visits: int, done: float) -> None:
+    """Which collectives meet shows only as they run, so the work is foretold from that so far."""
+    if visits > MAX_CONTENTION_VISITS * max(done, _LEAST_JUDGED):
+        raise InputError(
+            "too many collectives slow each other at once: the work of solving them would be "
+            f"over the limit, judging by the first {done:.1%} of the tasks",
+            "Run fewer jobs together, or keep each on neighbouring servers, not placed at random",
+        )
 
 
 def _footprints(graph: TaskGraph, sends: Sends) -> task_loop.Transfers:
