@@ -35,7 +35,7 @@ from simflow.workload.simai.graph import MAX_DISTINCT_COLLECTIVES
 
 SIMFLOW = [sys.executable, "-m", "simflow"]
 MOST_CPU_S, MOST_MB = 150, 8000
-_JOBS_NEAR_CONTENTION_LIMIT = 128  # MAX_CONTENTION_VISITS counts work, which no option sets.
+_JOBS_UNDER_CONTENTION_LIMIT = 96  # MAX_CONTENTION_VISITS counts work, which no option sets.
 _TRAIN = "train --hidden 1024 --heads 8 --seq 4096"
 
 
@@ -100,7 +100,7 @@ LIMITS = {
         MAX_JOBS, "jobs", lambda at, n: f"share {inputs.training_jobs(at, n)} --gpus {16 * n}"
     ),
     "contention": Limit(
-        _JOBS_NEAR_CONTENTION_LIMIT,
+        _JOBS_UNDER_CONTENTION_LIMIT,
         "jobs placed at random",
         lambda at, n: f"share {inputs.training_jobs(at, n)} --gpus {16 * n} --placement random",
     ),

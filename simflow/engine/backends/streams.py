@@ -29,7 +29,7 @@ from simflow_native.maxmin import Streams
 from simflow_native.renumbering import renumber
 
 MAX_CONTENTION_VISITS = 30_000_000_000
-"""Of a stream on a link, in solving the collectives that meet. It is about two minutes' work."""
+"""Of a stream on a link, in solving the collectives that meet. They take a few minutes."""
 
 _LEAST_JUDGED = 0.1  # The share of that limit which is spent before the rest is foretold.
 _MOST_LISTED_ENTRIES = 1 << 24
