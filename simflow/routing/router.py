@@ -92,8 +92,14 @@ class Router:
         """It shares this one's graphs and distances, and reports no progress."""
         return self._sharing(replace(self, seed=seed, on_progress=lambda fraction: None))
 
+    @property
+    def _salt(self) -> int:
+        """The seed, spread over all bits. The hash XORs it with the destination, so a small one
+        would only swap paths among the GPUs of a leaf, and leave an all-to-all's loads the same."""
+        return int(self.seed) * 0x9E3779B97F4A7C15 % 2**64
+
     def _sharing(self, own: "Router") -> "Router":
-        state = self._native._replace(seed=np.uint64(own.seed))
+        state = self._native._replace(seed=np.uint64(own._salt))
         vars(own).update(nvlink=self.nvlink, nics=self.nics, _native=state)
         vars(own).update(network=self.network, _network_of_node=self._network_of_node)
         return own
@@ -109,7 +115,7 @@ class Router:
             self.links.latency_us,
             self.links.gbps,
             self.routing is Routing.ADAPTIVE,
-            self.seed,
+            self._salt,
         )
 
     @cached_property
@@ -178,9 +184,9 @@ class Router:
         if self.routing is Routing.ADAPTIVE:
             across = traffic.spread()
         elif self.estimates_all_pairs(members, channels):
-            across = traffic.estimated(self.seed, self.queue_pairs * channels, routes)
+            across = traffic.estimated(self._salt, self.queue_pairs * channels, routes)
         else:
-            across = traffic.hashed(self.seed, self.queue_pairs * channels)
+            across = traffic.hashed(self._salt, self.queue_pairs * channels)
         across = across._replace(latency=across.latency + servers.pxn_latency)
         return self._finished(summed_routes([routes, across]))
 

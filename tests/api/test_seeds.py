@@ -61,3 +61,11 @@ def test_bad_seeds(cli, flags, message):
     outcome = cli(f"bench allreduce --size 1M {FLAGS} {flags}")
     assert outcome.code == 2
     assert message in outcome.err
+
+
+def test_neighbouring_seeds_hash_an_all_to_all_independently():
+    fabric = simflow.build_fabric(256, family="non-rail", switch_ports=32, oversubscription=2)
+    (row,) = simflow.bench("alltoall", fabric, ["1G"], seeds=8).seeds.rows
+    assert len(set(row.times_us)) > 4
+    alone = simflow.bench("alltoall", fabric, ["1G"], simflow.Settings(seed=5))
+    assert alone.rows[0].time_us == row.times_us[5]

@@ -53,7 +53,7 @@ def plain_path(router, graph, source, destination):
     links = router.links
     node, target = links.head[links.nic[[source, destination]]].tolist()
     distance, path = nx.shortest_path_length(graph, target), []
-    key = mix(router.seed, (source << 21) + destination)
+    key = mix(router.seed * 0x9E3779B97F4A7C15 % 2**64, (source << 21) + destination)
     while node != target:
         own = np.flatnonzero(links.tail == node).tolist()
         nearer = [link for link in own if distance.get(links.head[link]) == distance[node] - 1]
