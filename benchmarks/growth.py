@@ -1,8 +1,9 @@
-"""What ten times the input costs each command, in CPU time and memory beyond the start-up floor's.
+"""What ten times the input costs each command, in CPU time and memory beyond its own start-up's.
 
     python benchmarks/growth.py [--only COMMAND ...]
 
-Every figure is of one whole process. Exits 1 where a cost grows much more than the job does.
+Every figure is of one whole process, less the same command on a tiny input. Exits 1 where a cost
+grows much more than the job does.
 """
 
 import argparse
@@ -30,6 +31,8 @@ class Case(NamedTuple):
     time_needed: float = 10
     """How much the job itself grows. So is `memory_needed`."""
     memory_needed: float = 10
+    tiny_size: int = 2
+    """One that costs next to nothing, but loads the same modules and kernels."""
 
 
 def _simulator(folder: Path, rows: int) -> str:
@@ -38,17 +41,36 @@ def _simulator(folder: Path, rows: int) -> str:
 
 
 CASES = [
-    Case("topo", "GPUs", 52_424, lambda _, n: f"--gpus {n} -o fabric"),
+    Case("topo", "GPUs", 52_424, lambda _, n: f"--gpus {n} -o fabric", tiny_size=128),
     Case("workload", "sizes", 5000, lambda _, n: f"allreduce --dp 64 {inputs.sizes(n)}"),
     Case("run", "rows of 10 sizes", 2000, lambda at, n: inputs.workload(at, n, 1024, 10)),
     Case("run", "rows of distinct sizes", 1000, lambda at, n: inputs.workload(at, n, 1024, n)),
     # With TP 4, the DP rings meet TP's on the NVLinks.
     Case("run", "such rows that contend", 500, lambda at, n: inputs.workload(at, n, 1024, n, 4)),
-    Case("bench", "GPUs, allreduce", 26_208, lambda _, n: f"allreduce --gpus {n} --size 16G"),
+    Case(
+        "bench",
+        "GPUs, allreduce",
+        26_208,
+        lambda _, n: f"allreduce --gpus {n} --size 16G",
+        tiny_size=128,
+    ),
     # Every GPU sends to every other.
-    Case("bench", "GPUs, all-to-all", 1632, lambda _, n: f"alltoall --gpus {n} --size 16G", 100),
+    Case(
+        "bench",
+        "GPUs, all-to-all",
+        1632,
+        lambda _, n: f"alltoall --gpus {n} --size 16G",
+        100,
+        tiny_size=128,
+    ),
     Case("compare", "logs", 200, inputs.logs),
-    Case("calibrate", "sizes in a log", 30, lambda at, n: f"{inputs.logs(at, 1, n)} -o site.toml"),
+    Case(
+        "calibrate",
+        "sizes in a log",
+        30,
+        lambda at, n: f"{inputs.logs(at, 1, n)} -o site.toml",
+        tiny_size=5,
+    ),
     Case("flows", "flows", 100_000, lambda at, n: f"{inputs.flows(at, n)} --gpus 1024"),
     Case(
         "train",
@@ -58,12 +80,14 @@ CASES = [
             f"--model llama3-405b --gpus {n} --tp 8 --pp 16 --zero 1 --seq 8192 "
             f"--global-batch {n // 8}"
         ),
+        tiny_size=256,
     ),
     Case(
         "plan",
         "GPUs",
         256,
         lambda _, n: f"--model llama3-70b --gpus {n} --global-batch {n} --seq 8192",
+        tiny_size=32,
     ),
     Case(
         "sweep",
@@ -85,9 +109,16 @@ CASES = [
         "sequences beside a 1 KiB probe",
         128,
         lambda at, n: f"{inputs.probed_job(at, n)} --gpus 256 --switch-ports 32 --placement spread",
+        tiny_size=16,
     ),
     Case("scan", "servers", 400, lambda _, n: f"--hosts node[0001-{n:04}] -o scan"),
-    Case("simai topo", "GPUs", 8192, lambda _, n: f"-topo Spectrum-X -g {n} -gt H100 -app 2048"),
+    Case(
+        "simai topo",
+        "GPUs",
+        8192,
+        lambda _, n: f"-topo Spectrum-X -g {n} -gt H100 -app 2048",
+        tiny_size=512,
+    ),
     Case("simai simulator", "rows", 1000, _simulator),
     Case(
         "simai analytical",
@@ -113,22 +144,27 @@ def floor_cost() -> Cost:
         return measure(command, Path(name))
 
 
-def beyond(cost: Cost, floor: Cost) -> tuple[float, float]:
-    """CPU time in floors, and MB. A command that needs no kernel may cost less than the floor."""
-    return max(cost.cpu_s / floor.cpu_s - 1, 0), max(cost.peak_mb - floor.peak_mb, 0)
+def beyond(cost: Cost, tiny: Cost, floor: Cost) -> tuple[float, float]:
+    """CPU time in floors, and MB. Commands start up at different costs, most below the floor."""
+    return max(cost.cpu_s - tiny.cpu_s, 0) / floor.cpu_s, max(cost.peak_mb - tiny.peak_mb, 0)
 
 
-def print_case(case: Case) -> bool:
-    # The large one runs in the middle, so that the second small one finds every kernel compiled.
-    first, large, second = (cost_of(case, case.size * times) for times in (1, 10, 1))
-    floor = floor_cost()
-    small_floors, small_mb = beyond(min(first, second, key=lambda cost: cost.cpu_s), floor)
-    large_floors, large_mb = beyond(large, floor)
+def least(*costs: Cost) -> Cost:
+    return Cost(*map(min, zip(*costs, strict=True)))
+
+
+def print_case(case: Case, floor: Cost) -> bool:
+    # The large one runs in the middle, so that the later ones find every kernel compiled.
+    sizes = (case.tiny_size, case.size, 10 * case.size, case.size, case.tiny_size)
+    first_tiny, first_small, large, small, tiny = (cost_of(case, size) for size in sizes)
+    small, tiny = least(first_small, small), least(first_tiny, tiny)
+    small_floors, small_mb = beyond(small, tiny, floor)
+    large_floors, large_mb = beyond(large, tiny, floor)
     time = large_floors / max(small_floors, LEAST_FLOORS)
     memory = large_mb / max(small_mb, LEAST_MB)
     is_met = time <= SLACK * case.time_needed and memory <= SLACK * case.memory_needed
     print(
-        f"| `{case.command}` | {case.size:,} {case.unit} | {small_floors:.1f} | {large_floors:.1f} "
+        f"| `{case.command}` | {case.size:,} {case.unit} | {small_floors:.2f} | {large_floors:.2f} "
         f"| {time:.1f}x of {case.time_needed}x | {small_mb:.0f} | {large_mb:.0f} "
         f"| {memory:.1f}x of {case.memory_needed}x | {'met' if is_met else 'MISSED'} |",
         flush=True,
@@ -143,7 +179,8 @@ def main() -> int:
     asked = parser.parse_args().only
     print("| Command | Input | Floors | At 10x | Growth, of the job's | MB | At 10x | Growth | |")
     print("|---|---|---|---|---|---|---|---|---|")
-    results = [print_case(case) for case in CASES if case.command in asked]
+    floor = floor_cost()
+    results = [print_case(case, floor) for case in CASES if case.command in asked]
     return 0 if all(results) else 1
 
 
