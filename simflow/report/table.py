@@ -82,8 +82,18 @@ def write_columns(columns: "Mapping[str, NDArray[Any]]", file: TextIO) -> None:
     text_cell = cache(_text_cell)
     for first in range(0, max(map(len, columns.values())), _ROWS_PER_WRITE):
         parts = (column[first : first + _ROWS_PER_WRITE] for column in columns.values())
-        cells = (map(text_cell if part.dtype == object else repr, part.tolist()) for part in parts)
+        cells = (map(text_cell, part) if part.dtype == object else _numbers(part) for part in parts)
         file.write("\n".join(map(",".join, zip(*cells, strict=True))) + "\n")
+
+
+def _numbers(values: "NDArray[Any]") -> Iterable[str]:
+    """As `repr` writes them. JSON's writer is much faster, and the same but for exponents."""
+    from pydantic_core import to_json
+
+    size = abs(values)
+    if ((size == 0) | (size >= 1e-4) & (size < 1e16)).all():
+        return to_json(values.tolist()).decode()[1:-1].split(",")
+    return map(repr, values.tolist())
 
 
 def _text_cell(text: str) -> str:

@@ -129,8 +129,8 @@ def _domain_switches(fabric: Fabric, tier: NDArray[np.int8], domain_gpus: int) -
 
 def describe_link(fabric: Fabric, links: Links, link: int) -> str:
     """`NIC link 11-18 (GPU 11 to switch 18, 100Gbps)`, by name or by the file's node ids."""
-    speed, name = f"{links.gbps[link]:g}Gbps", Namer(fabric)
-    if links.tier[link] == Tier.PCIE:
+    speed, name, tier = f"{links.gbps[link]:g}Gbps", Namer(fabric), int(links.tier[link])
+    if tier == Tier.PCIE:
         way = "from" if link % 2 else "to"
         return f"the PCIe link of {name.gpu(int(links.head[link]))} ({way} its NICs, {speed})"
     ends = fabric.cables.ends[link // 2]
@@ -143,6 +143,6 @@ def describe_link(fabric: Fabric, links: Links, link: int) -> str:
     tail, head = (
         nouns[fabric.node_kind[end]](end) for end in ends[:: -1 if link % 2 else 1].tolist()
     )
-    kind = (inside, "NIC link", "switch link")[links.tier[link]]
+    kind = (inside, "NIC link", "switch link")[tier]
     cable = f"{ends[0]}-{ends[1]}" if fabric.cables.ports is None else name.cable(link // 2)
     return f"{kind} {cable} ({tail} to {head}, {speed})"

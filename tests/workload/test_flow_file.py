@@ -1,6 +1,7 @@
 import io
 from contextlib import suppress
 
+import numpy as np
 import pandas as pd
 import pytest
 from hypothesis import given, settings
@@ -206,6 +207,13 @@ def test_columns_are_written_as_pandas_writes_them(rows, name):
     write_csv(table, by_pandas)
     write_columns({name: table[name].to_numpy() for name in table}, own)
     assert own.getvalue() == by_pandas.getvalue()
+
+
+@pytest.mark.parametrize("exponent", range(-8, 19))
+def test_numbers_of_any_size_are_written_as_python_writes_them(exponent):
+    values = np.r_[0, 1, np.random.default_rng(0).uniform(1, 10, 500)] * 10.0**exponent
+    write_columns({"time": values}, file := io.StringIO())
+    assert file.getvalue().split() == ["time", *map(repr, values.tolist())]
 
 
 @quick
