@@ -55,13 +55,12 @@ def print_rows(folder: Path, seed: int, lists_all: bool, floor_s: float) -> bool
     print("\n| Topology | Flows | Conf | Total | Mean duration |\n|---|---|---|---|---|")
     for row, (total, mean, _) in zip(rows, table, strict=True):
         if lists_all or max(abs(total), abs(mean)) > TOLERANCE:
-            print(
-                f"| {row['topology']} | {row['flows']} | {row['conf']} | {total:+.1%} | {mean:+.1%} |"
-            )
+            case = " | ".join(row[name] for name in ("topology", "flows", "conf"))
+            print(f"| {case} | {total:+.1%} | {mean:+.1%} |")
     recorded_s, own_s = sum(float(row["cpu_s"]) for row in rows), table[:, 2].sum()
     ratio = recorded_s * floor_s / RECORDED_FLOOR_S / own_s
     print(
-        f"\nThe event loops of {len(rows)} rows: {own_s:.2f} s, against {recorded_s:.1f} s recorded. "
+        f"\n{len(rows)} event loops: {own_s:.2f} s, against {recorded_s:.1f} s recorded. "
         f"Scaled by the floors ({floor_s:.2f} s here), that is {ratio:.0f} times as fast.\n"
     )
     is_accurate = (

@@ -18,12 +18,10 @@ def bench(name: str, arguments: str, most_floors: float, most_mb: float) -> Case
     return Case(name, ["bench", *shlex.split(arguments)], most_floors, most_mb)
 
 
-def train(gpus: int, most_floors: float, most_mb: float, has_pat: bool = True) -> Case:
+def train(gpus: int, most_floors: float, most_mb: float) -> Case:
     job = f"--model llama3-405b --tp 8 --pp 16 --zero 1 --seq 8192 --global-batch {gpus // 8}"
     arguments = ["train", "--gpus", str(gpus), *job.split()]
-    arguments += [] if has_pat else ["--nccl", "NCCL_PAT_ENABLE=0"]
-    name = f"`train`, Llama 3 405B, {gpus:,} GPUs{'' if has_pat else ', without PAT'}"
-    return Case(name, arguments, most_floors, most_mb)
+    return Case(f"`train`, Llama 3 405B, {gpus:,} GPUs", arguments, most_floors, most_mb)
 
 
 SLOW_PLAN = "plan --model llama3-70b --gpus 1024 --global-batch 1024 --seq 8192 --slow-gpu 3=0.5"
@@ -45,7 +43,7 @@ CASES = [
     bench("all-to-all, 65,536 GPUs, 16 GiB", "alltoall --gpus 65536 --size 16G", 15, 2000),
     bench("all-to-all, 262,144 GPUs, 16 GiB", "alltoall --gpus 262144 --size 16G", 60, 6000),
     train(262_144, 5, 1500),
-    train(1_048_576, 20, 6000, has_pat=False),  # PAT's routes are over the limit there.
+    train(1_048_576, 20, 6000),
     Case("`plan`, Llama 3 70B, 1,024 GPUs, one of them slow", SLOW_PLAN.split(), 15, 600),
     bench("16 rings, 51,200 GPUs", "allreduce --gpus 51200 --size 256G --algo ring", 8, 2000),
     bench("16 rings, 512,000 GPUs", "allreduce --gpus 512000 --size 256G --algo ring", 30, 6000),

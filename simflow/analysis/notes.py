@@ -13,7 +13,7 @@ from simflow.engine.simulate import Simulation
 from simflow.engine.transfer import FlowTransfer, Transfer
 from simflow.hardware.gpus import Architecture
 from simflow.hardware.profiles import KernelKind, Profile
-from simflow.names import Collective, Intra
+from simflow.names import Algorithm, Collective, Intra
 from simflow.notes import Note, NoteKind
 from simflow.results.collectives import OpResult
 from simflow.topology.links import describe_link
@@ -39,15 +39,21 @@ def simulation_notes(simulation: Simulation, ops: Sequence[OpResult] = ()) -> li
     return [*dict.fromkeys([*notes, *_simai_notes(by_flows, cluster)])]
 
 
-def _estimate_notes(transfers: Sequence[Transfer | None]) -> list[str]:
-    summed = (each for each in transfers if each and each.schedule.listed)
-    text = (
-        "An all-to-all has too many pairs to hash each one, so ECMP's loads between switches are "
-        "estimated, from --seed. Expect its time within 1% of the exact sum's. Among links that "
-        "are about as busy, the one that is named may differ."
-    )
-    is_estimated = any(each.loaded.pattern.is_estimated for each in summed)
-    return [Note(text, NoteKind.APPROXIMATION)] if is_estimated else []
+def _estimate_notes(transfers: Sequence[Transfer | None]) -> Iterator[str]:
+    summed = [each for each in transfers if each and each.schedule.listed]
+    if any(each.loaded.pattern.is_estimated for each in summed):
+        yield Note(
+            "An all-to-all has too many pairs to hash each one, so ECMP's loads between switches "
+            "are estimated, from --seed. Expect its time within 1% of the exact sum's. Among links "
+            "that are about as busy, the one that is named may differ.",
+            NoteKind.APPROXIMATION,
+        )
+    if any(each.schedule.algorithm is Algorithm.PAT for each in summed):
+        yield Note(
+            "PAT has too many hops to keep each one, so a group is timed on the sum of their "
+            "loads. Those are exact, but the time in which its pipeline fills is estimated.",
+            NoteKind.APPROXIMATION,
+        )
 
 
 def _changed_plans(library: Library, ops: Sequence[OpResult], profile: Profile) -> Iterator[str]:

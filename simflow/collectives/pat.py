@@ -7,59 +7,83 @@ import numpy as np
 
 from simflow.collectives.communicator import Communicator
 from simflow.collectives.pattern import HopGraph, Pairs, Pattern, Place
-from simflow.errors import InputError
-from simflow.routing.router import MAX_ROUTE_ENTRIES, connect
-from simflow_native.connections import ANY_NIC
+from simflow.routing.router import connect
+from simflow_native.connections import ANY_NIC, Connections, Routes
 from simflow_native.jit import Ints, Longs
+from simflow_native.renumbering import renumber
 
+MOST_LISTED_HOPS = 1 << 24
 _HOPS_IN_A_LANE = 1 << 17
+_TRACE = 1e-12  # A hop must load a link, since the solver divides by loads.
 
 
-def lay_out_pat(communicator: Communicator, channels: int, gathers: bool) -> Pattern:
+class _Phases:
     """An allgather starts with its farthest peer and ends with its nearest, which gets half of all
-    the shards. A reducescatter does the reverse."""
-    ranks, nics, gpu = communicator.ranks, communicator.nics, communicator.members
-    distance = 1 << np.arange((ranks - 1).bit_length())[:: -1 if gathers else 1, None]
-    # By phase and rank.
-    peer, shards = (np.arange(ranks) + distance) % ranks, (ranks + distance - 1) // (2 * distance)
-    starts_at = np.arange(peer.size).reshape(peer.shape)
-    ends_at = starts_at[:, :1] + ranks + peer
-    # By group, channel and rank. Each member is a segment.
-    first, count = (each.reshape(-1, 1, ranks) for each in (nics.first[:-1], nics.count))
-    nic = nics.nic[np.where(count, first + np.arange(channels)[:, None] % count.clip(1), -1)]
-    gpu, nic = gpu.reshape(-1, ranks), nic.reshape(-1, ranks)
-    at_once = max(1, _HOPS_IN_A_LANE // peer.size)
-    graph = HopGraph(communicator.router, -(-len(nic) // at_once))
-    for start in range(0, len(nic), at_once):
-        stream = np.arange(start, min(start + at_once, len(nic)))
-        own, near = gpu[stream // channels], nic[stream]
-        near, far = near[:, None], near.take(peer, axis=1)
+    the shards. A reducescatter does the reverse. A stream is one channel of one group."""
+
+    def __init__(self, communicator: Communicator, channels: int, gathers: bool) -> None:
+        ranks, nics = communicator.ranks, communicator.nics
+        distance = 1 << np.arange((ranks - 1).bit_length())[:: -1 if gathers else 1, None]
+        self.peer = (np.arange(ranks) + distance) % ranks
+        """By phase and rank."""
+        self.shards = (ranks + distance - 1) // (2 * distance)
+        # By group, channel and rank. Each member is a segment.
+        first, count = (each.reshape(-1, 1, ranks) for each in (nics.first[:-1], nics.count))
+        nic = nics.nic[np.where(count, first + np.arange(channels)[:, None] % count.clip(1), -1)]
+        self._gpu, self._nic = communicator.members.reshape(-1, ranks), nic.reshape(-1, ranks)
+        self._channels, self.streams = channels, len(self._nic)
+        self.list_pairs = partial(_pairs, self._gpu, self.peer, self.shards, channels)
+
+    def connections(self, stream: Longs) -> Connections:
+        """By stream, phase and rank."""
+        own, near = self._gpu[stream // self._channels], self._nic[stream]
+        near, far = near[:, None], near.take(self.peer, axis=1)
         if (near == ANY_NIC).any():
             no_nic = (near == ANY_NIC) | (far == ANY_NIC)
             near, far = np.where(no_nic, ANY_NIC, near), np.where(no_nic, ANY_NIC, far)
-        stream = stream[:, None, None]
-        connections = connect(
-            own[:, None], own.take(peer, axis=1), near, far, stream % channels, shards
-        )
-        shift = (stream - start) * (peer.size + ranks)
+        channel = stream[:, None, None] % self._channels
+        return connect(own[:, None], own.take(self.peer, axis=1), near, far, channel, self.shards)
+
+
+def lay_out_pat(communicator: Communicator, channels: int, gathers: bool) -> Pattern:
+    phases, ranks = _Phases(communicator, channels, gathers), communicator.ranks
+    peer = phases.peer
+    starts_at = np.arange(peer.size).reshape(peer.shape)
+    ends_at = starts_at[:, :1] + ranks + peer
+    at_once = max(1, _HOPS_IN_A_LANE // peer.size)
+    graph = HopGraph(communicator.router, -(-phases.streams // at_once))
+    for start in range(0, phases.streams, at_once):
+        stream = np.arange(start, min(start + at_once, phases.streams))
+        connections = phases.connections(stream)
+        shift = (stream[:, None, None] - start) * (peer.size + ranks)
         points = (starts_at + shift).ravel(), (ends_at + shift).ravel()
         graph.connect(
             Place(stream.repeat(peer.size), *points, connections.load), connections, listed=False
         )
         graph.end_lane()
-        _check_room(graph.entries, (start + at_once) / len(nic))
-    return replace(graph.pattern(), list_pairs=partial(_pairs, gpu, peer, shards, channels))
+    return replace(graph.pattern(), list_pairs=phases.list_pairs)
 
 
-def _check_room(entries: int, share_done: float) -> None:
-    """Streams are much alike, so a case that is far too large shows long before it fills memory."""
-    expected = round(entries / share_done)
-    if entries > MAX_ROUTE_ENTRIES // 32 and expected > 1.25 * MAX_ROUTE_ENTRIES:
-        raise InputError(
-            f"PAT's routes would cross links about {expected:,} times, over the limit of "
-            f"{MAX_ROUTE_ENTRIES:,}",
-            "Give --nccl NCCL_PAT_ENABLE=0, or use fewer GPUs",
+def lay_out_summed_pat(communicator: Communicator, channels: int) -> Pattern:
+    """One stream a group, and one hop a phase. Every connection is still routed, and the hop with
+    the most shards has the sum of their loads. Both collectives have these loads."""
+    phases, router = _Phases(communicator, channels, gathers=True), communicator.router
+    graph, phase = HopGraph(router, communicator.groups), np.arange(len(phases.peer))
+    shards = phases.shards.ravel()
+    for group in range(communicator.groups):
+        routes = router.route(phases.connections(group * channels + np.arange(channels)))
+        own = renumber(
+            routes.link, routes.load, routes.first_entry[[0, -1]], len(router.links.gbps)
         )
+        summed = Routes(
+            np.r_[phase, phase[-1] + len(own.load)],
+            np.r_[own.original[:1].repeat(phase[-1]), own.original],
+            np.r_[np.full(phase[-1], _TRACE), own.load],
+            routes.latency.reshape(channels, len(phase), -1).max(axis=(0, 2)),
+        )
+        graph.add(Place(group, phase, phase + 1, shards), summed, True, None)
+        graph.end_lane()
+    return replace(graph.pattern(), list_pairs=phases.list_pairs)
 
 
 def _pairs(gpu: Ints, peer: Longs, shards: Longs, channels: int) -> Pairs:

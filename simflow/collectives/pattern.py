@@ -172,10 +172,6 @@ class HopGraph:
         self._first_upstream.add(0, 1)
         self._starts_at, self._ends_at = _Column(np.int32, 1), _Column(np.int32, 1)
 
-    @property
-    def entries(self) -> int:
-        return self._link.count
-
     def connect(self, place: Place, connections: Connections, listed: bool = True) -> None:
         """Unless they are `listed`, the pattern's pairs leave these out."""
         domain, (source, destination, *_, load) = self._router.domain, connections

@@ -3,8 +3,8 @@
 import math
 from functools import partial
 
+from simflow.collectives import pat
 from simflow.collectives.context import Context
-from simflow.collectives.pat import lay_out_pat
 from simflow.collectives.pattern import CollectiveSchedule, Pattern
 from simflow.collectives.ring import lay_out_chains, lay_out_rings
 from simflow.collectives.tree import Inner, Outer, lay_out_hierarchy
@@ -165,17 +165,28 @@ def pat_schedule(context: Context) -> CollectiveSchedule:
     chunk_bytes = _halved(512 << 10, context.size_bytes / channels, turns, 64 << 10)
     shard_bytes = context.size_bytes / (channels * paths.ranks)
     steps = math.ceil(shard_bytes * paths.ranks / 2 / chunk_bytes)
-    return CollectiveSchedule(
+    listed = CollectiveSchedule(
         Algorithm.PAT,
         Protocol.SIMPLE,
         channels,
         (Algorithm.PAT, context.collective, channels),
-        partial(lay_out_pat, communicator, channels, context.collective is Collective.ALLGATHER),
+        partial(
+            pat.lay_out_pat, communicator, channels, context.collective is Collective.ALLGATHER
+        ),
         communicator.members.size * channels * (paths.ranks - 1).bit_length(),
         steps,
         1,
         shard_bytes / steps,
         context.costs(KernelKind.SIMPLE, channels, shard_bytes / steps, shard_bytes / steps),
+    )
+    if listed.hops <= pat.MOST_LISTED_HOPS:
+        return listed
+    return listed._replace(
+        pattern_key=(Algorithm.PAT, "summed", channels),
+        lay_out=partial(pat.lay_out_summed_pat, communicator, channels),
+        hops=listed.hops // (paths.ranks * channels),
+        connections_per_hop=channels,
+        listed=listed,
     )
 
 

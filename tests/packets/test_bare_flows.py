@@ -1,6 +1,6 @@
 """The packet engine on small fabrics: by hand, against a plain simulator, and by what is conserved.
 
-These also run with the JIT off, so they send few packets.
+Those marked `kernel` also run with the JIT off.
 """
 
 import random
@@ -16,13 +16,18 @@ from simflow.engine.packets import running
 from simflow.engine.simulate import simulate
 from simflow.errors import InputError
 from simflow.workload.flows import FlowList, flows_graph
-from tests.engine.packets.plain_packets import PlainNetwork
+from tests.packets.plain_packets import PlainNetwork
 from tests.fabrics import random_fabric, wired
 
 PAYLOAD, WIRE = 9000, 9052
 CONTROLS = ("none", "dcqcn", "hpcc", "timely", "dctcp")
 # SimAI's rules for the buffer and the window, with nothing left to chance.
 PLAIN = {"HEADROOM_FACTOR": 20, "WINDOW_PACKETS_PER_HOP": 1, "PMAX_MAP": 1}
+
+
+@pytest.fixture(autouse=True)
+def few_samples(monkeypatch):
+    monkeypatch.setattr(running, "_MOST_SAMPLES", 16)
 
 
 def star(gpus, gbps=400, latency_us=0.5):
