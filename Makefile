@@ -4,6 +4,8 @@ VENV := .venv
 BIN := $(CURDIR)/$(VENV)/bin
 SIMFLOW := "$(BIN)/simflow"
 TOPOLOGY := Rail_Opti_SingleToR_2048g_8gps_400Gbps_H100
+PACKET_TESTS := bytes_are_conserved_and_no_link_is_overdriven what_is_lost_is_sent_again \
+	too_little_headroom_drops_and_says_how_much_is_needed
 
 .PHONY: accuracy demo test test-kernels lint benchmark clean
 
@@ -23,7 +25,8 @@ test: lint
 test-kernels: $(VENV)/installed-dev
 	NUMBA_DISABLE_JIT=1 "$(BIN)/pytest" -n 2 -W ignore::RuntimeWarning --cov=simflow_native \
 		--cov-report=term-missing --cov-fail-under=90 tests/native tests/routing tests/engine \
-		tests/collectives/test_ring.py tests/simai/test_simulator.py::test_a_ring_by_hand
+		tests/collectives/test_ring.py tests/simai/test_simulator.py::test_a_ring_by_hand \
+		$(addprefix tests/packets/test_bare_flows.py::test_,$(PACKET_TESTS))
 
 lint: $(VENV)/installed-dev
 	"$(BIN)/ruff" check .

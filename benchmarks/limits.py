@@ -16,11 +16,13 @@ import large_inputs as inputs
 from processes import measure
 
 from simflow.analysis.seeds import MAX_SEEDS
+from simflow.engine.backends.packets import MAX_CROSSINGS
 from simflow.engine.backends.spelling import MAX_MESSAGES
 from simflow.graph.tasks import MAX_TASKS
 from simflow.measure.acceptance.plan import MAX_SCANNED_SERVERS
 from simflow.measure.logs import measurement
 from simflow.report.html.cases import MAX_CASES_SHOWN
+from simflow.results.traffic import MAX_EXPORTED_FLOWS
 from simflow.routing.router import MAX_PAIRS
 from simflow.study.share.jobs import MAX_JOBS
 from simflow.study.sweep import matrix
@@ -63,6 +65,12 @@ def _pipeline_workload(folder: Path, tasks: int) -> str:
     return inputs.written(folder / "workload.txt", header, str(64 * batches), *rows * batches)
 
 
+def _incast(folder: Path, packets: int) -> str:
+    """Under one leaf, so that a packet and its answer cross four links."""
+    rows = (f"{8 * server},0,{packets // 16 * 9000},0" for server in range(1, 17))
+    return inputs.written(folder / "flows.csv", "src,dst,bytes,start_us", *rows)
+
+
 def _ring_messages(_: Path, messages: int) -> str:
     gpus = _servers((messages / 2) ** 0.5)
     return (
@@ -80,6 +88,16 @@ LIMITS = {
         MAX_PAIRS, "pairs", lambda _, n: f"bench alltoall --gpus {_servers(n**0.5)} --size 16G"
     ),
     "flows": Limit(MAX_FLOWS, "flows", lambda at, n: f"flows {inputs.flows(at, n)} --gpus 1024"),
+    "exported-flows": Limit(
+        MAX_EXPORTED_FLOWS,
+        "flows",
+        lambda _, n: f"bench alltoall --gpus {_servers(n**0.5)} --size 1G --flows flows.csv",
+    ),
+    "crossings": Limit(
+        MAX_CROSSINGS,
+        "crossings of a link by a packet",
+        lambda at, n: f"flows {_incast(at, n // 4)} --gpus 256 --engine packets",
+    ),
     "messages": Limit(MAX_MESSAGES, "messages", _ring_messages),
     "tasks": Limit(MAX_TASKS, "tasks", lambda at, n: f"run {_pipeline_workload(at, n)}"),
     "sizes": Limit(

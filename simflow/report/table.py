@@ -68,11 +68,16 @@ def spreadsheet_text(text: str) -> str:
 def write_csv(table: "pd.DataFrame", file: TextIO) -> None:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     table = table.copy(deep=False)
-    for name in table.select_dtypes(exclude="number"):
-        text = table[name].astype(str)
-        table[name] = text.map({each: spreadsheet_text(each) for each in text.dropna().unique()})
     if "bytes" in table and not (table["bytes"] % 1).any():
         table["bytes"] = table["bytes"].astype("int64")
+    texts = table.select_dtypes(exclude="number")
+    if len(table) > _ROWS_PER_WRITE and not table.isna().any(axis=None):
+        table[texts.columns] = texts.astype(str)
+        write_columns({str(name): column.to_numpy() for name, column in table.items()}, file)
+        return
+    for name in texts:
+        text = table[name].astype(str)
+        table[name] = text.map({each: spreadsheet_text(each) for each in text.dropna().unique()})
     table.to_csv(file, index=False, lineterminator="\n")
 
 

@@ -14,7 +14,7 @@ from simflow.results.base import ResultWithNotes
 if TYPE_CHECKING:
     import pandas as pd
 
-MAX_EXPORTED_FLOWS = 20_000_000
+MAX_EXPORTED_FLOWS = 10_000_000
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,6 @@
 """The packet engine on small fabrics: by hand, against a plain simulator, and by what is conserved.
 
-Those marked `kernel` also run with the JIT off.
+The Makefile runs a few of these with the JIT off too.
 """
 
 import random
@@ -16,8 +16,8 @@ from simflow.engine.packets import running
 from simflow.engine.simulate import simulate
 from simflow.errors import InputError
 from simflow.workload.flows import FlowList, flows_graph
-from tests.packets.plain_packets import PlainNetwork
 from tests.fabrics import random_fabric, wired
+from tests.packets.plain_packets import PlainNetwork
 
 PAYLOAD, WIRE = 9000, 9052
 CONTROLS = ("none", "dcqcn", "hpcc", "timely", "dctcp")
