@@ -229,7 +229,7 @@ def notes_with_packets(values: Mapping[str, str]) -> Iterator[str]:
     ]
     if changed:
         yield f"These keys may change timing and are not modelled: {', '.join(changed)}."
-    yield from _notes_on_others(values, _UNWRITTEN_KEYS)
+    yield from _notes_on_others(values)
 
 
 def notes_without_packets(values: Mapping[str, str]) -> Iterator[str]:
@@ -242,11 +242,11 @@ def notes_without_packets(values: Mapping[str, str]) -> Iterator[str]:
             "Flows share links fairly here, with no queues, so these settings have no effect: "
             f"{first_few(unused, _KEYS_NAMED)}. They count under --engine packets."
         )
-    yield from _notes_on_others(values, [*WRITTEN_KEYS, *_UNWRITTEN_KEYS])
+    yield from _notes_on_others(values)
 
 
-def _notes_on_others(values: Mapping[str, str], unwritten: list[str]) -> Iterator[str]:
-    if outputs := [key for key in unwritten if key in values]:
+def _notes_on_others(values: Mapping[str, str]) -> Iterator[str]:
+    if outputs := [key for key in (*WRITTEN_KEYS, *_UNWRITTEN_KEYS) if key in values]:
         yield f"The conf's output files ({first_few(outputs, _KEYS_NAMED)}) are not written."
     if unknown := [key for key in values if folded(key) not in KNOWN_KEYS]:
         yield f"The conf's unknown keys ({first_few(unknown, _KEYS_NAMED)}) are ignored."

@@ -71,7 +71,7 @@ def test_no_time_is_impossible(seed):
     gpus = rng.choice([fabric.gpus, rng.randint(1, fabric.gpus)])
     workload = simflow.read_workload(random_workload(rng, gpus))
     variables = {name: rng.choice("01") for name in ("AS_SEND_LAT", "AS_PXN_ENABLE")}
-    as_simai, table = run_simulator(workload, fabric, variables | {"AS_NVLS_ENABLE": "1"})
+    as_simai, table, _ = run_simulator(workload, fabric, variables | {"AS_NVLS_ENABLE": "1"})
     assert table.total_us <= as_simai.total_us * (1 + 1e-9)
     assert not any(bad in line for line in table.simulator_lines() for bad in ("inf", ",nan"))
     for result in (as_simai, simflow.run(workload, fabric)):

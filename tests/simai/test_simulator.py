@@ -83,7 +83,7 @@ def test_the_2048_gpu_case_that_stalls_simai(answer):
     ],
 )
 def test_what_simai_drops_or_skips_takes_time(answer, case):
-    result, table = answer(*case)
+    result, table, _ = answer(*case)
     assert result.total_us >= table.total_us > result.ops[0].bound_us > 0
 
 
@@ -97,14 +97,14 @@ def test_what_simai_drops_or_skips_takes_time(answer, case):
     ],
 )
 def test_one_rank_or_no_bytes_take_no_time(answer, case):
-    result, table = answer(RAIL_32, *case)
+    result, table, _ = answer(RAIL_32, *case)
     assert result.total_us == table.total_us == 0
     assert result.ops[0].bottleneck.startswith("none")
     assert not any("inf" in line for line in table.simulator_lines())
 
 
 def test_a_small_forward_size_stays(answer):
-    result, table = answer(RAIL_32, "fwd", "ALLREDUCE 1024", 32)
+    result, table, _ = answer(RAIL_32, "fwd", "ALLREDUCE 1024", 32)
     assert result.ops[0].bytes == table.size_bytes.sum() == 1024
 
 

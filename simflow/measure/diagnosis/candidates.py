@@ -113,7 +113,8 @@ def rebuilt(
 ) -> Curve:
     """The same run on another fabric, or under other NCCL settings or routing."""
     old = curve.cluster
-    kept = {name: getattr(old.settings, name) for name in ("routing", "seed", "engine")}
+    names = ("routing", "seed", "engine", "cc", "conf", "congestion")
+    kept = {name: getattr(old.settings, name) for name in names}
     fabric, tuning = fabric or old.fabric, tuning or old.tuning
     cluster = Cluster(fabric, Settings(**kept | settings), tuning=tuning, profile=old.profile)
     return replace(curve, cluster=cluster)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from simflow.engine.settings import Settings
 from simflow.errors import InputError, quoted
 from simflow.files import StrPath
+from simflow.hardware.congestion import MODELLED_KEYS
 from simflow.hardware.profiles import Profile
 from simflow.names import flag
 from simflow.study.sweep.cases import Cases
@@ -30,6 +31,10 @@ _COMMON_KEYS = (
     "routing",
     "seed",
     "engine",
+    "cc",
+    "conf",
+    "congestion",
+    *MODELLED_KEYS,
 )
 
 
@@ -80,8 +85,9 @@ def in_job(name: str) -> Iterator[None]:
 
 def _on_common_fabric(inputs: dict[str, str]) -> dict[str, str]:
     if common := [key for key in _COMMON_KEYS if key in inputs]:
-        fix = f"Give it as an option: {flag(common[0])}"
-        raise InputError(f"{common[0]} is the same for all jobs", fix)
+        key = common[0]
+        option = f"--congestion {key}=VALUE" if key in MODELLED_KEYS else flag(key)
+        raise InputError(f"{key} is the same for all jobs", f"Give it as an option: {option}")
     if "gpus" in inputs:
         if "job_gpus" in inputs:
             raise InputError("both gpus and job_gpus are given", "Keep gpus, the job's size")

@@ -4,14 +4,16 @@ The command's options fill in what a case leaves out, and never override it.
 """
 
 import os
+import re
 import shlex
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from simflow.engine.settings import Settings
+from simflow.engine.settings import Settings, congestion_of
 from simflow.errors import InputError, quoted
+from simflow.hardware.congestion import MODELLED_KEYS, checked_keys
 from simflow.hardware.profiles import DEFAULT_PROFILE, is_simai
 from simflow.names import Collective, folded, unknown_name
 from simflow.study.sweep.identity import digest
@@ -79,7 +81,8 @@ def filled(own: Values, options: Values) -> tuple[Values, Values]:
         used["env"], values["env"] = options["env"], _environment(own, options)
     if used.keys() & {*_LAUNCH_KEYS, "log"}:  # These would override the case's script or model.
         values = imported | values
-    for key, said in (("nccl", variables), ("simai", _variables(own, "simai"))):
+    of_own = {key: _variables(own, key) for key in ("simai", "congestion")}
+    for key, said in {"nccl": variables, **of_own}.items():
         if more := _variables(options, key):
             used[key] = more
         if said or more:
@@ -135,6 +138,11 @@ def _variables(values: Values, key: str) -> dict[str, str]:
         raise InputError(f"{key} is {quoted(given)}", "Write NAME=VALUE for each") from None
 
 
+def _congestion_keys(given: Any) -> dict[str, str]:
+    """A matrix gives them as one text, in which a value such as a map may have spaces."""
+    return checked_keys(re.split(r"\s+(?=\w+=)", given) if isinstance(given, str) else given)
+
+
 class Case(NamedTuple):
     inputs: dict[str, str]
     """Its own keys, and the options that filled it in."""
@@ -182,7 +190,23 @@ class Cases:
         own = without_mindspeed_keys(own, (options | own).get("gpus_per_server"))
         if command != "train" and own.keys() & {"gpus", "topo"}:  # Either is the whole fabric.
             options = {key: options[key] for key in options if key not in ("gpus", "topo")}
-        return command, *filled(own, options)
+        return command, *filled(*self._with_congestion(own, options))
+
+    def _with_congestion(self, own: Values, options: Values) -> tuple[Values, Values]:
+        """Gathers the case's keys of SimAI.conf, and drops the options that would override them."""
+        keys = _congestion_keys(own.pop("congestion", {}))
+        keys |= {key: own.pop(key) for key in MODELLED_KEYS if key in own}
+        if "cc" in own and "CC_MODE" in keys:
+            raise InputError("both cc and CC_MODE are given", "Keep one")
+        stated = {*keys, *(self._shared.conf(own["conf"]).values if "conf" in own else ())}
+        stated |= {"cc", "CC_MODE"} if "CC_MODE" in stated or "cc" in own else set()
+        offered = _congestion_keys(options.get("congestion", {}))
+        offered |= {key: str(options[key]) for key in MODELLED_KEYS if key in options}
+        options = {k: v for k, v in options.items() if k not in (*stated, *offered, "congestion")}
+        if more := {key: text for key, text in offered.items() if key not in stated}:
+            options["congestion"] = more
+            self.used_options.update(more)
+        return own | ({"congestion": keys} if keys else {}), options
 
     def _prepare(self, command: str, values: Values) -> PreparedCase:
         if "gpus" in values:
@@ -219,7 +243,12 @@ class Cases:
         """Takes their keys out of `values`."""
         if "placement" in values:
             values["placement"] = self._shared.placement(values["placement"])
+        if isinstance(values.get("conf"), str | os.PathLike):
+            values["conf"] = self._shared.conf(values["conf"])
+        if "congestion" in values:  # Their order is no part of a case's identity.
+            values["congestion"] = dict(sorted(values["congestion"].items()))
         settings = Settings(**{key: values.pop(key) for key in SETTING_KEYS if key in values})
+        congestion_of(settings)  # A bad value is refused here, where its file is known.
         if "calibration" not in values:
             return settings
         logs = self._logs(values.pop("calibration"))

@@ -15,6 +15,7 @@ from simflow.files import StrPath
 from simflow.hardware.profiles import load_profile
 from simflow.study.sweep.identity import digest
 from simflow.topology.fabric import Fabric
+from simflow.topology.formats.conf import read_conf
 from simflow.topology.formats.reading import read_topology
 from simflow.topology.generate import fabric_of
 from simflow.topology.options import Design
@@ -40,6 +41,7 @@ class Shared:
         self.fetch = _remembered(lambda key: self._recipes[key](), MOST_KEPT)
         self.topology = _remembered(lambda path, own: read_topology(path, **dict(own)), MOST_KEPT)
         self.placement = _remembered(lambda name: Settings(placement=name).placement, MOST_KEPT)
+        self.conf = _remembered(read_conf, _MOST_SMALL)
         self.calibrated = _remembered(calibrate, _MOST_SMALL)
         self._workload = _remembered(lambda path: _keyed(read_workload(path)), MOST_KEPT)
         self._profile = _remembered(lambda path: _keyed(load_profile(path)), _MOST_SMALL)

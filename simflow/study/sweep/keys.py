@@ -7,6 +7,7 @@ from typing import Any
 
 from simflow.engine.settings import Settings
 from simflow.errors import InputError, quoted
+from simflow.hardware.congestion import MODELLED_KEYS
 from simflow.names import folded
 from simflow.topology.options import FabricOptions
 from simflow.training.options import JOB_OPTIONS
@@ -51,13 +52,14 @@ FILE_KEYS = (
     "calibration",
     "profile",
     "placement",
+    "conf",
     "model",
     "gpu_type",
 )
 
 _KEYS = (
     *("command", "gpus", "topo", "hosts", "server_topo", "workload", "calibration"),
-    *(FABRIC_KEYS + SETTING_KEYS + TRAIN_KEYS + BENCH_KEYS + LABELS + UNUSED),
+    *(FABRIC_KEYS + SETTING_KEYS + MODELLED_KEYS + TRAIN_KEYS + BENCH_KEYS + LABELS + UNUSED),
 )
 _BY_FOLDED = {folded(key): key for key in _KEYS} | {"from": "script"}
 _DEVICES_PER_NODE = 8
@@ -76,7 +78,7 @@ def key_named(name: str) -> str:
         raise InputError("a matrix takes no seeds key", "List them, as in seed: [0, 1, 2]")
     nearest = get_close_matches(folded(name)[:64], _BY_FOLDED, n=1)
     hint = f"Did you mean {_BY_FOLDED[nearest[0]]}? " if nearest else ""
-    fix = f"{hint}Keys are the options of train, bench or run"
+    fix = f"{hint}Keys are the options of train, bench or run, and those of SimAI.conf"
     raise InputError(f"unknown key {quoted(name)}", fix)
 
 

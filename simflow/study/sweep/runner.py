@@ -17,6 +17,7 @@ from simflow.engine.settings import Settings
 from simflow.engine.simulate import simulate
 from simflow.errors import InputError
 from simflow.names import Collective
+from simflow.results.congestion import ResultWithPackets
 from simflow.study.sweep.inputs import MOST_KEPT
 from simflow.training.job import Job
 from simflow.training.launch.request import Request
@@ -40,6 +41,7 @@ _BENCH_COLUMNS = {
     "bottleneck",
 }
 _RUN_COLUMNS = {"total_us", "compute_us", "bubble_us"}
+_PACKET_COLUMNS = {"pauses", "marks", "drops"}
 _TRAIN_COLUMNS = {"gpus", "step_time_s", "tokens_per_s", "tflops_per_gpu", "mfu", "peak_memory_gb"}
 _JOB_COLUMNS = (
     *("tp", "pp", "vpp", "cp", "ep", "dp", "seq", "micro_batch", "micro_batches", "global_batch"),
@@ -126,15 +128,20 @@ def _simulated(case: PreparedCase, cluster: Cluster, fetch: Fetch) -> CaseOutcom
     if isinstance(case.work, Benchmark):
         benchmark = compile_benchmark(case.work.collective, [case.work.size_bytes], cluster)
         bench = bench_result(benchmark, simulate(benchmark.graph, cluster))
-        values = bench.rows[0].model_dump(mode="json", include=_BENCH_COLUMNS)
+        values = bench.rows[0].model_dump(mode="json", include=_BENCH_COLUMNS) | _counts(bench)
         gpus, notes = bench.gpus, bench.warnings
     else:
         compiled = compile_workload(fetch(case.work), cluster)
         run = run_result(compiled, simulate(compiled.graph, cluster))
         values = run.model_dump(include=_RUN_COLUMNS)
         values["exposed_us"] = float(sum(run.exposed_us.values()))
+        values |= _counts(run)
         gpus, notes = run.gpus, run.warnings
     return CaseOutcome(Status.OK, "", values | {"gpus": gpus, "warnings": " ".join(notes)})
+
+
+def _counts(result: ResultWithPackets) -> dict[str, Any]:
+    return result.model_dump(include=_PACKET_COLUMNS, exclude_none=True)
 
 
 def _trained(cluster: Cluster, work: Training, notes: list[str]) -> CaseOutcome:
@@ -145,6 +152,7 @@ def _trained(cluster: Cluster, work: Training, notes: list[str]) -> CaseOutcome:
     values |= {name: step.job[name] for name in _JOB_COLUMNS}
     values |= {f"{name}_s": time_s for name, time_s in step.breakdown_s.items()}
     values["memory_per_stage_gb"] = "/".join(f"{each:.2f}" for each in step.memory_per_stage_gb)
+    values |= _counts(step)
     values |= {"not_modelled": " ".join(step.not_modelled), "warnings": " ".join(step.warnings)}
     if not step.oom:
         return CaseOutcome(Status.OK, "", values)
