@@ -128,6 +128,11 @@ class Settings(Faults):
     simai: Mapping[str, str] = {}
     """For the `simai` profile: `AS_*` variables, and SimAI.conf's `PACKET_PAYLOAD_SIZE`."""
 
+    def __repr_args__(self) -> list[tuple[str | None, Any]]:
+        """A sweep knows a case by this text, so the packet engine's fields show only if set."""
+        newer = ("cc", "conf", "congestion")
+        return [(name, each) for name, each in super().__repr_args__() if each or name not in newer]
+
 
 def variables_of(settings: Settings) -> dict[str, str]:
     """The `NCCL_*` variables that would have the same effect."""
@@ -169,15 +174,23 @@ def congestion_of(settings: Settings) -> tuple[Congestion | None, list[str]]:
         is_sized = is_simai(settings.profile)
         unused = {key: text for key, text in values.items() if key != PAYLOAD_KEY or not is_sized}
         return None, [*warnings, *notes_without_packets(unused)]
+    if conf and not conf.lines:
+        warnings.append(f"{conf.path} sets no key, so those of the stock SimAI.conf are used.")
     if PAYLOAD_KEY in settings.simai and is_simai(settings.profile):
         values.setdefault(PAYLOAD_KEY, settings.simai[PAYLOAD_KEY])
     try:
         congestion = congestion_from(values, is_stock=bool(conf) or is_simai(settings.profile))
     except FieldError as error:
-        if not conf or error.key in settings.congestion or error.key not in conf.lines:
-            raise InputError(error.cause, error.fix) from None
-        raise InputError(error.cause, error.fix, conf.path, conf.lines[error.key]) from None
+        raise InputError(error.cause, error.fix, *place_in_conf(settings, error.key)) from None
     return congestion, [*warnings, *notes_with_packets(values)]
+
+
+def place_in_conf(settings: Settings, *keys: str) -> tuple[str | None, int | None]:
+    """For an error: the file and the line of the first of these keys that the conf decides."""
+    if conf := settings.conf:
+        for key in (key for key in keys if key in conf.lines and key not in settings.congestion):
+            return conf.path, conf.lines[key]
+    return None, None
 
 
 def simai_profile_of(settings: Settings) -> tuple[SimaiProfile | None, list[str]]:

@@ -18,6 +18,9 @@ HEADLINE_COLUMNS = {
     "busbw_gbs": ".1f",
     "total_us": ",.1f",
     "exposed_us": ",.1f",
+    "pauses": ",.0f",
+    "marks": ",.0f",
+    "drops": ",.0f",
 }
 """A sweep's main results, and how each is printed."""
 

@@ -19,8 +19,8 @@ from simflow.hardware.gpus import (
 )
 from simflow.hardware.validation import Record
 from simflow.names import Group, folded, unknown_name
-from simflow.simai.end_to_end import end_to_end
-from simflow.simai.simulator import Answer
+from simflow.results.collectives import RunResult
+from simflow.simai.end_to_end import EndToEnd, end_to_end
 from simflow.topology.fabric import MAX_GPUS, Fabric
 from simflow.topology.formats.simai_hardware import implied_fabric
 from simflow.topology.generate import describe_design, fabric_of
@@ -56,7 +56,7 @@ class AnalyticalOptions(Record):
 
 def analyse(
     workload: Workload, options: AnalyticalOptions, on_progress: OnProgress = ignore_progress
-) -> Answer:
+) -> tuple[RunResult, EndToEnd]:
     """The result's ops have their whole times. Its totals leave out what the options hide."""
     gpus = options.gpus or workload.gpus
     if gpus is None:
@@ -71,7 +71,7 @@ def analyse(
     result = run_result(compiled, simulation, timeline=timeline)
     warnings = [*result.warnings, *_notes(workload, gpus, options, result.exposed_us)]
     table = end_to_end(compiled, timeline, whole_us)
-    return Answer(result.model_copy(update={"warnings": warnings}), table)
+    return result.model_copy(update={"warnings": warnings}), table
 
 
 def _fabric(gpus: int, options: AnalyticalOptions) -> Fabric:

@@ -22,6 +22,7 @@ products:
   - {{id: gpu_type, {TINY}, gpus: 16, tp: [1, 2], gpu_type: gpu.toml}}
   - {{id: script, from: run.sh, pp: [1, 2]}}
   - {{id: placement, collective: allreduce, size: 1M, gpus: 32, placement: hosts}}
+  - {{id: conf, collective: alltoall, size: 1M, gpus: 16, engine: packets, conf: my.conf}}
   - {{id: faults, {TINY}, gpus: 16, slow_gpu: [3=0.5], slow_nic: [[0=0.5, 1=0.25]]}}
   - {{id: invalid, {TINY}, gpus: 16, tp: 3}}
 """
@@ -46,12 +47,13 @@ def write_input(folder, key, is_changed=False):
                 f'like = "H100"\nname = "X"\nbf16_tflops = {500 + is_changed}\n',
             ),
             "script": ("run.sh", SCRIPT.replace("layers 4", f"layers {4 + 2 * is_changed}")),
+            "conf": ("my.conf", f"PACKET_PAYLOAD_SIZE {4000 + is_changed}\n"),
             "placement": ("hosts", f"node0\nnode{2 + is_changed}\n"),
         }[key]
         (folder / name).write_text(text)
 
 
-FILE_IDS = ("topo", "profile", "workload", "calibration", "gpu_type", "script", "placement")
+FILE_IDS = ("topo", "profile", "workload", "calibration", "gpu_type", "script", "placement", "conf")
 
 
 def matrix_with_files(folder):

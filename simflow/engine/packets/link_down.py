@@ -8,6 +8,7 @@ import numpy as np
 from simflow.engine.cluster import Cluster
 from simflow.engine.packets.hops import Hops, is_network_link
 from simflow.engine.packets.paths import Paths, packet_paths
+from simflow.engine.settings import place_in_conf
 from simflow.errors import CutFabricError, InputError
 from simflow.hardware.congestion import LinkDown
 from simflow.routing.router import connect
@@ -40,6 +41,7 @@ def with_detours(
         raise InputError(
             f"LINK_DOWN names nodes {down.one} and {down.other}, which no network link joins",
             "Give the node ids of a NIC's link or of one between switches",
+            *place_in_conf(cluster.settings, "LINK_DOWN"),
         )
     crosses, last_link = _followed(paths, is_down, sprays)
     failure = Failure(round(down.time_us * NS_PER_US), is_down, np.flatnonzero(crosses), None)

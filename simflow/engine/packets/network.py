@@ -7,7 +7,8 @@ import numpy as np
 from simflow.engine.cluster import Cluster
 from simflow.engine.packets.hops import Hops, is_network_link
 from simflow.engine.packets.paths import Paths
-from simflow.errors import InputError
+from simflow.engine.settings import place_in_conf
+from simflow.errors import InputError, located
 from simflow.graph.tasks import NONE
 from simflow.hardware.congestion import Congestion, at_speed
 from simflow.names import CongestionControl
@@ -218,7 +219,9 @@ def _ports_and_switches(
     )
     marks = ~is_nic & ~links.is_intra[link] & congestion.enable_qcn
     for speed in np.unique(gbps[marks]).tolist():
-        ports[["kmin", "kmax", "pmax"]][marks & (gbps == speed)] = _thresholds(congestion, speed)
+        with located(*place_in_conf(cluster.settings, "KMIN_MAP", "KMAX_MAP")):
+            thresholds = _thresholds(congestion, speed)
+        ports[["kmin", "kmax", "pmax"]][marks & (gbps == speed)] = thresholds
     shared_bytes = _shared_bytes(cluster, congestion, headroom, nodes)
     return ports, records(tables.SWITCH, len(nodes), free_bytes=shared_bytes)
 

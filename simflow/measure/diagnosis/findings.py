@@ -57,6 +57,7 @@ def _alternatives(setup: Setup, curve: Curve) -> Iterator[tuple[str, Curve]]:
         yield "--routing adaptive", rebuilt(curve, routing=Routing.ADAPTIVE)
     if curve.library.communicator.spans_domains and setup.fabric.nic_kind is NicKind.IB:
         sharp = rebuilt(curve, tuning=replace(tuning, sharp=True))
+        sharp = sharp.on_streams() if curve.cluster.congestion else sharp  # Packets refuse SHARP.
         yield "--nccl NCCL_COLLNET_ENABLE=1 (SHARP)", sharp
     if setup.options is None:
         return

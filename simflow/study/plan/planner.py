@@ -27,6 +27,7 @@ from simflow.training.model.roofline import built_in_constants
 from simflow.training.options import Stack
 from simflow.training.setup import JobInputs, TrainingSetup, unused_notes
 from simflow.training.step import TrainingStep, simulate_step
+from simflow.units import counted
 from simflow.workload.placement import place
 
 _IMPORTED = "the imported layout"
@@ -72,6 +73,11 @@ class Planner:
         in_all = [note for own in unused for note in own if all(note in each for each in unused)]
         notes += [f"In these layouts, {note}" for note in in_all]
         notes += self._assumptions(fixed, search.space)
+        if search.unsimulated and cluster.congestion:
+            notes.append(
+                f"The packet engine refused {counted(search.unsimulated, 'layout')} that may be "
+                f"faster. The first: {search.refusal}"
+            )
         ranking = PlanResult(
             gpus=self._gpus,
             gpu_type=gpu.name,

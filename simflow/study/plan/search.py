@@ -66,7 +66,7 @@ class LayoutSearch:
         self._turn = count()
         self._found: dict[Hashable, TrainingStep] = {}
         self._refusal: InputError | None = None
-        self.considered = self.simulated = 0
+        self.considered = self.simulated = self.unsimulated = 0
         self.ran_out_of_memory = False
 
     @property
@@ -231,6 +231,7 @@ class LayoutSearch:
             step = simulate_step(chunks.job, self._cluster, self._constants, self._placed)
         except InputError as error:  # It is over one of the engine's limits, or a fault cuts it.
             self._refusal = self._refusal or error
+            self.unsimulated += 1
             return
         self.simulated += 1
         if not self._candidates.fits(step.chunks, step.order):

@@ -75,7 +75,7 @@ def _parse_entries(lines: list[Line]) -> list[_Entry]:
         if folded(words[0]) not in KNOWN_KEYS:
             if _starts_with_unknown_key(line, words):
                 entries.append(_Entry(words.pop(0), [], line.number))
-            elif not (entries and _continues_values(words)):
+            elif not (entries and _continues_values(entries[-1], words)):
                 continue
         for word in words:
             if key := KNOWN_KEYS.get(folded(word)):
@@ -94,8 +94,10 @@ def _starts_with_unknown_key(line: Line, words: list[str]) -> bool:
     return len(line.fields) == 2 and is_number(line.fields[1])
 
 
-def _continues_values(words: list[str]) -> bool:
+def _continues_values(entry: _Entry, words: list[str]) -> bool:
     """False for a heading such as `2. Buffers`."""
+    if not entry.values and len(words) == 1:  # Such as a rate or a path, below its key.
+        return True
     return is_number(words[0]) and all(
         is_number(word) or folded(word) in KNOWN_KEYS for word in words[1:2]
     )

@@ -63,7 +63,7 @@ def test_workers_with_none_of_the_files_give_the_serial_results(cluster, tmp_pat
     monkeypatch.chdir(tmp_path)
     matrix, out = matrix_with_files(Path()), tmp_path / "out"
     result = simflow.sweep(matrix, out, scheduler=address)
-    assert (result.ok, result.invalid) == (12, 1)
+    assert (result.ok, result.invalid) == (13, 1)
     assert_as_serial(matrix, out)
     places = {row["worker"].partition(":")[2] for row in rows_of(out / "timings.csv")}
     assert places == {"", *map(str, client.run(os.getpid).values())}

@@ -86,7 +86,7 @@ def test_a_rerun_does_only_what_is_missing_or_changed(tmp_path):
         timings = zip(ids, rows_of(out / "timings.csv"), strict=True)
         return [name for name, row in timings if row["resumed"] == "False"]
 
-    assert len(redone()) == 13
+    assert len(redone()) == 14
     assert [row["id"] for row in rows_of(out / "results.csv") if row["reason"]] == ["invalid"]
     first = (out / "results.csv").read_bytes()
     assert (redone(), (out / "results.csv").read_bytes()) == ([], first)
