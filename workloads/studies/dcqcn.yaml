@@ -1,4 +1,4 @@
-# Tunes DCQCN for an all-to-all on 16 H100s under two leaves. See docs/studies.md.
+# Tunes DCQCN for an all-to-all on 16 H100s under four leaves. See docs/studies.md.
 spec:
   collective: alltoall
   size: 64M

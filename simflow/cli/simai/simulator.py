@@ -1,7 +1,7 @@
 """`simflow simai simulator`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -61,7 +61,8 @@ def main(
     from simflow.simai.simulator import RESULT_FILE, found_conf, run_simulator
     from simflow.topology.formats.sidecar import sidecar_path
 
-    asked = simflow.Settings(engine=engine, cc=cc, congestion=congestion or {})
+    given: dict[str, Any] = {"engine": engine, "cc": cc, "congestion": congestion or {}}
+    asked = simflow.Settings(**given)
     if folder.exists() and not folder.is_dir():
         raise InputError("this is not a folder", "Give -o a folder for the result", folder)
     result_file = folder / RESULT_FILE
