@@ -8,7 +8,7 @@ import numpy as np
 
 from simflow_native.heap import least_key, pop, push
 from simflow_native.jit import inlined, widened
-from simflow_native.packets.tables import NEVER, NO_PACKET, Network
+from simflow_native.packets.tables import NEVER, NO_PACKET, PacketNet
 
 # Multiplied by a single bit, this has a different number in its top five of 32 bits for each.
 _DE_BRUIJN = 0x077CB531
@@ -16,7 +16,7 @@ _BIT_OF_PRODUCT = np.argsort((_DE_BRUIJN << np.arange(32) & 0xFFFFFFFF) >> 27)
 
 
 @inlined
-def new_packet(net: Network, kind: int) -> int:
+def new_packet(net: PacketNet, kind: int) -> int:
     tally = net.tally[0]
     packet = widened(tally["free_packet"])
     if packet == NO_PACKET:
@@ -29,13 +29,13 @@ def new_packet(net: Network, kind: int) -> int:
 
 
 @inlined
-def release(net: Network, packet: int) -> None:
+def release(net: PacketNet, packet: int) -> None:
     net.packets[packet]["next"] = net.tally[0]["free_packet"]
     net.tally[0]["free_packet"] = packet
 
 
 @inlined
-def schedule(net: Network, packet: int, time: int) -> None:
+def schedule(net: PacketNet, packet: int, time: int) -> None:
     if time - net.tally[0]["now"] >= len(net.slots):
         push(net.far, float(time), packet)
     else:
@@ -43,7 +43,7 @@ def schedule(net: Network, packet: int, time: int) -> None:
 
 
 @inlined
-def _add_to_slot(net: Network, packet: int, time: int) -> None:
+def _add_to_slot(net: PacketNet, packet: int, time: int) -> None:
     index = time & len(net.slots) - 1
     slot = net.slots[index]
     net.packets[packet]["next"] = NO_PACKET
@@ -57,7 +57,7 @@ def _add_to_slot(net: Network, packet: int, time: int) -> None:
 
 
 @inlined
-def next_event(net: Network) -> int:
+def next_event(net: PacketNet) -> int:
     """Take the first event before `until`, and move the clock to it. NO_PACKET if there is none."""
     tally = net.tally[0]
     index = tally["now"] & len(net.slots) - 1
@@ -77,7 +77,7 @@ def next_event(net: Network) -> int:
 
 
 @inlined
-def next_time(net: Network) -> int:
+def next_time(net: PacketNet) -> int:
     """Of the first event, or NEVER."""
     time, far = widened(net.tally[0]["now"]), widened(min(least_key(net.far), NEVER))
     if not net.tally[0]["in_calendar"]:

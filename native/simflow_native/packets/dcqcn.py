@@ -5,13 +5,13 @@ no events: a connection catches up with them when its rate is next needed.
 """
 
 from simflow_native.jit import inlined, outlined, widened
-from simflow_native.packets.tables import NEVER, Network
+from simflow_native.packets.tables import NEVER, PacketNet
 
 _NEARLY_ALL = 1 - 1e-9
 
 
 @inlined
-def on_mark(net: Network, index: int) -> None:
+def on_mark(net: PacketNet, index: int) -> None:
     own, rules, now = net.connections[index], net.rules[0], widened(net.tally[0]["now"])
     if not own["alpha_at"]:
         own["level"], own["target_rate"], own["raise_at"] = 1.0, own["rate"], NEVER
@@ -28,7 +28,7 @@ def on_mark(net: Network, index: int) -> None:
 
 
 @outlined
-def catch_up(net: Network, index: int) -> None:
+def catch_up(net: PacketNet, index: int) -> None:
     own, rules = net.connections[index], net.rules[0]
     while own["control_at"] <= net.tally[0]["now"]:
         if own["control_at"] == own["cut_until"]:
@@ -52,7 +52,7 @@ def catch_up(net: Network, index: int) -> None:
 
 
 @inlined
-def _update_alpha(net: Network, index: int, time: int) -> None:
+def _update_alpha(net: PacketNet, index: int, time: int) -> None:
     own, rules = net.connections[index], net.rules[0]
     if own["alpha_at"] <= time:
         quiet, kept = (time - own["alpha_at"]) // rules["alpha_interval"], 1 - rules["gain"]

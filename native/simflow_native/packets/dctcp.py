@@ -4,11 +4,11 @@
 """
 
 from simflow_native.jit import inlined
-from simflow_native.packets.tables import Network
+from simflow_native.packets.tables import PacketNet
 
 
 @inlined
-def on_ack(net: Network, index: int, ack: int) -> None:
+def on_ack(net: PacketNet, index: int, ack: int) -> None:
     own, rules, answer = net.connections[index], net.rules[0], net.packets[ack]
     own["marked"] += answer["is_marked"]
     ends_round = answer["byte"] > own["round_end"]

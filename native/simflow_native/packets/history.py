@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from simflow_native.jit import Longs, Records, outlined
-from simflow_native.packets.tables import Network
+from simflow_native.packets.tables import PacketNet
 
 
 class History(NamedTuple):
@@ -21,7 +21,7 @@ class History(NamedTuple):
 
 
 @outlined
-def take_sample(net: Network, history: History) -> None:
+def take_sample(net: PacketNet, history: History) -> None:
     """When the tables are full, every other sample is dropped, and they come half as often."""
     tally = net.tally[0]
     row, time = tally["samples"], tally["sample_at"]

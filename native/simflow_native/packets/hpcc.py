@@ -5,11 +5,11 @@ once a round trip.
 """
 
 from simflow_native.jit import inlined
-from simflow_native.packets.tables import TELEMETRY_HOPS, Network
+from simflow_native.packets.tables import TELEMETRY_HOPS, PacketNet
 
 
 @inlined
-def on_ack(net: Network, index: int, ack: int) -> None:
+def on_ack(net: PacketNet, index: int, ack: int) -> None:
     own, rules = net.connections[index], net.rules[0]
     is_first, ends_round = not own["round_end"], net.packets[ack]["byte"] > own["round_end"]
     if not (ends_round or rules["reacts_fast"]):

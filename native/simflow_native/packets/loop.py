@@ -16,7 +16,7 @@ from simflow_native.packets.tables import (
     PACKET_DUE,
     PORT_IDLE,
     RESUME,
-    Network,
+    PacketNet,
 )
 from simflow_native.packets.wire import await_idle, is_idle, launch, lose
 from simflow_native.solver_tables import Solver
@@ -24,7 +24,7 @@ from simflow_native.solver_tables import Solver
 
 @kernel
 def advance(
-    net: Network, loop: Loop, solver: Solver, history: History, stop_at: int, most_packets: int
+    net: PacketNet, loop: Loop, solver: Solver, history: History, stop_at: int, most_packets: int
 ) -> bool:
     """Run for a while: until `stop_at` at the latest, or until over `most_packets` rows of the
     packets are in use. Returns whether anything is left to do."""
@@ -56,7 +56,7 @@ def advance(
 
 
 @outlined
-def _move_packets(net: Network, loop: Loop, last_event: int, most_packets: int) -> None:
+def _move_packets(net: PacketNet, loop: Loop, last_event: int, most_packets: int) -> None:
     tally = net.tally[0]
     while tally["events"] < last_event and tally["used_packets"] <= most_packets:
         packet = next_event(net)
@@ -95,7 +95,7 @@ def _move_packets(net: Network, loop: Loop, last_event: int, most_packets: int) 
 
 
 @inlined
-def _forward(net: Network, packet: int) -> int:
+def _forward(net: PacketNet, packet: int) -> int:
     """At a switch. Returns the port at which it now waits, or NONE."""
     own = net.packets[packet]
     own["step"] = step = switch.next_step(net, widened(own["step"]))
@@ -116,7 +116,7 @@ def _forward(net: Network, packet: int) -> int:
 
 
 @inlined
-def _arrive(net: Network, loop: Loop, packet: int) -> tuple[int, int]:
+def _arrive(net: PacketNet, loop: Loop, packet: int) -> tuple[int, int]:
     """At a GPU. Returns a connection or a port that may now have something to send."""
     own = net.packets[packet]
     index = widened(own["connection"])
@@ -139,7 +139,7 @@ def _arrive(net: Network, loop: Loop, packet: int) -> tuple[int, int]:
 
 
 @inlined
-def _serve(net: Network, port: int) -> None:
+def _serve(net: PacketNet, port: int) -> None:
     """Send a port's next packet if it can, and see that it is served again."""
     out = net.ports[port]
     while not out["is_paused"] and (out["queued_bytes"] or out["first_ready"] != NONE):
@@ -162,7 +162,7 @@ def _serve(net: Network, port: int) -> None:
 
 
 @inlined
-def _leave_switch(net: Network, port: int, packet: int) -> None:
+def _leave_switch(net: PacketNet, port: int, packet: int) -> None:
     own, out = net.packets[packet], net.ports[port]
     switch.discharge(net, packet)
     switch.mark(net, port, packet)

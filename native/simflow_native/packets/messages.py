@@ -14,7 +14,7 @@ from simflow_native.heap import push
 from simflow_native.jit import inlined, outlined, widened
 from simflow_native.packets import sender
 from simflow_native.packets.calendar import new_packet, schedule
-from simflow_native.packets.tables import MESSAGE_READY, NEVER, NONE, NS_PER_US, Network
+from simflow_native.packets.tables import MESSAGE_READY, NEVER, NONE, NS_PER_US, PacketNet
 from simflow_native.packets.wire import await_idle
 
 
@@ -24,7 +24,7 @@ def whole_ns(time_us: float) -> int:
 
 
 @inlined
-def take(net: Network, loop: Loop, message: int) -> None:
+def take(net: PacketNet, loop: Loop, message: int) -> None:
     """All that it waits for has a time. Until it arrives, its `arrival` is the latest of those."""
     own, now = loop.messages[message], net.tally[0]["now"]
     stream, ready_us = net.streams[~own["stream"]], now / NS_PER_US
@@ -62,7 +62,7 @@ def _pass_on(loop: Loop, message: int, sent_us: float) -> None:
 
 
 @outlined
-def start(net: Network, loop: Loop, message: int) -> None:
+def start(net: PacketNet, loop: Loop, message: int) -> None:
     """Each of its stream's connections sends its own part of it."""
     stream, now = net.streams[~loop.messages[message]["stream"]], net.tally[0]["now"]
     is_first = stream["first_queued"] == NONE
@@ -85,7 +85,7 @@ def start(net: Network, loop: Loop, message: int) -> None:
 
 
 @inlined
-def finish(net: Network, loop: Loop, index: int) -> None:
+def finish(net: PacketNet, loop: Loop, index: int) -> None:
     stream, tally = net.streams[index], net.tally[0]
     while stream["first_queued"] != NONE:
         for own in net.connections[stream["first_connection"] : stream["end_connection"]]:

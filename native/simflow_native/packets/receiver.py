@@ -7,11 +7,11 @@ packets overtake each other, so their receiver keeps them and leaves losses to t
 
 from simflow_native.jit import inlined, outlined, widened
 from simflow_native.packets.calendar import new_packet, release
-from simflow_native.packets.tables import ACK, DATA, NACK, NO_PACKET, Network
+from simflow_native.packets.tables import ACK, DATA, NACK, NO_PACKET, PacketNet
 
 
 @inlined
-def take_data(net: Network, packet: int) -> bool:
+def take_data(net: PacketNet, packet: int) -> bool:
     """Turn the packet into its answer. False if it gets none."""
     data, rules, tally = net.packets[packet], net.rules[0], net.tally[0]
     index = widened(data["connection"])
@@ -37,7 +37,7 @@ def take_data(net: Network, packet: int) -> bool:
 
 
 @outlined
-def _keep(net: Network, index: int, first: int, end: int) -> None:
+def _keep(net: PacketNet, index: int, first: int, end: int) -> None:
     """Add bytes to the runs beyond the gap. Each run is a spare row of the packets."""
     own, runs = net.connections[index], net.packets
     before, run = widened(NO_PACKET), widened(own["first_early"])
@@ -70,7 +70,7 @@ def _keep(net: Network, index: int, first: int, end: int) -> None:
 
 
 @outlined
-def _close_gaps(net: Network, index: int) -> None:
+def _close_gaps(net: PacketNet, index: int) -> None:
     own, runs = net.connections[index], net.packets
     while own["first_early"] != NO_PACKET and runs[own["first_early"]]["byte"] <= own["received"]:
         run = widened(own["first_early"])

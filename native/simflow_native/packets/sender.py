@@ -16,7 +16,7 @@ from simflow_native.packets.tables import (
     NONE,
     PACKET_DUE,
     TIMELY,
-    Network,
+    PacketNet,
 )
 from simflow_native.packets.wire import sending_time
 
@@ -24,7 +24,7 @@ _MOST_PACKETS_FED_AHEAD = 16  # That a GPU prepares while its connection waits f
 
 
 @inlined
-def open_connection(net: Network, index: int) -> None:
+def open_connection(net: PacketNet, index: int) -> None:
     """At the line rate, with nothing known of the network."""
     own = net.connections[index]
     own["rate"] = own["target_rate"] = own["line_rate"]
@@ -36,7 +36,7 @@ def open_connection(net: Network, index: int) -> None:
 
 
 @inlined
-def offer(net: Network, index: int) -> int:
+def offer(net: PacketNet, index: int) -> int:
     """List a connection at its NIC, or set a timer for that. Returns the port that it may use."""
     own, now = net.connections[index], net.tally[0]["now"]
     if own["is_listed"] or not _has_room(net, index):
@@ -55,7 +55,7 @@ def offer(net: Network, index: int) -> int:
 
 
 @inlined
-def _insert(net: Network, port: int, index: int) -> None:
+def _insert(net: PacketNet, port: int, index: int) -> None:
     """Turns go round in the order in which the connections opened."""
     out, connections = net.ports[port], net.connections
     turn, before, after = _turn(net, port, index), widened(NONE), widened(out["first_ready"])
@@ -73,12 +73,12 @@ def _insert(net: Network, port: int, index: int) -> None:
 
 
 @inlined
-def _turn(net: Network, port: int, index: int) -> int:
+def _turn(net: PacketNet, port: int, index: int) -> int:
     return widened((net.connections[index]["ticket"] - net.ports[port]["served"] - 1) & NEVER - 1)
 
 
 @inlined
-def take_turn(net: Network, port: int) -> tuple[int, int]:
+def take_turn(net: PacketNet, port: int) -> tuple[int, int]:
     """The first listed connection, and its next packet unless it can no longer send one."""
     out, rules, now = net.ports[port], net.rules[0], net.tally[0]["now"]
     index = widened(out["first_ready"])
@@ -107,7 +107,7 @@ def take_turn(net: Network, port: int) -> tuple[int, int]:
 
 
 @inlined
-def _has_room(net: Network, index: int) -> bool:
+def _has_room(net: PacketNet, index: int) -> bool:
     own = net.connections[index]
     if own["sent"] == own["queued"]:
         return False
@@ -120,7 +120,7 @@ def _has_room(net: Network, index: int) -> bool:
 
 
 @inlined
-def _ready_at(net: Network, index: int) -> float:
+def _ready_at(net: PacketNet, index: int) -> float:
     """Its packet must be due, and the GPU must keep up."""
     own = net.connections[index]
     if not own["feed_ns_per_byte"]:
@@ -130,14 +130,14 @@ def _ready_at(net: Network, index: int) -> float:
 
 
 @inlined
-def _next_payload(net: Network, index: int) -> int:
+def _next_payload(net: PacketNet, index: int) -> int:
     own = net.connections[index]
     left = own["message_bytes"] - own["sent"] % own["message_bytes"]
     return widened(min(net.rules[0]["payload"], left))
 
 
 @inlined
-def take_answer(net: Network, packet: int) -> None:
+def take_answer(net: PacketNet, packet: int) -> None:
     answer, control = net.packets[packet], net.rules[0]["control"]
     index = widened(answer["connection"])
     own = net.connections[index]
@@ -163,7 +163,7 @@ def take_answer(net: Network, packet: int) -> None:
 
 
 @outlined
-def take_timeout(net: Network, event: int) -> None:
+def take_timeout(net: PacketNet, event: int) -> None:
     index, rules, tally = net.packets[event]["connection"], net.rules[0], net.tally[0]
     own = net.connections[index]
     if own["acked"] < own["lost_below"]:

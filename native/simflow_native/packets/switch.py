@@ -15,7 +15,7 @@ from simflow_native.packets.tables import (
     PAUSE,
     RESUME,
     TELEMETRY_HOPS,
-    Network,
+    PacketNet,
 )
 from simflow_native.packets.wire import draw, launch
 
@@ -25,7 +25,7 @@ LOW_BITS = 0xFFFFFFFF
 
 
 @inlined
-def next_step(net: Network, step: int) -> int:
+def next_step(net: PacketNet, step: int) -> int:
     """Among several, each takes its share of the packets in turn."""
     here = net.steps[step]
     first = widened(here["first_next"])
@@ -43,7 +43,7 @@ def next_step(net: Network, step: int) -> int:
 
 
 @inlined
-def admit(net: Network, packet: int, leaving_by: int) -> bool:
+def admit(net: PacketNet, packet: int, leaving_by: int) -> bool:
     """Charge it to the buffer, if there is room."""
     port, size = widened(net.packets[packet]["port"]), net.packets[packet]["wire_bytes"]
     into, reserved = net.ports[port], net.rules[0]["reserved_bytes"]
@@ -64,7 +64,7 @@ def admit(net: Network, packet: int, leaving_by: int) -> bool:
 
 
 @inlined
-def discharge(net: Network, packet: int) -> None:
+def discharge(net: PacketNet, packet: int) -> None:
     port, size = widened(net.packets[packet]["port"]), net.packets[packet]["wire_bytes"]
     into, rules = net.ports[port], net.rules[0]
     switch, from_headroom = net.switches[into["switch"]], min(into["in_headroom"], size)
@@ -80,7 +80,7 @@ def discharge(net: Network, packet: int) -> None:
 
 
 @inlined
-def enqueue(net: Network, port: int, packet: int) -> None:
+def enqueue(net: PacketNet, port: int, packet: int) -> None:
     out, own = net.ports[port], net.packets[packet]
     own["next"], own["queued_at"] = NO_PACKET, net.tally[0]["now"] & LOW_BITS
     own["paused_before"] = time_paused(net, port)
@@ -94,7 +94,7 @@ def enqueue(net: Network, port: int, packet: int) -> None:
 
 
 @inlined
-def dequeue(net: Network, port: int) -> int:
+def dequeue(net: PacketNet, port: int) -> int:
     out = net.ports[port]
     packet = widened(out["first_queued"])
     out["first_queued"] = net.packets[packet]["next"]
@@ -103,7 +103,7 @@ def dequeue(net: Network, port: int) -> int:
 
 
 @inlined
-def mark(net: Network, port: int, packet: int) -> None:
+def mark(net: PacketNet, port: int, packet: int) -> None:
     """By the bytes that it leaves behind in the queue."""
     out, own = net.ports[port], net.packets[packet]
     over = out["queued_bytes"] - out["kmin"]
@@ -115,7 +115,7 @@ def mark(net: Network, port: int, packet: int) -> None:
 
 
 @inlined
-def leave_telemetry(net: Network, port: int, packet: int) -> None:
+def leave_telemetry(net: PacketNet, port: int, packet: int) -> None:
     out, own = net.ports[port], net.packets[packet]
     if net.rules[0]["control"] == HPCC and own["kind"] == DATA and own["hops"] < TELEMETRY_HOPS:
         record = net.telemetry[packet * TELEMETRY_HOPS + own["hops"]]
@@ -125,7 +125,7 @@ def leave_telemetry(net: Network, port: int, packet: int) -> None:
 
 
 @outlined
-def _send_frame(net: Network, port: int, kind: int, root: int) -> None:
+def _send_frame(net: PacketNet, port: int, kind: int, root: int) -> None:
     """To the sending end of `port`."""
     net.ports[port]["is_pausing"] = kind == PAUSE
     frame = new_packet(net, kind)
@@ -134,7 +134,7 @@ def _send_frame(net: Network, port: int, kind: int, root: int) -> None:
 
 
 @outlined
-def _root_of_congestion(net: Network, port: int, leaving_by: int) -> int:
+def _root_of_congestion(net: PacketNet, port: int, leaving_by: int) -> int:
     """The port where the bytes that came by `port` pile up, or what has paused that one."""
     into, longest = net.ports[port], leaving_by
     if 2 * net.ports[longest]["queued_bytes"] < into["held_bytes"]:
@@ -146,7 +146,7 @@ def _root_of_congestion(net: Network, port: int, leaving_by: int) -> int:
 
 
 @inlined
-def take_frame(net: Network, frame: int) -> int:
+def take_frame(net: PacketNet, frame: int) -> int:
     """Pause or resume a port, and return it."""
     port, tally = widened(net.packets[frame]["port"]) ^ 1, net.tally[0]
     out, is_pause = net.ports[port], net.packets[frame]["kind"] == PAUSE
@@ -165,14 +165,14 @@ def take_frame(net: Network, frame: int) -> int:
 
 
 @inlined
-def time_paused(net: Network, port: int) -> int:
+def time_paused(net: PacketNet, port: int) -> int:
     """In all, so far."""
     out = net.ports[port]
     return widened(out["paused_for"] + out["is_paused"] * (net.tally[0]["now"] - out["paused_at"]))
 
 
 @inlined
-def note_pauses(net: Network, index: int, step: int, paused_before: int) -> None:
+def note_pauses(net: PacketNet, index: int, step: int, paused_before: int) -> None:
     """As a connection's packet leaves: count the pauses that it sat through, if their cause was
     on none of the connection's links."""
     port = net.steps[step]["port"]

@@ -232,7 +232,7 @@ PAUSE_LOG = np.dtype([("time", "i8"), ("port", "i4"), ("is_pause", "i4")])
 SAMPLE = np.dtype([("peak_bytes", "i8"), ("sent_bytes", "i8"), ("paused_for", "i8")])
 
 
-class Network(NamedTuple):
+class PacketNet(NamedTuple):
     packets: Records
     slots: Records
     """The calendar: a list of events for each of the next nanoseconds, in a circle."""

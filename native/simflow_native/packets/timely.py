@@ -4,7 +4,7 @@
 """
 
 from simflow_native.jit import inlined
-from simflow_native.packets.tables import Network
+from simflow_native.packets.tables import PacketNet
 
 # SimAI.conf has no keys for these. They are ns-3-alibabacloud's.
 _LOW_RTT, _HIGH_RTT, _GRADIENT_RTT = 50_000, 500_000, 20_000
@@ -13,7 +13,7 @@ _SLOW_RISES = 5
 
 
 @inlined
-def on_ack(net: Network, index: int, ack: int) -> None:
+def on_ack(net: PacketNet, index: int, ack: int) -> None:
     own = net.connections[index]
     if net.packets[ack]["byte"] <= own["round_end"]:
         return

@@ -4,12 +4,12 @@ import numpy as np
 
 from simflow_native.jit import inlined, outlined, widened
 from simflow_native.packets.calendar import new_packet, release, schedule
-from simflow_native.packets.tables import PAUSE, PORT_IDLE, TIMEOUT, Network
+from simflow_native.packets.tables import PAUSE, PORT_IDLE, TIMEOUT, PacketNet
 from simflow_native.paths import mix
 
 
 @inlined
-def draw(net: Network) -> float:
+def draw(net: PacketNet) -> float:
     """The next of the seeded numbers from 0 to 1."""
     net.tally[0]["draws"] += 1
     bits = mix(net.rules[0]["seed"], widened(net.tally[0]["draws"]))
@@ -17,13 +17,13 @@ def draw(net: Network) -> float:
 
 
 @inlined
-def sending_time(net: Network, size_bytes: int, ns_per_byte: float) -> float:
+def sending_time(net: PacketNet, size_bytes: int, ns_per_byte: float) -> float:
     time = size_bytes * ns_per_byte
     return float(widened(time + 1e-9)) if net.rules[0]["cuts_to_whole_ns"] else time
 
 
 @inlined
-def launch(net: Network, port: int, packet: int) -> None:
+def launch(net: PacketNet, port: int, packet: int) -> None:
     """Send it right after the packet that is on the wire, whatever waits in the queue."""
     out, own = net.ports[port], net.packets[packet]
     start = max(float(net.tally[0]["now"]), out["idle_at"])
@@ -37,12 +37,12 @@ def launch(net: Network, port: int, packet: int) -> None:
 
 
 @inlined
-def is_idle(net: Network, port: int) -> bool:
+def is_idle(net: PacketNet, port: int) -> bool:
     return bool(net.ports[port]["idle_at"] < net.tally[0]["now"] + 1)
 
 
 @inlined
-def await_idle(net: Network, port: int) -> None:
+def await_idle(net: PacketNet, port: int) -> None:
     """Only a port with something to send needs an event at the end of a packet."""
     if not net.ports[port]["is_awaited"]:
         net.ports[port]["is_awaited"] = True
@@ -52,7 +52,7 @@ def await_idle(net: Network, port: int) -> None:
 
 
 @outlined
-def lose(net: Network, port: int, packet: int) -> None:
+def lose(net: PacketNet, port: int, packet: int) -> None:
     """A retransmission timer runs only after a loss, so a long pause never sets one off."""
     index = net.packets[packet]["connection"]
     connection, now = net.connections[index], net.tally[0]["now"]

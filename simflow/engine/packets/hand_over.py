@@ -11,7 +11,7 @@ import numpy as np
 
 from simflow.engine.backends.spelling import Spelled
 from simflow.engine.messages import MessageGraph
-from simflow.engine.packets.hops import Hops
+from simflow.engine.packets.hops import PacketHops
 from simflow.engine.transfer import FlowTransfer
 from simflow.graph.tasks import NONE
 from simflow.routing.routes import ranges
@@ -36,7 +36,7 @@ class HandedOver(NamedTuple):
 
 
 def handed_over(
-    spelled: Spelled, hops: Hops, fluid: Streams, crossing_us: Floats, capacity: Floats
+    spelled: Spelled, hops: PacketHops, fluid: Streams, crossing_us: Floats, capacity: Floats
 ) -> HandedOver:
     """A message's latency loses what its packets now spend in `crossing_us` on an idle path. The
     messages that were spelled out are changed in place."""

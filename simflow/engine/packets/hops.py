@@ -17,7 +17,7 @@ from simflow_native.maxmin import Streams
 _LEAST_BYTES = 1e-3  # A pair that sends nothing in an uneven all-to-all keeps a smaller trace.
 
 
-class Hops(NamedTuple):
+class PacketHops(NamedTuple):
     routes: Routes
     """Over the network only. Loads are the bytes of one message, without headers."""
     stream: Longs
@@ -44,7 +44,9 @@ def is_network_link(cluster: Cluster) -> Flags:
     return is_network
 
 
-def network_hops(spelled: Spelled, cluster: Cluster, payload_share: float) -> tuple[Hops, Streams]:
+def network_hops(
+    spelled: Spelled, cluster: Cluster, payload_share: float
+) -> tuple[PacketHops, Streams]:
     """Also returns the streams with only what is left to the fluid.
 
     `payload_share` is what headers and answers leave of a link. The library's efficiency on the
@@ -86,7 +88,7 @@ def network_hops(spelled: Spelled, cluster: Cluster, payload_share: float) -> tu
         starts(entries[chosen]), streams.link[in_packets], load[in_packets], np.zeros(len(chosen))
     )
     least_send_us = (size_bytes / streams.cap)[chosen]
-    hops = Hops(
+    hops = PacketHops(
         routes,
         chosen,
         queue_pairs[chosen],

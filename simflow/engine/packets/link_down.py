@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from simflow.engine.cluster import Cluster
-from simflow.engine.packets.hops import Hops, is_network_link
-from simflow.engine.packets.paths import Paths, packet_paths
+from simflow.engine.packets.hops import PacketHops, is_network_link
+from simflow.engine.packets.paths import PacketPaths, packet_paths
 from simflow.engine.settings import place_in_conf
 from simflow.errors import CutFabricError, InputError
 from simflow.hardware.congestion import LinkDown
@@ -16,7 +16,7 @@ from simflow.routing.routes import joined, ranges, starts
 from simflow.topology.links import describe_link
 from simflow_native.connections import ANY_NIC, Routes
 from simflow_native.jit import Flags, Ints, Longs
-from simflow_native.packets.tables import NS_PER_US, Network
+from simflow_native.packets.tables import NS_PER_US, PacketNet
 
 
 class Failure(NamedTuple):
@@ -30,8 +30,8 @@ class Failure(NamedTuple):
 
 
 def with_detours(
-    cluster: Cluster, down: LinkDown, hops: Hops, paths: Paths
-) -> tuple[Paths, Failure]:
+    cluster: Cluster, down: LinkDown, hops: PacketHops, paths: PacketPaths
+) -> tuple[PacketPaths, Failure]:
     """The paths gain a route for each connection that will have to move."""
     links, gpus, sprays = cluster.links, cluster.fabric.gpus, cluster.settings.routing.sprays
     is_down = (
@@ -70,7 +70,7 @@ def with_detours(
     return paths, failure._replace(detour=detour)
 
 
-def _followed(paths: Paths, is_down: Flags, sprays: bool) -> tuple[Flags, Ints]:
+def _followed(paths: PacketPaths, is_down: Flags, sprays: bool) -> tuple[Flags, Ints]:
     """Per connection: whether its packets can cross those links, and a link on which they end."""
     steps, at = paths.steps, paths.first_step.copy()
     crosses = is_down[steps["port"][at]]
@@ -85,7 +85,7 @@ def _followed(paths: Paths, is_down: Flags, sprays: bool) -> tuple[Flags, Ints]:
 
 
 def fail(
-    net: Network, link: Ints, failure: Failure, paths: Paths, cluster: Cluster, total: Longs
+    net: PacketNet, link: Ints, failure: Failure, paths: PacketPaths, cluster: Cluster, total: Longs
 ) -> None:
     """`total` has the bytes that each connection has to send in the whole run."""
     connections, moved = net.connections, failure.moved

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from simflow.engine.cluster import Cluster
-from simflow.engine.packets.hops import Hops, is_network_link
-from simflow.engine.packets.paths import Paths
+from simflow.engine.packets.hops import PacketHops, is_network_link
+from simflow.engine.packets.paths import PacketPaths
 from simflow.engine.settings import place_in_conf
 from simflow.errors import InputError, located
 from simflow.graph.tasks import NONE
@@ -20,7 +20,7 @@ from simflow_native.connections import Routes
 from simflow_native.heap import new_heap
 from simflow_native.jit import Floats, Ints, Records, records
 from simflow_native.packets import tables
-from simflow_native.packets.tables import NEVER, NS_PER_US, TELEMETRY_HOPS, Network
+from simflow_native.packets.tables import NEVER, NS_PER_US, TELEMETRY_HOPS, PacketNet
 
 # These are as in ns-3-alibabacloud. A header is link 14, IP 20, UDP 8 and transport 10.
 HEADER_BYTES, ACK_BYTES = 52, 60
@@ -98,11 +98,11 @@ def crossing_of(routes: Routes, cluster: Cluster, payload_bytes: int) -> Crossin
 def new_network(
     cluster: Cluster,
     congestion: Congestion,
-    hops: Hops,
-    paths: Paths,
+    hops: PacketHops,
+    paths: PacketPaths,
     crossing: Crossing,
     free_rates: Floats,
-) -> tuple[Network, Ints]:
+) -> tuple[PacketNet, Ints]:
     """Also returns each port's link in the fabric. `paths` has more connections than `hops` if a
     link will go down."""
     steps = paths.steps.copy()
@@ -131,7 +131,7 @@ def new_network(
     longest_ns = (ports["delay"] + 2 * rules["payload"] * ports["ns_per_byte"]).max()
     slots = 1 << int(np.clip(int(longest_ns).bit_length(), *_SLOT_BITS))
     hop_count = TELEMETRY_HOPS * (congestion.cc_mode is CongestionControl.HPCC)
-    return Network(
+    return PacketNet(
         np.zeros(_FIRST_PACKETS, tables.PACKET),
         np.zeros(slots, tables.SLOT),
         np.zeros(slots // 32, np.int64),
@@ -260,7 +260,11 @@ def _shared_bytes(
 
 
 def _connections(
-    cluster: Cluster, congestion: Congestion, hops: Hops, paths: Paths, crossing: Crossing
+    cluster: Cluster,
+    congestion: Congestion,
+    hops: PacketHops,
+    paths: PacketPaths,
+    crossing: Crossing,
 ) -> Records:
     own = slice(np.searchsorted(paths.route, len(hops.stream)))
     hop, first_step = paths.route[own].astype(np.int32), paths.first_step[own]

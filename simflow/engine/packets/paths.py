@@ -15,7 +15,7 @@ from simflow_native.jit import Flags, Floats, Ints, Longs, Records, records
 from simflow_native.packets.tables import STEP
 
 
-class Paths(NamedTuple):
+class PacketPaths(NamedTuple):
     """A connection is a queue pair: it leaves by one NIC. Each route has one or more in a row."""
 
     steps: Records
@@ -32,7 +32,7 @@ class Paths(NamedTuple):
 
 def packet_paths(
     routes: Routes, queue_pairs: Longs, links: Links, gpus: int, sprays: bool
-) -> Paths:
+) -> PacketPaths:
     """Each route has its number of `queue_pairs`. Without spraying, each of those has one path."""
     route = np.arange(len(queue_pairs)).repeat(np.diff(routes.first_entry))
     link, load = routes.link, routes.load
@@ -70,7 +70,7 @@ def packet_paths(
     entry, bounds = data_order[first], starts(np.bincount(route))
     first, entry = first.repeat(copies[entry]), entry.repeat(copies[entry])
     own = route[entry]
-    return Paths(
+    return PacketPaths(
         steps, turns, own, first, load[entry] / copies[entry], bounds[own], bounds[own + 1]
     )
 

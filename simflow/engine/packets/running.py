@@ -15,7 +15,7 @@ from simflow_native.events import Loop
 from simflow_native.jit import HEAD_START, Ints, Longs, lengthened
 from simflow_native.packets.history import History
 from simflow_native.packets.loop import advance
-from simflow_native.packets.tables import NEVER, NO_PACKET, NS_PER_US, SAMPLE, Network
+from simflow_native.packets.tables import NEVER, NO_PACKET, NS_PER_US, SAMPLE, PacketNet
 from simflow_native.solver_tables import Solver
 
 MAX_EVENTS = 8_000_000_000
@@ -24,7 +24,7 @@ _MOST_SAMPLES, _LEAST_SAMPLES, _MOST_CELLS = 512, 16, 1 << 21
 _SPARE_PACKETS = 64  # More than one event can add, apart from the start of a message.
 
 
-def new_history(net: Network, watched: Longs, start_ns: int) -> History:
+def new_history(net: PacketNet, watched: Longs, start_ns: int) -> History:
     rows = int(np.clip(_MOST_CELLS // len(net.ports), _LEAST_SAMPLES, _MOST_SAMPLES)) // 2 * 2
     net.tally["sample_interval"] = _FIRST_INTERVAL_NS
     net.tally["sample_at"] = start_ns + _FIRST_INTERVAL_NS
@@ -36,10 +36,10 @@ def new_history(net: Network, watched: Longs, start_ns: int) -> History:
     )
 
 
-class Runner:
+class PacketRunner:
     def __init__(
         self,
-        net: Network,
+        net: PacketNet,
         loop: Loop,
         solver: Solver,
         history: History,
@@ -82,7 +82,7 @@ class Runner:
         )
 
 
-def check_ended(net: Network, link: Ints, cluster: Cluster) -> None:
+def check_ended(net: PacketNet, link: Ints, cluster: Cluster) -> None:
     tally, when = net.tally[0], format_time(net.tally[0]["now"] / NS_PER_US)
     if tally["gave_up"] != NONE:
         first = net.steps["port"][net.connections["first_step"][tally["gave_up"]]]
@@ -104,7 +104,7 @@ def check_ended(net: Network, link: Ints, cluster: Cluster) -> None:
         )
 
 
-def _cycle_of_pauses(net: Network, port: int) -> list[int]:
+def _cycle_of_pauses(net: PacketNet, port: int) -> list[int]:
     """With no event left, a paused port's bytes wait at another one, so following them loops."""
     waits_for = {}
     for out in np.flatnonzero(net.ports["is_paused"] & ~net.ports["is_nic"]).tolist():

@@ -10,7 +10,7 @@ from simflow.engine.backends.spelling import Spelled
 from simflow.engine.backends.steps import shared_fairly
 from simflow.engine.cluster import Cluster
 from simflow.engine.packets.hand_over import HandedOver, handed_over
-from simflow.engine.packets.hops import Hops, network_hops
+from simflow.engine.packets.hops import PacketHops, network_hops
 from simflow.engine.packets.link_down import Failure, fail, with_detours
 from simflow.engine.packets.network import (
     ACK_BYTES,
@@ -22,8 +22,8 @@ from simflow.engine.packets.network import (
     new_network,
 )
 from simflow.engine.packets.outcome import FlowLog, HopOutcomes, PacketRun, Ports, Samples
-from simflow.engine.packets.paths import Paths, packet_paths
-from simflow.engine.packets.running import Runner, check_ended, new_history
+from simflow.engine.packets.paths import PacketPaths, packet_paths
+from simflow.engine.packets.running import PacketRunner, check_ended, new_history
 from simflow.engine.transfer import FlowTransfer
 from simflow.graph.tasks import NONE
 from simflow.hardware.congestion import Congestion, lacks_speed
@@ -36,7 +36,7 @@ from simflow.units import first_few, format_size, format_speed, format_time
 from simflow_native import events, maxmin
 from simflow_native.jit import Floats, Ints, Longs
 from simflow_native.packets.history import History
-from simflow_native.packets.tables import NS_PER_US, Network
+from simflow_native.packets.tables import NS_PER_US, PacketNet
 
 _MOST_WATCHED_HOPS = 128
 _NOTABLE_WAIT_PACKETS = 8
@@ -70,7 +70,7 @@ def sent_as_packets(
     )
     history = new_history(net, _connections_of(net, watched), round(start_us * NS_PER_US))
     loop = events.new_loop(handed.messages, handed.release_us, len(fluid.weight))
-    runner = Runner(
+    runner = PacketRunner(
         net,
         loop,
         maxmin.new_solver(links.bytes_per_us, fluid),
@@ -110,7 +110,9 @@ def sent_as_packets(
     return BackendRun(timeline, spelled.transfers, tightest_link, run)
 
 
-def _paths(hops: Hops, cluster: Cluster, congestion: Congestion) -> tuple[Paths, Failure | None]:
+def _paths(
+    hops: PacketHops, cluster: Cluster, congestion: Congestion
+) -> tuple[PacketPaths, Failure | None]:
     """Answers retrace their packets' path, but SimAI's hash gives them one of their own."""
     links, gpus, routing = cluster.links, cluster.fabric.gpus, cluster.settings.routing
     is_simai = (cluster.simai or cluster.settings.conf) and not hops.by_library.any()
@@ -131,11 +133,11 @@ def _paths(hops: Hops, cluster: Cluster, congestion: Congestion) -> tuple[Paths,
     return paths, None
 
 
-def _connections_of(net: Network, hops: Longs) -> Longs:
+def _connections_of(net: PacketNet, hops: Longs) -> Longs:
     return np.flatnonzero(np.isin(net.connections["stream"], hops))
 
 
-def _task_bytes(spelled: Spelled, hops: Hops, crossing: Crossing) -> Floats:
+def _task_bytes(spelled: Spelled, hops: PacketHops, crossing: Crossing) -> Floats:
     of_stream, tasks = np.zeros(len(spelled.streams.weight) + 1), spelled.graph.tasks
     of_stream[hops.stream] = crossing.message_bytes
     task_bytes, summed = of_stream[spelled.flow_stream], np.r_[0, np.cumsum(of_stream)]
@@ -148,7 +150,7 @@ def _task_bytes(spelled: Spelled, hops: Hops, crossing: Crossing) -> Floats:
     return task_bytes
 
 
-def _ports(net: Network, link: Ints) -> Ports:
+def _ports(net: PacketNet, link: Ints) -> Ports:
     ports = net.ports
     return Ports(
         link,
@@ -161,7 +163,7 @@ def _ports(net: Network, link: Ints) -> Ports:
 
 
 def _hop_outcomes(
-    net: Network, link: Ints, hops: Hops, spelled: Spelled, cluster: Cluster
+    net: PacketNet, link: Ints, hops: PacketHops, spelled: Spelled, cluster: Cluster
 ) -> HopOutcomes:
     connections = net.connections
     order = np.lexsort((connections["held_for"], connections["stream"]))
@@ -178,7 +180,7 @@ def _hop_outcomes(
     )
 
 
-def _with_long_waits(tightest_link: Ints, net: Network, link: Ints, task: Longs) -> Ints:
+def _with_long_waits(tightest_link: Ints, net: PacketNet, link: Ints, task: Longs) -> Ints:
     """A bare flow's bottleneck is where its packets waited longest, if they waited long."""
     own, tightest_link = net.connections, tightest_link.copy()
     packet_ns = net.rules[0]["payload"] / own["line_rate"]
@@ -189,7 +191,7 @@ def _with_long_waits(tightest_link: Ints, net: Network, link: Ints, task: Longs)
     return tightest_link
 
 
-def _samples(net: Network, history: History, watched: Longs, start_us: float) -> Samples:
+def _samples(net: PacketNet, history: History, watched: Longs, start_us: float) -> Samples:
     """Those taken, and one of the end."""
     tally, ports, connections = net.tally[0], net.ports, net.connections
     taken = slice(tally["samples"])
@@ -207,7 +209,7 @@ def _samples(net: Network, history: History, watched: Longs, start_us: float) ->
 
 
 def _flow_log(
-    handed: HandedOver, sent: Longs, arrival_us: Floats, crossing: Crossing, net: Network
+    handed: HandedOver, sent: Longs, arrival_us: Floats, crossing: Crossing, net: PacketNet
 ) -> FlowLog:
     table, ready_us, rules = handed.messages, handed.release_us.copy(), net.rules[0]
     np.maximum.at(ready_us, table.successors, arrival_us.repeat(np.diff(table.first_successor)))
@@ -231,7 +233,7 @@ def _first_gpu_ends(spelled: Spelled, arrival_us: Floats) -> Iterator[tuple[int,
 
 
 def _notes(
-    net: Network, link: Ints, cluster: Cluster, congestion: Congestion, has_failed: bool
+    net: PacketNet, link: Ints, cluster: Cluster, congestion: Congestion, has_failed: bool
 ) -> Iterator[str]:
     ports, rules = net.ports, net.rules[0]
     maps = (congestion.kmin_map, congestion.kmax_map, congestion.pmax_map)
