@@ -1,26 +1,20 @@
 """Says where packets queued, who paid for it, and what fair sharing would have given."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from simflow.analysis.congestion_history import history_of
 from simflow.engine.cluster import Cluster
 from simflow.engine.packets.outcome import PacketRun
 from simflow.engine.simulate import Simulation
 from simflow.graph.tasks import NONE
-from simflow.results.congestion import (
-    CongestedLink,
-    CongestionHistory,
-    CongestionReport,
-    Curve,
-    Victim,
-)
-from simflow.units import BYTES_PER_US_PER_GBPS
+from simflow.results.congestion import CongestedLink, CongestionReport, Coverage, Victim
 from simflow_native.jit import Floats, Longs
 
 _LINKS_OF_A_KIND, _MOST_VICTIMS = 8, 20
-_MOST_LINK_CURVES, _MOST_FLOW_CURVES = 6, 8
 _LEAST_HELD_SHARE, _LEAST_SLOWDOWN = 0.02, 1.1
 
 
@@ -46,6 +40,9 @@ def packet_fields(
     packets_us, fair_share_us = times_us or (simulation.timeline.total_us, run.fair_share.total_us)
     slowdown = _slowdowns(simulation, run)
     victims = _victims(simulation, run, slowdown)
+    covers: Coverage = "all" if len(all_runs) == 1 else "unfolded"
+    if simulation is not simulations[0]:  # A training step's probe follows the step.
+        covers = "passes"
     report = CongestionReport(
         cc=congestion.cc_mode,
         packets_us=packets_us,
@@ -55,7 +52,7 @@ def packet_fields(
         links=_links(cluster, run),
         victims=[_victim(simulation, run, hop, slowdown[hop]) for hop in victims[:_MOST_VICTIMS]],
         victim_count=len(victims),
-        history=_history(simulation, run, victims, slowdown),
+        history=history_of(simulation, covers, victims, slowdown, partial(_name, simulation, run)),
     )
     return fields | {"congestion": report}
 
@@ -121,68 +118,3 @@ def _victim(simulation: Simulation, run: PacketRun, hop: int, slowdown: float) -
         congestion_at=blame.link(hops.held_by[hop]),
         slowdown=None if np.isnan(slowdown) else slowdown,
     )
-
-
-def _history(
-    simulation: Simulation, run: PacketRun, victims: Longs, slowdown: Floats
-) -> CongestionHistory:
-    samples, fair, blame = run.samples, run.fair_share, simulation.cluster.blame
-    edges_us = np.r_[samples.start_us, samples.end_us]
-    width_us = edges_us[-1] - edges_us[-2]
-    if (later := int(np.ceil((fair.total_us - edges_us[-1]) / width_us))) > 0:
-        edges_us = np.r_[edges_us, np.linspace(edges_us[-1], fair.total_us, min(later, 64) + 1)[1:]]
-    to_gbps = 1 / (np.diff(edges_us) * BYTES_PER_US_PER_GBPS)
-
-    def padded(column: Floats | Longs, factor: Floats | float = 1.0) -> list[float]:
-        return list((np.pad(column, (0, len(to_gbps) - len(column))) * factor).tolist())
-
-    def link_curves(table: Floats | Longs, score: Floats, factor: Floats | float) -> list[Curve]:
-        return [
-            Curve(blame.link(run.ports.link[port]), padded(table[:, port], factor))
-            for port in _largest(score, _MOST_LINK_CURVES)
-        ]
-
-    def flow_curve(column: int) -> Curve:
-        hop, share = int(samples.watched[column]), None
-        if (task := run.hops.task[hop]) != NONE:
-            gbps = run.task_bytes[task] / fair.time_us[task] / BYTES_PER_US_PER_GBPS
-            share = float(fair.start_us[task]), float(fair.end_us[task]), float(gbps)
-        gbps_now = padded(samples.received_bytes[:, column], to_gbps)
-        return Curve(_name(simulation, run, hop), gbps_now, share)
-
-    return CongestionHistory(
-        edges_us.tolist(),
-        simulation.timeline.total_us,
-        fair.total_us,
-        padded(samples.received_bytes[:, -1], to_gbps),
-        padded(np.diff(_fairly_sent_bytes(run, edges_us)), to_gbps),
-        [*map(flow_curve, _shown_flows(run, victims, slowdown))],
-        link_curves(samples.peak_queue_bytes, samples.peak_queue_bytes.sum(axis=0), 1.0),
-        link_curves(samples.paused_us, run.ports.paused_us, 1 / np.diff(edges_us)),
-    )
-
-
-def _shown_flows(run: PacketRun, victims: Longs, slowdown: Floats) -> list[int]:
-    """Columns of the samples: a few victims, then from the most slowed to the least, or from the
-    last to end to the first."""
-    watched, received = run.samples.watched, run.samples.received_bytes[:, :-1]
-    last_row = len(received) - (received[::-1] > 0).argmax(axis=0)
-    order = np.argsort(-np.where(np.isnan(slowdown[watched]), last_row, slowdown[watched]))
-    held = np.searchsorted(watched, victims[np.isin(victims, watched)][: _MOST_FLOW_CURVES // 4])
-    spread = order[
-        np.linspace(0, len(order) - 1, _MOST_FLOW_CURVES - len(held)).round().astype(int)
-    ]
-    return [*dict.fromkeys(np.r_[held, spread].tolist())]
-
-
-def _fairly_sent_bytes(run: PacketRun, times_us: Floats) -> Floats:
-    """By each of those times."""
-    fair, sends = run.fair_share, (run.task_bytes > 0) & (run.fair_share.time_us > 0)
-    start_us, time_us = fair.start_us[sends], fair.time_us[sends]
-    changes_us, rate = np.r_[start_us, start_us + time_us], run.task_bytes[sends] / time_us
-    order = np.argsort(changes_us)
-    changes_us, rates = changes_us[order], np.cumsum(np.r_[rate, -rate][order]).clip(0)
-    sent: Floats = np.interp(
-        times_us, changes_us, np.r_[0, np.cumsum(rates[:-1] * np.diff(changes_us))]
-    )
-    return sent

@@ -1,6 +1,6 @@
 """What the packet engine adds to a result."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from pydantic import Field, SkipValidation
 
@@ -37,27 +37,49 @@ class Victim(Result):
 
 
 class Curve(NamedTuple):
-    name: str
+    edges_us: list[float]
     values: list[float]
-    """For each interval."""
-    fair_share: tuple[float, float, float] | None = None
-    """Of a bare flow: its start and its end in microseconds, and its mean rate between them."""
+    """For each interval between two edges."""
+
+
+class Rates(NamedTuple):
+    gbps: Curve
+    fair_share_gbps: Curve | None
+    """With each flow or collective at its mean rate."""
+
+
+class FlowHistory(NamedTuple):
+    """Of a flow, or a connection of a collective."""
+
+    name: str
+    size_bytes: int
+    slowdown: float | None
+    is_victim: bool
+    rates: Rates
+
+
+Coverage = Literal["all", "unfolded", "passes"]
+"""The whole run; a training step without the traffic inside its folded passes; or each kind of
+those passes once."""
 
 
 class CongestionHistory(NamedTuple):
-    """Of a few links and flows: those of most interest."""
+    """Of a few links and flows: those of most interest. The counts are of all that there were."""
 
-    edges_us: list[float]
-    """Of the intervals. They go on until the run with fair shares has ended too."""
+    covers: Coverage
+    start_us: float
     end_us: float
     fair_share_end_us: float
-    delivered_gbps: list[float]
-    fair_share_gbps: list[float]
-    """With each flow or collective at its mean rate."""
-    flow_gbps: list[Curve]
-    queue_bytes: list[Curve]
-    """The most in each interval."""
-    paused_share: list[Curve]
+    delivered: Rates
+    flows: list[FlowHistory]
+    flow_count: int
+    queue_bytes: dict[str, Curve]
+    """By link: the most in each interval."""
+    queue_count: int
+    idle_bytes: int
+    """Queues up to this long do not count."""
+    paused_share: dict[str, Curve]
+    paused_count: int
 
 
 class CongestionReport(Result):

@@ -8,10 +8,11 @@ from typing import TextIO
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from simflow.report import comparison_text, study_text, training_text
-from simflow.report.html import fabric_picture, heat_map, plan_plots
+from simflow.report import comparison_text, congestion_text, study_text, training_text
+from simflow.report.html import congestion_plots, fabric_picture, heat_map, plan_plots
 from simflow.report.html.cases import CaseTable, case_plots
-from simflow.report.html.plotting import time_text
+from simflow.report.html.flow_plots import finish_plots
+from simflow.report.html.plotting import time_text, with_micro_sign
 from simflow.report.html.size_plots import SizeSeries, series_of_ops, size_plots
 from simflow.report.html.timeline import breakdown_plot, memory_plot, pipeline_timeline, timeline
 from simflow.report.origin import COMMAND_LINE
@@ -26,6 +27,7 @@ from simflow.report.text import (
 )
 from simflow.results.base import Result
 from simflow.results.collectives import BenchResult, RunResult
+from simflow.results.flow_summary import FlowSummary
 from simflow.results.measured import Comparison
 from simflow.results.network import ShareResult
 from simflow.results.study import PlanResult, SweepResult
@@ -44,6 +46,7 @@ _TEMPLATES: dict[type[Result | FabricSummary], str] = {
     SweepResult: "sweep.html",
     PlanResult: "plan.html",
     ShareResult: "share.html",
+    FlowSummary: "flows.html",
     FabricSummary: "fabric.html",
 }
 
@@ -52,10 +55,7 @@ def write_html(
     result: Result | FabricSummary, file: TextIO, cases: CaseTable | None = None
 ) -> None:
     """Write the page to a file that is open as UTF-8. `cases` are a sweep's."""
-    is_scan = isinstance(result, Comparison) and comparison_text.is_large_scan(result)
-    scripts = (
-        [] if is_scan or isinstance(result, FabricSummary | ShareResult) else _plotting_scripts()
-    )
+    scripts = _plotting_scripts() if _has_plots(result) else []
     scripts += [_asset(__package__, "static/cases.js")] if cases else []
     template = _environment().get_template(_TEMPLATES[type(result)])
     file.write(
@@ -69,6 +69,14 @@ def write_html(
             script_hashes=[b64encode(sha256(code.encode()).digest()).decode() for code in scripts],
         )
     )
+
+
+def _has_plots(result: Result | FabricSummary) -> bool:
+    if isinstance(result, Comparison):
+        return not comparison_text.is_large_scan(result)
+    if isinstance(result, ShareResult):
+        return result.congestion is not None
+    return not isinstance(result, FabricSummary)
 
 
 def _plotting_scripts() -> list[Markup]:
@@ -97,6 +105,7 @@ def _environment() -> Environment:
         counted=counted,
         size=format_size,
         time=time_text,
+        micro=with_micro_sign,
         seconds=format_seconds,
         fixed=_fixed,
         percent=_percent,
@@ -112,6 +121,9 @@ def _environment() -> Environment:
         pipeline_timeline=pipeline_timeline,
         training=training_text,
         study=study_text,
+        congestion_text=congestion_text,
+        congestion_plots=congestion_plots,
+        finish_plots=finish_plots,
         plan_plots=plan_plots,
         comparison=comparison_text,
         breakdown_plot=breakdown_plot,

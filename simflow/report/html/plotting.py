@@ -1,6 +1,7 @@
 """What all plots share, such as log axes. A plot is Plotly's JSON, which static/plots.js draws."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from html import escape
 from itertools import groupby, pairwise
@@ -14,7 +15,7 @@ Json = dict[str, Any]
 # Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
 BLUE, VERMILION, GREEN, PURPLE = "#0072b2", "#d55e00", "#009e73", "#cc79a7"
 PALETTE = (BLUE, "#e69f00", GREEN, PURPLE, "#56b4e9", VERMILION, "#000000")
-GREY = "#6b7280"
+GREY, INK = "#6b7280", "#1f2937"
 
 
 def literal(text: str) -> str:
@@ -29,7 +30,11 @@ def plotted(number: float | None) -> float | None:
 
 
 def time_text(time_us: float) -> str:
-    return format_time(time_us).replace("us", "µs")
+    return with_micro_sign(format_time(time_us))
+
+
+def with_micro_sign(text: str) -> str:
+    return re.sub(r"(?<=\d) us\b", " µs", text)
 
 
 _MOST_TICKS = 7
@@ -79,6 +84,14 @@ def time_axis(shortest_us: float, longest_us: float) -> Json:
     multiples = (1, 2, 3, 5, 7) if spread < 10 else (1, 2, 5) if spread < 300 else (1,)
     ticks_us = [multiple * 10.0**decade for decade in decades for multiple in multiples]
     return _log_axis("time", low_us, high_us, ticks_us, [_round_time(us) for us in ticks_us])
+
+
+def linear_time_axis(title: str, first_us: float, last_us: float) -> tuple[Json, float]:
+    """And the length of its unit in microseconds."""
+    name, unit_us = time_unit(last_us)
+    spare_us = (last_us - first_us) / 100 or unit_us
+    ends = [first_us / unit_us, (last_us + spare_us) / unit_us]
+    return {"title": {"text": f"{title} ({name})", "standoff": 6}, "range": ends}, unit_us
 
 
 def time_unit(time_us: float) -> tuple[str, float]:

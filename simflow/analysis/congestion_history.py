@@ -1,0 +1,160 @@
+"""Turns the packet engine's samples into a few curves against time."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from simflow.engine.packets.outcome import PacketRun
+from simflow.engine.simulate import Simulation
+from simflow.graph.tasks import NONE
+from simflow.results.congestion import CongestionHistory, Coverage, Curve, FlowHistory, Rates
+from simflow.units import BYTES_PER_US_PER_GBPS
+from simflow_native.jit import Floats, Longs
+
+_MOST_CURVES = 4
+_MOST_INTERVALS, _LEAST_INTERVALS = 160, 8
+# Packets arrive whole, so a rate over n of them jumps by 1/n though nothing has changed.
+_PACKETS_AN_INTERVAL = 32
+
+
+def history_of(
+    simulation: Simulation,
+    covers: Coverage,
+    victims: Longs,
+    slowdown: Floats,
+    name_of: Callable[[int], str],
+) -> CongestionHistory:
+    """`victims` are hops, the worst first. `slowdown` and `name_of` are by hop."""
+    run, blame = simulation.packets, simulation.cluster.blame
+    assert run is not None
+    samples, ports = run.samples, run.ports
+    rows, edges_us = _intervals(simulation, run, 1)
+    peak_bytes = np.maximum.reduceat(samples.peak_queue_bytes, rows)
+    paused_share = np.add.reduceat(samples.paused_us, rows) / np.diff(edges_us)[:, None]
+    queued, paused = _queued_ports(run), _descending(ports.paused_us)
+
+    def by_link(table: Floats | Longs, chosen: Longs) -> dict[str, Curve]:
+        return {
+            blame.link(ports.link[port]): Curve(edges_us.tolist(), table[:, port].tolist())
+            for port in chosen[:_MOST_CURVES]
+        }
+
+    def flow(column: int) -> FlowHistory:
+        hop, received = int(samples.watched[column]), samples.received_bytes[:, column]
+        return FlowHistory(
+            name_of(hop),
+            int(received.sum()),
+            None if np.isnan(slowdown[hop]) else float(slowdown[hop]),
+            hop in victims,
+            _rates(simulation, run, received, _tasks_of(simulation, run, hop)),
+        )
+
+    return CongestionHistory(
+        covers=covers,
+        start_us=samples.start_us,
+        end_us=simulation.timeline.total_us,
+        fair_share_end_us=run.fair_share.total_us,
+        delivered=_rates(
+            simulation, run, samples.received_bytes[:, -1], np.arange(len(run.task_bytes))
+        ),
+        flows=[*map(flow, _shown_flows(run, victims, slowdown))],
+        flow_count=len(run.hops.task),
+        queue_bytes=by_link(peak_bytes, queued),
+        queue_count=len(queued),
+        idle_bytes=run.idle_bytes,
+        paused_share=by_link(paused_share.clip(0, 1), paused),
+        paused_count=len(paused),
+    )
+
+
+def _intervals(simulation: Simulation, run: PacketRun, least_rows: int) -> tuple[Longs, Floats]:
+    """Joins the samples: the first row of each interval, and the intervals' edges. The last
+    takes the rows that are left over, since a sliver would have a wild rate."""
+    samples = run.samples
+    end_us = min(samples.end_us[-1], simulation.timeline.total_us)
+    count = int(np.searchsorted(samples.end_us, end_us))
+    step = max(least_rows, -(-count // _MOST_INTERVALS))
+    rows = np.arange(max(count // step, 1)) * step
+    return rows, np.r_[np.r_[samples.start_us, samples.end_us][rows], end_us]
+
+
+def _busy_rows(received: Longs) -> Longs:
+    """Per column: the rows from its first byte to its last."""
+    arrives = received > 0
+    rows: Longs = len(arrives) - arrives[::-1].argmax(axis=0) - arrives.argmax(axis=0)
+    return rows
+
+
+def _rates(simulation: Simulation, run: PacketRun, received: Longs, tasks: Longs) -> Rates:
+    """Of the bytes received in each sample, which those tasks sent."""
+    congestion, all_bytes = simulation.cluster.congestion, float(received.sum())
+    assert congestion is not None
+    intervals = all_bytes / congestion.packet_payload_size / _PACKETS_AN_INTERVAL
+    least_rows = int(_busy_rows(received) / max(intervals, _LEAST_INTERVALS))
+    rows, edges_us = _intervals(simulation, run, max(least_rows, 1))
+    packets = _gbps(edges_us, np.add.reduceat(received, rows))
+    return Rates(packets, _fair_gbps(run, tasks, all_bytes, edges_us[1] - edges_us[0]))
+
+
+def _gbps(edges_us: Floats, size_bytes: Floats | Longs) -> Curve:
+    gbps = size_bytes / np.diff(edges_us) / BYTES_PER_US_PER_GBPS
+    return Curve(edges_us.tolist(), gbps.tolist())
+
+
+def _fair_gbps(run: PacketRun, tasks: Longs, all_bytes: float, width_us: float) -> Curve | None:
+    """The tasks share `all_bytes` as they do their own, and each sends at a steady rate."""
+    fair = run.fair_share
+    tasks = tasks[(run.task_bytes[tasks] > 0) & (fair.time_us[tasks] > 0)]
+    if not len(tasks):
+        return None
+    start_us, time_us = fair.start_us[tasks], fair.time_us[tasks]
+    rate = run.task_bytes[tasks] / time_us * all_bytes / run.task_bytes[tasks].sum()
+    changes_us = np.r_[start_us, start_us + time_us]
+    order = np.argsort(changes_us)
+    changes_us, rates = changes_us[order], np.cumsum(np.r_[rate, -rate][order]).clip(0)
+    sent_bytes = np.r_[0, np.cumsum(rates[:-1] * np.diff(changes_us))]
+    count = np.clip((changes_us[-1] - changes_us[0]) // width_us, 1, _MOST_INTERVALS)
+    edges_us = np.linspace(changes_us[0], changes_us[-1], int(count) + 1)
+    return _gbps(edges_us, np.diff(np.interp(edges_us, changes_us, sent_bytes)))
+
+
+def _tasks_of(simulation: Simulation, run: PacketRun, hop: int) -> Longs:
+    """Those that send on a hop; none if its collective has several parts, of which it is in one."""
+    if run.hops.task[hop] != NONE:
+        return run.hops.task[hop : hop + 1]
+    tasks = simulation.graph.tasks
+    own = np.flatnonzero(tasks.communication == run.hops.communication[hop])
+    return own if len(np.unique(tasks.part[own])) == 1 else own[:0]
+
+
+def _descending(values: Floats | Longs) -> Longs:
+    """Of those above 0."""
+    return np.argsort(-values, kind="stable")[: np.count_nonzero(values)]
+
+
+def _queued_ports(run: PacketRun) -> Longs:
+    """The longest queue first, but after the one that caused most pauses, which may be short."""
+    ports, peak_bytes = run.ports, run.samples.peak_queue_bytes
+    score = peak_bytes.sum(axis=0) * (peak_bytes.max(axis=0) > run.idle_bytes)
+    if (is_paused := ports.pauses > 0).any():
+        root = np.bincount(ports.root[is_paused], ports.paused_us[is_paused]).argmax()
+        score[ports.link == root] = score.max() + 1
+    return _descending(score)
+
+
+def _shown_flows(run: PacketRun, victims: Longs, slowdown: Floats) -> list[int]:
+    """Columns of the samples: the worst victim, and then from the most slowed to the least, or
+    from the last to end to the first. Flows that are too short to see are passed over."""
+    watched, received = run.samples.watched, run.samples.received_bytes[:, :-1]
+    rows, size_bytes = _busy_rows(received), received.sum(axis=0)
+    is_bare = ~np.isnan(slowdown[watched])
+    extent = np.where(is_bare, rows, size_bytes)
+    shows = extent > extent.max() / np.where(is_bare, 16, 2)
+    held = np.searchsorted(watched, victims[np.isin(victims, watched)][:1])
+    shows[held] = False
+    last_row = len(received) - (received[::-1] > 0).argmax(axis=0)
+    order = np.argsort(-np.where(is_bare, slowdown[watched], last_row), kind="stable")
+    order = order[shows[order]]
+    count = min(_MOST_CURVES - len(held), len(order))
+    spread = order[np.linspace(0, len(order) - 1, count).round().astype(int)]
+    return [*held.tolist(), *spread.tolist()]
