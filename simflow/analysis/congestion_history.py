@@ -1,5 +1,6 @@
 """Turns the packet engine's samples into a few curves against time."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -14,7 +15,7 @@ from simflow_native.jit import Floats, Longs
 _MOST_CURVES = 4
 _MOST_INTERVALS, _LEAST_INTERVALS = 160, 8
 # Packets arrive whole, so a rate over n of them jumps by 1/n though nothing has changed.
-_PACKETS_AN_INTERVAL = 32
+_PACKETS_AN_INTERVAL = 40
 
 
 def history_of(
@@ -28,7 +29,7 @@ def history_of(
     run, blame = simulation.packets, simulation.cluster.blame
     assert run is not None
     samples, ports = run.samples, run.ports
-    rows, edges_us = _intervals(simulation, run, 1)
+    rows, edges_us = _intervals(simulation, run, 0, len(samples.end_us), 1)
     peak_bytes = np.maximum.reduceat(samples.peak_queue_bytes, rows)
     paused_share = np.add.reduceat(samples.paused_us, rows) / np.diff(edges_us)[:, None]
     queued, paused = _queued_ports(run), _descending(ports.paused_us)
@@ -67,31 +68,29 @@ def history_of(
     )
 
 
-def _intervals(simulation: Simulation, run: PacketRun, least_rows: int) -> tuple[Longs, Floats]:
-    """Joins the samples: the first row of each interval, and the intervals' edges. The last
-    takes the rows that are left over, since a sliver would have a wild rate."""
-    samples = run.samples
-    end_us = min(samples.end_us[-1], simulation.timeline.total_us)
-    count = int(np.searchsorted(samples.end_us, end_us))
+def _intervals(
+    simulation: Simulation, run: PacketRun, first: int, end: int, least_rows: int
+) -> tuple[Longs, Floats]:
+    """Joins those rows of the samples: the first row of each interval, and the intervals' edges.
+    The last takes the rows that are left over, since a sliver would have a wild rate."""
+    starts_us = np.r_[run.samples.start_us, run.samples.end_us]
+    end_us = min(starts_us[end], simulation.timeline.total_us)
+    count = int(np.searchsorted(starts_us, end_us, "right")) - 1 - first
     step = max(least_rows, -(-count // _MOST_INTERVALS))
-    rows = np.arange(max(count // step, 1)) * step
-    return rows, np.r_[np.r_[samples.start_us, samples.end_us][rows], end_us]
-
-
-def _busy_rows(received: Longs) -> Longs:
-    """Per column: the rows from its first byte to its last."""
-    arrives = received > 0
-    rows: Longs = len(arrives) - arrives[::-1].argmax(axis=0) - arrives.argmax(axis=0)
-    return rows
+    rows = first + np.arange(max(count // step, 1)) * step
+    return rows, np.r_[starts_us[rows], end_us]
 
 
 def _rates(simulation: Simulation, run: PacketRun, received: Longs, tasks: Longs) -> Rates:
     """Of the bytes received in each sample, which those tasks sent."""
     congestion, all_bytes = simulation.cluster.congestion, float(received.sum())
     assert congestion is not None
-    intervals = all_bytes / congestion.packet_payload_size / _PACKETS_AN_INTERVAL
-    least_rows = int(_busy_rows(received) / max(intervals, _LEAST_INTERVALS))
-    rows, edges_us = _intervals(simulation, run, max(least_rows, 1))
+    busy = np.flatnonzero(received) if all_bytes else np.arange(len(received))
+    # The median gap is the pace within a burst, so the idle time between bursts blurs nothing.
+    busy_rows = len(busy) * np.median(np.diff(busy, prepend=busy[0] - 1))
+    wanted = all_bytes / congestion.packet_payload_size / _PACKETS_AN_INTERVAL
+    least_rows = math.ceil(busy_rows / max(wanted, _LEAST_INTERVALS))
+    rows, edges_us = _intervals(simulation, run, busy[0], busy[-1] + 1, least_rows)
     packets = _gbps(edges_us, np.add.reduceat(received, rows))
     return Rates(packets, _fair_gbps(run, tasks, all_bytes, edges_us[1] - edges_us[0]))
 
@@ -122,8 +121,9 @@ def _tasks_of(simulation: Simulation, run: PacketRun, hop: int) -> Longs:
     """Those that send on a hop; none if its collective has several parts, of which it is in one."""
     if run.hops.task[hop] != NONE:
         return run.hops.task[hop : hop + 1]
-    tasks = simulation.graph.tasks
-    own = np.flatnonzero(tasks.communication == run.hops.communication[hop])
+    tasks, transfer = simulation.graph.tasks, simulation.transfers[run.hops.communication[hop]]
+    alike = [number for number, each in enumerate(simulation.transfers) if each is transfer]
+    own = np.flatnonzero(np.isin(tasks.communication, alike))
     return own if len(np.unique(tasks.part[own])) == 1 else own[:0]
 
 
@@ -146,14 +146,13 @@ def _shown_flows(run: PacketRun, victims: Longs, slowdown: Floats) -> list[int]:
     """Columns of the samples: the worst victim, and then from the most slowed to the least, or
     from the last to end to the first. Flows that are too short to see are passed over."""
     watched, received = run.samples.watched, run.samples.received_bytes[:, :-1]
-    rows, size_bytes = _busy_rows(received), received.sum(axis=0)
-    is_bare = ~np.isnan(slowdown[watched])
-    extent = np.where(is_bare, rows, size_bytes)
+    arrives, is_bare = received > 0, ~np.isnan(slowdown[watched])
+    end_row = len(arrives) - arrives[::-1].argmax(axis=0)
+    extent = np.where(is_bare, end_row - arrives.argmax(axis=0), received.sum(axis=0))
     shows = extent > extent.max() / np.where(is_bare, 16, 2)
     held = np.searchsorted(watched, victims[np.isin(victims, watched)][:1])
     shows[held] = False
-    last_row = len(received) - (received[::-1] > 0).argmax(axis=0)
-    order = np.argsort(-np.where(is_bare, slowdown[watched], last_row), kind="stable")
+    order = np.argsort(-np.where(is_bare, slowdown[watched], end_row), kind="stable")
     order = order[shows[order]]
     count = min(_MOST_CURVES - len(held), len(order))
     spread = order[np.linspace(0, len(order) - 1, count).round().astype(int)]

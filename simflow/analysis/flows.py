@@ -17,11 +17,12 @@ def flow_summary(table: FlowTable) -> FlowSummary:
     flows["gbps"] = (flows.bytes / flows.time_us / BYTES_PER_US_PER_GBPS).where(sends)
     has_packets = table.congestion is not None
     times = ["start_us", "finish_us", *["fair_share_finish_us"] * has_packets]
-    pairs = [("bytes", "time_us")]
+    by_size = ["time_us", *["slowdown"] * has_packets] if flows.bytes.nunique() > 1 else []
+    pairs = [("bytes", name) for name in by_size]
     if has_packets:
         fair_us = flows.fair_share_finish_us - flows.start_us
         flows["slowdown"] = (flows.time_us / fair_us).where(sends & (fair_us > 0))
-        pairs += [("bytes", "slowdown"), ("fair_share_finish_us", "finish_us")]
+        pairs.append(("fair_share_finish_us", "finish_us"))
     ranks = np.unique(np.linspace(0, len(flows) - 1, _MOST_STEPS).round().astype(int))
     worst = flows.nlargest(_MOST_ROWS, "slowdown" if has_packets else "finish_us")
     listed = worst.filter(ListedFlow._fields).astype(object).where(worst.notna(), None)
@@ -47,8 +48,16 @@ def _limits(flows: pd.DataFrame) -> pd.DataFrame:
     return (
         flows.astype({"bytes": float})
         .groupby("bottleneck", sort=False)
-        .agg({"number": "size", "bytes": "sum", "gbps": "median", "finish_us": "max"})
-        .sort_values(["finish_us", "number"], ascending=False)
+        .agg(
+            {
+                "number": "size",
+                "bytes": "sum",
+                "time_us": "sum",
+                "gbps": "median",
+                "finish_us": "max",
+            }
+        )
+        .sort_values("time_us", ascending=False, kind="stable")
     )
 
 

@@ -21,6 +21,7 @@ class FlowLimit(NamedTuple):
     link: str
     flows: int
     bytes: float
+    summed_us: float
     median_gbps: float
     last_finish_us: float
 
@@ -50,9 +51,9 @@ class FlowSummary(ResultWithPackets):
     """For each column of times: when each of `counts` flows had reached it."""
     dots: dict[str, Dots]
     """`time_us` against size. With packets, also `slowdown` against size, and `finish_us` against
-    the finish with fair shares."""
+    the finish with fair shares. Those against size need two sizes."""
     limits: list[FlowLimit]
-    """Of `limit_count`, those whose flows finish last."""
+    """Of `limit_count`, those whose flows take longest in all."""
     limit_count: int
     worst: list[ListedFlow]
     """The last to finish, or with packets the most slowed."""

@@ -19,20 +19,20 @@ _FAIR_LINE = {"color": INK, "dash": "dash", "width": 1.5}
 
 
 def delivered_plot(history: CongestionHistory) -> Json:
+    """It names the two ends that all the plots mark."""
     figure = _rate_plot(history, history.delivered, is_last=True)
     layout = figure["layout"]
-    layout["height"], layout["margin"]["t"] = _TALL_PX, 36
-    # At two heights, since the ends may be close together.
-    for line, text, rise_px in zip(
-        layout["shapes"], ("packets end", "fair sharing ends"), (16, 0), strict=True
-    ):
-        is_early = line["x0"] < sum(layout["xaxis"]["range"]) / 2
-        layout.setdefault("annotations", []).append(
-            {"text": text, "x": line["x0"], "xanchor": "left" if is_early else "right"}
-            | {"yref": "paper", "y": 1, "yanchor": "bottom", "yshift": rise_px}
-            | {"showarrow": False, "font": {"color": line["line"]["color"]}}
-        )
-        line |= {"ysizemode": "pixel", "yanchor": 0, "y1": _TALL_PX - 46 - 20 + rise_px - 2}
+    layout["height"], layout["margin"]["t"], layout["yaxis"]["nticks"] = _TALL_PX, 38, 6
+    ends = zip(layout["shapes"], ("packets end", "fair sharing ends"), strict=True)
+    # The later is the higher, since the two may be close together.
+    layout["annotations"] = [
+        {"text": text, "x": line["x0"], "yref": "paper", "y": 1, "yanchor": "bottom"}
+        | {"xanchor": "left" if line["x0"] < sum(layout["xaxis"]["range"]) / 2 else "right"}
+        | {"showarrow": False, "font": {"color": line["line"]["color"]}, "yshift": 16 * place}
+        for place, (line, text) in enumerate(sorted(ends, key=lambda end: end[0]["x0"]))
+    ]
+    for line in layout["shapes"]:
+        line["y1"] = 1.2 if line["x0"] == layout["annotations"][1]["x"] else 1.1
     return figure
 
 
@@ -48,7 +48,7 @@ def queue_plots(history: CongestionHistory) -> list[Json]:
 
 
 def pause_plots(history: CongestionHistory) -> list[Json]:
-    return _link_plots(history, [*history.paused_share.values()], VERMILION, "%", 0.01, 1)
+    return _link_plots(history, [*history.paused_share.values()], VERMILION, "% paused", 0.01, 1)
 
 
 def _link_plots(

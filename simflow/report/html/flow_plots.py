@@ -32,7 +32,7 @@ def finish_plots(summary: FlowSummary) -> dict[str, Json]:
     for name, caption, draw in (
         ("finish_us", "Each flow's finish against its finish with fair sharing", _finishes),
         ("time_us", "Time from start to finish, by size", _times),
-        ("slowdown", "That time over the time with fair sharing, by size", _slowdowns),
+        ("slowdown", "Slowdown against fair sharing, by size", _slowdowns),
     ):
         if (dots := summary.dots.get(name)) and dots.x:
             plots[caption] = draw(dots)
@@ -57,7 +57,8 @@ def _progress(summary: FlowSummary) -> Json:
     ]
     y_axis = {"title": {"text": "flows"}, "range": [0, 1.04 * summary.count]}
     y_axis |= {"dtick": 1} if summary.count < 8 else {}
-    return {"data": lines, "layout": {"xaxis": x_axis, "yaxis": y_axis}}
+    margin = {"l": 72, "r": 16, "t": 32, "b": 112}  # On a phone, the legend takes three lines.
+    return {"data": lines, "layout": {"xaxis": x_axis, "yaxis": y_axis, "margin": margin}}
 
 
 def _finishes(dots: Dots) -> Json:
@@ -78,7 +79,11 @@ def _times(dots: Dots) -> Json:
 
 
 def _slowdowns(dots: Dots) -> Json:
-    y_axis = {"title": {"text": "slowdown"}, "ticksuffix": "\u00d7", "rangemode": "tozero"}
+    y_axis = {
+        "title": {"text": "slowdown"},
+        "ticksuffix": "\N{MULTIPLICATION SIGN}",
+        "rangemode": "tozero",
+    }
     figure = _by_size(dots, [f"{each:.2f} times as long" for each in dots.y], y_axis)
     ends_bytes = [10**end for end in figure["layout"]["xaxis"]["range"]]
     figure["data"].append(_AS_FAIR | {"x": ends_bytes, "y": [1, 1]})
@@ -94,7 +99,7 @@ def _by_size(dots: Dots, values: list[str], y_axis: Json) -> Json:
 def _markers(dots: Dots, texts: list[str], unit: float = 1) -> Json:
     most = max(dots.flows)
     return {
-        "name": "a flow" if most == 1 else f"1 to {most:,} flows, by the dot's size",
+        "name": "a flow" if most == 1 else f"flows (up to {most:,} in a large dot)",
         "x": [plotted(x / unit) for x in dots.x],
         "y": [plotted(y / unit) for y in dots.y],
         "mode": "markers",
