@@ -13,9 +13,10 @@ from simflow.units import BYTES_PER_US_PER_GBPS
 from simflow_native.jit import Floats, Longs
 
 _MOST_CURVES = 4
-_MOST_INTERVALS, _LEAST_INTERVALS = 160, 8
-# Packets arrive whole, so a rate over n of them jumps by 1/n though nothing has changed.
-_PACKETS_AN_INTERVAL = 40
+_MOST_INTERVALS, _FEW_INTERVALS, _LEAST_FLOW_ROWS = 160, 8, 4
+# Packets arrive whole, so a rate over n of them jumps by 1/n though nothing has changed. A short
+# flow makes do with the second number, to keep some of its shape.
+_PACKETS_AN_INTERVAL, _LEAST_PACKETS_AN_INTERVAL = 40, 16
 
 
 def history_of(
@@ -52,6 +53,7 @@ def history_of(
 
     return CongestionHistory(
         covers=covers,
+        has_nvlink=bool(simulation.cluster.simai),
         start_us=samples.start_us,
         end_us=simulation.timeline.total_us,
         fair_share_end_us=run.fair_share.total_us,
@@ -75,6 +77,7 @@ def _intervals(
     The last takes the rows that are left over, since a sliver would have a wild rate."""
     starts_us = np.r_[run.samples.start_us, run.samples.end_us]
     end_us = min(starts_us[end], simulation.timeline.total_us)
+    first = min(first, int(np.searchsorted(starts_us, end_us)) - 1)  # A row may start at the end.
     count = int(np.searchsorted(starts_us, end_us, "right")) - 1 - first
     step = max(least_rows, -(-count // _MOST_INTERVALS))
     rows = first + np.arange(max(count // step, 1)) * step
@@ -88,11 +91,12 @@ def _rates(simulation: Simulation, run: PacketRun, received: Longs, tasks: Longs
     busy = np.flatnonzero(received) if all_bytes else np.arange(len(received))
     # The median gap is the pace within a burst, so the idle time between bursts blurs nothing.
     busy_rows = len(busy) * np.median(np.diff(busy, prepend=busy[0] - 1))
-    wanted = all_bytes / congestion.packet_payload_size / _PACKETS_AN_INTERVAL
-    least_rows = math.ceil(busy_rows / max(wanted, _LEAST_INTERVALS))
+    packets = max(all_bytes / congestion.packet_payload_size, _LEAST_PACKETS_AN_INTERVAL)
+    few = min(packets / _LEAST_PACKETS_AN_INTERVAL, _FEW_INTERVALS)
+    least_rows = math.ceil(busy_rows / max(packets / _PACKETS_AN_INTERVAL, few))
     rows, edges_us = _intervals(simulation, run, busy[0], busy[-1] + 1, least_rows)
-    packets = _gbps(edges_us, np.add.reduceat(received, rows))
-    return Rates(packets, _fair_gbps(run, tasks, all_bytes, edges_us[1] - edges_us[0]))
+    gbps = _gbps(edges_us, np.add.reduceat(received, rows))
+    return Rates(gbps, _fair_gbps(run, tasks, all_bytes, edges_us[1] - edges_us[0]))
 
 
 def _gbps(edges_us: Floats, size_bytes: Floats | Longs) -> Curve:
@@ -114,6 +118,8 @@ def _fair_gbps(run: PacketRun, tasks: Longs, all_bytes: float, width_us: float) 
     sent_bytes = np.r_[0, np.cumsum(rates[:-1] * np.diff(changes_us))]
     count = np.clip((changes_us[-1] - changes_us[0]) // width_us, 1, _MOST_INTERVALS)
     edges_us = np.linspace(changes_us[0], changes_us[-1], int(count) + 1)
+    in_each = np.diff(np.interp(edges_us, changes_us, sent_bytes))
+    edges_us = edges_us[np.r_[True, ~np.isclose(in_each[1:], in_each[:-1]), True]]
     return _gbps(edges_us, np.diff(np.interp(edges_us, changes_us, sent_bytes)))
 
 
@@ -144,12 +150,13 @@ def _queued_ports(run: PacketRun) -> Longs:
 
 def _shown_flows(run: PacketRun, victims: Longs, slowdown: Floats) -> list[int]:
     """Columns of the samples: the worst victim, and then from the most slowed to the least, or
-    from the last to end to the first. Flows that are too short to see are passed over."""
+    from the last to end to the first. Short flows and small connections are passed over."""
     watched, received = run.samples.watched, run.samples.received_bytes[:, :-1]
     arrives, is_bare = received > 0, ~np.isnan(slowdown[watched])
     end_row = len(arrives) - arrives[::-1].argmax(axis=0)
-    extent = np.where(is_bare, end_row - arrives.argmax(axis=0), received.sum(axis=0))
-    shows = extent > extent.max() / np.where(is_bare, 16, 2)
+    size_bytes = received.sum(axis=0)
+    shows = end_row - arrives.argmax(axis=0) >= _LEAST_FLOW_ROWS
+    shows &= is_bare | (size_bytes > size_bytes.max() / 2)
     held = np.searchsorted(watched, victims[np.isin(victims, watched)][:1])
     shows[held] = False
     order = np.argsort(-np.where(is_bare, slowdown[watched], end_row), kind="stable")

@@ -25,7 +25,7 @@ def flow_summary(table: FlowTable) -> FlowSummary:
         pairs.append(("fair_share_finish_us", "finish_us"))
     ranks = np.unique(np.linspace(0, len(flows) - 1, _MOST_STEPS).round().astype(int))
     worst = flows.nlargest(_MOST_ROWS, "slowdown" if has_packets else "finish_us")
-    listed = worst.filter(ListedFlow._fields).astype(object).where(worst.notna(), None)
+    listed = worst[[name for name in ListedFlow._fields if name in worst]].replace(np.nan, None)
     median_us, p99_us = np.quantile(flows.time_us, [0.5, 0.99], method="inverted_cdf")
     limits = _limits(flows[sends])
     return FlowSummary(
@@ -39,7 +39,7 @@ def flow_summary(table: FlowTable) -> FlowSummary:
         dots={y: _dots(flows, x, y) for x, y in pairs},
         limits=[FlowLimit(*row) for row in limits.head(_MOST_ROWS).itertuples()],
         limit_count=len(limits),
-        worst=[ListedFlow(**row._asdict()) for row in listed.itertuples(index=False)],
+        worst=[ListedFlow(*row) for row in listed.itertuples(index=False)],
     )
 
 

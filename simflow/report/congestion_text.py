@@ -42,6 +42,10 @@ def is_slowed(report: CongestionReport) -> bool:
     return report.packets_us > (1 + _NOTABLE) * report.fair_share_us
 
 
+def is_faster(report: CongestionReport) -> bool:
+    return report.packets_us < (1 - _NOTABLE) * report.fair_share_us
+
+
 def packets_summary(result: ResultWithPackets, report: CongestionReport) -> str:
     ratio = report.packets_us / report.fair_share_us
     beside = f"{ratio:.2f} times as long as" if abs(ratio - 1) > _NOTABLE else "close to"

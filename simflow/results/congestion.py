@@ -67,6 +67,8 @@ class CongestionHistory(NamedTuple):
     """Of a few links and flows: those of most interest. The counts are of all that there were."""
 
     covers: Coverage
+    has_nvlink: bool
+    """Whether its traffic goes as packets too."""
     start_us: float
     end_us: float
     fair_share_end_us: float

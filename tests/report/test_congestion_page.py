@@ -64,7 +64,8 @@ def test_a_steady_flow_has_a_steady_curve(size_bytes):
     result = simulated([(0, 8, size_bytes, 1000)], simflow.build_fabric(16))
     curve = result.congestion.history.delivered.gbps
     assert curve.values[1:-1] == pytest.approx([400] * (len(curve.values) - 2), rel=0.04)
-    assert len(curve.values) >= 6 and curve.edges_us[0] >= 1000
+    assert len(curve.values) >= 6
+    assert curve.edges_us[0] >= 1000
 
 
 def test_the_page_gives_the_answer_and_plots_on_one_axis_on_a_phone(incast, show):  # noqa: F811
@@ -90,7 +91,8 @@ def test_the_page_gives_the_answer_and_plots_on_one_axis_on_a_phone(incast, show
         assert y[1:-1] == close_to(curve.values)
     paused = next(iter(history.paused_share.values()))
     assert plots[6]["y"][0][1:-1] == close_to(100 * share for share in paused.values)
-    assert MARKUP in texts(page, ".lane figcaption") and MARKUP in texts(page, "#victims td")
+    assert MARKUP in texts(page, ".lane figcaption")
+    assert MARKUP in texts(page, "#victims td")
     assert texts(page, "#worst td")[:3] == ["5", "6", "1"]
     assert texts(page, "img") == []
     assert page.evaluate("document.documentElement.scrollWidth") <= 380
@@ -107,7 +109,8 @@ def test_the_summary_of_flows_that_share_fairly():
     assert summary.reached_us["finish_us"] == pytest.approx([0, 600, 2000, 2000], rel=0.01)
     assert [(flow.number, flow.gbps) for flow in summary.worst][-1] == (4, None)
     page = html(summary)
-    assert f"was limited by {shared.link}" in page and 'id="congestion"' not in page
+    assert f"was limited by {shared.link}" in page
+    assert 'id="congestion"' not in page
 
 
 def test_many_flows_make_a_small_page_that_keeps_the_one_outlier(incast):
@@ -149,7 +152,8 @@ def test_each_page_says_what_its_time_axis_covers(cli, tmp_path, command, words)
     job = "--layers 2 --hidden 256 --heads 4 --vocab 1024 --seq 128 --gpus 16 --global-batch 64"
     assert cli(f"{command.replace('{job}', job)} --engine packets --html page.html").code == 0
     page = (tmp_path / "page.html").read_text()
-    assert words in page and "* plotly.js v" in page
+    assert words in page
+    assert "* plotly.js v" in page
 
 
 def test_a_connection_and_its_fair_share_send_at_the_same_times():

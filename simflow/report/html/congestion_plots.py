@@ -23,7 +23,7 @@ def delivered_plot(history: CongestionHistory) -> Json:
     figure = _rate_plot(history, history.delivered, is_last=True)
     layout = figure["layout"]
     layout["height"], layout["margin"]["t"], layout["yaxis"]["nticks"] = _TALL_PX, 38, 6
-    ends = zip(layout["shapes"], ("packets end", "fair sharing ends"), strict=True)
+    ends = zip(layout["shapes"], ("end with packets", "end with fair sharing"), strict=True)
     # The later is the higher, since the two may be close together.
     layout["annotations"] = [
         {"text": text, "x": line["x0"], "yref": "paper", "y": 1, "yanchor": "bottom"}
@@ -72,7 +72,7 @@ def _rate_plot(history: CongestionHistory, rates: Rates, is_last: bool) -> Json:
     lines = [_steps(history, "packets", rates.gbps, unit, unit_gbps) | _filled(BLUE)]
     if rates.fair_share_gbps:
         fair = _steps(history, "fair sharing", rates.fair_share_gbps, unit, unit_gbps)
-        lines.append(fair | {"line": _FAIR_LINE | {"shape": "hv"}})
+        lines.append(fair | {"line": _FAIR_LINE | {"shape": "hv", "simplify": False}})
     return _plot(history, lines, unit, most_gbps / unit_gbps, is_last)
 
 

@@ -55,7 +55,7 @@ def _progress(summary: FlowSummary) -> Json:
         for column, (name, colour, dash) in _PROGRESS_LINES.items()
         if (times_us := summary.reached_us.get(column))
     ]
-    y_axis = {"title": {"text": "flows"}, "range": [0, 1.04 * summary.count]}
+    y_axis: Json = {"title": {"text": "flows"}, "range": [0, 1.04 * summary.count]}
     y_axis |= {"dtick": 1} if summary.count < 8 else {}
     margin = {"l": 72, "r": 16, "t": 32, "b": 112}  # On a phone, the legend takes three lines.
     return {"data": lines, "layout": {"xaxis": x_axis, "yaxis": y_axis, "margin": margin}}
