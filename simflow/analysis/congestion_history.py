@@ -8,7 +8,7 @@ import numpy as np
 from simflow.engine.packets.outcome import PacketRun
 from simflow.engine.simulate import Simulation
 from simflow.graph.tasks import NONE
-from simflow.results.congestion import CongestionHistory, Coverage, Curve, FlowHistory, Rates
+from simflow.results.congestion import CongestionHistory, Coverage, FlowHistory, Rates, TimeCurve
 from simflow.units import BYTES_PER_US_PER_GBPS
 from simflow_native.jit import Floats, Longs
 
@@ -35,9 +35,9 @@ def history_of(
     paused_share = np.add.reduceat(samples.paused_us, rows) / np.diff(edges_us)[:, None]
     queued, paused = _queued_ports(run), _descending(ports.paused_us)
 
-    def by_link(table: Floats | Longs, chosen: Longs) -> dict[str, Curve]:
+    def by_link(table: Floats | Longs, chosen: Longs) -> dict[str, TimeCurve]:
         return {
-            blame.link(ports.link[port]): Curve(edges_us.tolist(), table[:, port].tolist())
+            blame.link(ports.link[port]): TimeCurve(edges_us.tolist(), table[:, port].tolist())
             for port in chosen[:_MOST_CURVES]
         }
 
@@ -99,12 +99,12 @@ def _rates(simulation: Simulation, run: PacketRun, received: Longs, tasks: Longs
     return Rates(gbps, _fair_gbps(run, tasks, all_bytes, edges_us[1] - edges_us[0]))
 
 
-def _gbps(edges_us: Floats, size_bytes: Floats | Longs) -> Curve:
+def _gbps(edges_us: Floats, size_bytes: Floats | Longs) -> TimeCurve:
     gbps = size_bytes / np.diff(edges_us) / BYTES_PER_US_PER_GBPS
-    return Curve(edges_us.tolist(), gbps.tolist())
+    return TimeCurve(edges_us.tolist(), gbps.tolist())
 
 
-def _fair_gbps(run: PacketRun, tasks: Longs, all_bytes: float, width_us: float) -> Curve | None:
+def _fair_gbps(run: PacketRun, tasks: Longs, all_bytes: float, width_us: float) -> TimeCurve | None:
     """The tasks share `all_bytes` as they do their own, and each sends at a steady rate."""
     fair = run.fair_share
     tasks = tasks[(run.task_bytes[tasks] > 0) & (fair.time_us[tasks] > 0)]

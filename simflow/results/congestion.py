@@ -17,7 +17,7 @@ class CongestedLink(Result):
     pauses: int
     paused_us: float
     paused_by: str | None
-    """The link whose congestion caused its last pause."""
+    """The link whose congestion caused most of its pauses."""
     drops: int
 
 
@@ -36,15 +36,15 @@ class Victim(Result):
     """Of a bare flow, against its fair share."""
 
 
-class Curve(NamedTuple):
+class TimeCurve(NamedTuple):
     edges_us: list[float]
     values: list[float]
     """For each interval between two edges."""
 
 
 class Rates(NamedTuple):
-    gbps: Curve
-    fair_share_gbps: Curve | None
+    gbps: TimeCurve
+    fair_share_gbps: TimeCurve | None
     """With each flow or collective at its mean rate."""
 
 
@@ -75,12 +75,12 @@ class CongestionHistory(NamedTuple):
     delivered: Rates
     flows: list[FlowHistory]
     flow_count: int
-    queue_bytes: dict[str, Curve]
+    queue_bytes: dict[str, TimeCurve]
     """By link: the most in each interval."""
     queue_count: int
     idle_bytes: int
     """Queues up to this long do not count."""
-    paused_share: dict[str, Curve]
+    paused_share: dict[str, TimeCurve]
     paused_count: int
 
 

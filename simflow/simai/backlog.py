@@ -23,8 +23,8 @@ def queueing_note(simulation: Simulation) -> Iterator[str]:
     backlog_bytes, link = max(backlogs, default=(0.0, 0))
     if backlog_bytes > _NOTABLE_PACKETS * cluster.simai.payload_bytes:
         yield (
-            f"Flows of different senders compete for {cluster.blame.link(link)}. Here they share "
-            "it fairly, but packets would queue, and their times would differ. --engine packets "
+            f"Flows reach {cluster.blame.link(link)} faster than it can send. Here they share it "
+            "fairly, but packets would queue, and their times would differ. --engine packets "
             "simulates the queues."
         )
 
@@ -48,7 +48,4 @@ def _worst_backlog(cluster: Cluster, loaded: LoadedPattern, size_bytes: float) -
     sending_us = np.bincount(hop, busy_us[slot] * is_nic)[hop] / np.bincount(hop, is_nic)[hop]
     offered = np.bincount(slot, sent_bytes / sending_us) / links.bytes_per_us[slot_link]
     backlog_bytes = slot_bytes * (1 - 1 / offered) * ~is_nic[first]
-    if pattern.pairs:
-        sender = pattern.pairs.source[hop]
-        backlog_bytes *= np.bincount(slot, sender != sender[first][slot]) > 0
     return float(backlog_bytes.max()), int(slot_link[backlog_bytes.argmax()])

@@ -6,7 +6,11 @@ import numpy as np
 import pytest
 
 import simflow
+from simflow.engine.cluster import Cluster
+from simflow.engine.simulate import simulate
 from simflow.errors import InputError
+from simflow.names import Collective
+from simflow.workload.benchmark import compile_benchmark
 from tests.conftest import ROOT
 
 RECORDED = ROOT / "measurements/congestion"
@@ -38,12 +42,16 @@ def test_without_congestion_it_agrees_with_steps(name, collective):
 @pytest.mark.parametrize("queue_pairs", [1, 4])
 def test_packets_take_the_paths_that_flows_do(queue_pairs):
     fabric = simflow.build_fabric(32, family="non-rail", switch_ports=16)
-    given = {"seed": 3, "nccl": {"NCCL_IB_QPS_PER_CONNECTION": str(queue_pairs)}, "algo": "ring"}
-    steps = simflow.bench("allgather", fabric, ["256M"], simflow.Settings(engine="steps", **given))
-    keys = {"engine": "packets", "cc": "none", "congestion": {"HAS_WIN": 1}}
-    packets = simflow.bench("allgather", fabric, ["256M"], simflow.Settings(**keys, **given))
-    assert packets.rows[0].time_us == pytest.approx(steps.rows[0].time_us, rel=0.05)
-    assert steps.rows[0].time_us > 1.2 * steps.rows[0].bound_us  # Hashes do collide.
+    nccl = {"NCCL_IB_QPS_PER_CONNECTION": str(queue_pairs)}
+    cluster = Cluster(fabric, PACKETS.replace(seed=3, algo="ring", nccl=nccl))
+    run = simulate(compile_benchmark(Collective.ALLGATHER, ["64M"], cluster).graph, cluster)
+    (transfer,), ports = run.transfers, run.packets.ports
+    expected = np.zeros(len(cluster.links.gbps))
+    expected[transfer.loaded.fabric_link] = transfer.loaded.link_load * transfer.hop_bytes
+    expected = expected[ports.link] / transfer.schedule.costs.network.efficiency
+    sent = run.packets.samples.sent_bytes.sum(axis=0)
+    assert sent == pytest.approx(expected, abs=0.02 * expected.max())  # Answers go back too.
+    assert len(np.unique(expected)) > 3  # The hash loads the uplinks unevenly.
 
 
 def test_a_slow_nvlink_holds_back_what_it_relays():

@@ -155,7 +155,11 @@ def take_frame(net: PacketNet, frame: int) -> int:
         out["pauses"] += 1
         out["is_backed_up"] = True
     else:
-        out["paused_for"] += tally["now"] - out["paused_at"]
+        time = tally["now"] - out["paused_at"]
+        out["paused_for"] += time
+        out["main_lead"] += time if out["root"] == out["main_root"] else -time  # A majority vote.
+        if out["main_lead"] < 0:
+            out["main_root"], out["main_lead"] = out["root"], -out["main_lead"]
     out["is_paused"] = is_pause
     if tally["logged"] < len(net.pause_log):
         entry = net.pause_log[tally["logged"]]

@@ -84,6 +84,8 @@ PORT = np.dtype(
         ("pauses", "i8"),
         ("drops", "i8"),
         ("root", "i4"),  # the port whose congestion caused its last pause
+        ("main_root", "i4"),  # the root of over half its paused time, if there is one
+        ("main_lead", "i8"),
         ("is_backed_up", "?"),  # its queue has not drained since that pause
     ],
     align=True,

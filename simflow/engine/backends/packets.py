@@ -22,6 +22,8 @@ MAX_CROSSINGS = 3_000_000_000
 """Of a link by a packet or its answer."""
 _CROSSINGS_PER_S = 15e6
 _LEAST_ANNOUNCED_S = 10
+# Up to these, `steps` gives the fair shares to compare with. Beyond, `streams` does, less exactly.
+_FEW_MESSAGES, _FEW_HOPS = 1 << 20, 1 << 14
 
 
 class PacketsBackend(Backend):
@@ -51,8 +53,13 @@ class PacketsBackend(Backend):
                 f"Packets and their answers will cross links about {crossings / 1e6:,.0f} million "
                 f"times, which takes roughly {time_s:.0f} s."
             )
+        is_small = (
+            len(spelled.messages.size) <= _FEW_MESSAGES and len(spelled.streams.cap) <= _FEW_HOPS
+        )
         fairly = (
-            shared_fairly(spelled, cluster) if len(flows) else StreamsBackend().run(graph, cluster)
+            shared_fairly(spelled, cluster)
+            if len(flows) or is_small
+            else StreamsBackend().run(graph, cluster)
         )
         return sent_as_packets(spelled, cluster, congestion, fairly)
 

@@ -17,7 +17,7 @@ class Ports(NamedTuple):
     drops: Longs
     """Packets that found no room in its queue, or were lost on it."""
     root: Ints
-    """The link whose congestion caused its last pause, or NONE."""
+    """The link whose congestion caused most of its pauses, or NONE."""
 
 
 class HopOutcomes(NamedTuple):

@@ -39,7 +39,7 @@ from simflow_native.packets.history import History
 from simflow_native.packets.tables import NS_PER_US, PacketNet
 
 _MOST_WATCHED_HOPS = 128
-_NOTABLE_WAIT_PACKETS = 8
+_NOTABLE_WAIT_PACKETS, _NOTABLE_SLOWDOWN = 8, 1.1
 
 
 def sent_as_packets(
@@ -103,10 +103,11 @@ def sent_as_packets(
         fairly.timeline,
         [*_notes(net, link, cluster, congestion, has_failed)],
     )
-    tightest_link = fairly.tightest_link
+    timeline, tightest_link = spelled.timeline(handed.arrival_us(arrival_us)), fairly.tightest_link
     if tightest_link is not None:
-        tightest_link = _with_long_waits(tightest_link, net, link, outcomes.task)
-    timeline = spelled.timeline(handed.arrival_us(arrival_us))
+        is_slowed = timeline.time_us > _NOTABLE_SLOWDOWN * fairly.timeline.time_us
+        slowed = np.where(is_slowed[outcomes.task], outcomes.task, NONE)
+        tightest_link = _with_long_waits(tightest_link, net, link, slowed)
     return BackendRun(timeline, spelled.transfers, tightest_link, run)
 
 
@@ -158,7 +159,7 @@ def _ports(net: PacketNet, link: Ints) -> Ports:
         ports["paused_for"] / NS_PER_US,
         ports["marks"].copy(),
         ports["drops"].copy(),
-        np.where(ports["pauses"] > 0, link[ports["root"]], NONE),
+        np.where(ports["pauses"] > 0, link[ports["main_root"]], NONE),
     )
 
 
@@ -181,7 +182,7 @@ def _hop_outcomes(
 
 
 def _with_long_waits(tightest_link: Ints, net: PacketNet, link: Ints, task: Longs) -> Ints:
-    """A bare flow's bottleneck is where its packets waited longest, if they waited long."""
+    """A slowed bare flow's bottleneck is where its packets waited longest, if they waited long."""
     own, tightest_link = net.connections, tightest_link.copy()
     packet_ns = net.rules[0]["payload"] / own["line_rate"]
     waited = (own["longest_wait"] > _NOTABLE_WAIT_PACKETS * packet_ns) & (

@@ -12,7 +12,7 @@ from simflow.report.html.plotting import (
     plotted,
     time_unit,
 )
-from simflow.results.congestion import CongestionHistory, Curve, Rates
+from simflow.results.congestion import CongestionHistory, Rates, TimeCurve
 
 _TALL_PX, _LOW_PX, _TITLE_PX = 230, 96, 22
 _FAIR_LINE = {"color": INK, "dash": "dash", "width": 1.5}
@@ -53,7 +53,7 @@ def pause_plots(history: CongestionHistory) -> list[Json]:
 
 def _link_plots(
     history: CongestionHistory,
-    curves: Sequence[Curve],
+    curves: Sequence[TimeCurve],
     colour: str,
     unit: str,
     unit_size: float,
@@ -86,7 +86,7 @@ def _last_us(history: CongestionHistory) -> float:
 
 
 def _steps(
-    history: CongestionHistory, name: str, curve: Curve, unit: str, unit_size: float
+    history: CongestionHistory, name: str, curve: TimeCurve, unit: str, unit_size: float
 ) -> Json:
     """It rises from 0 and falls back to it."""
     time_name, unit_us = time_unit(_last_us(history))
