@@ -151,11 +151,13 @@ class Template(Name):
 class Routing(Name):
     ECMP = "ecmp"
     ADAPTIVE = "adaptive"
+    STATIC = "static"
+    BALANCED = "balanced"
 
     @property
     def sprays(self) -> bool:
         """Whether a connection's packets take several paths."""
-        return self is Routing.ADAPTIVE
+        return self in (Routing.ADAPTIVE, Routing.BALANCED)
 
 
 class Policy(Name):

@@ -54,3 +54,19 @@ def random_fabric(seed, extra_links):
 
 def router_of(fabric, routing=Routing.ECMP, seed=0, gpus_relay=False):
     return Router(fabric, links_of(fabric), routing, seed, gpus_relay)
+
+
+def fat_tree(pods, leaves, spines, hosts, cables=1, cores=0, core_cables=1, sharing=1):
+    """Servers of one GPU, on 400 Gbps links. `leaves` and `spines` are a pod's, `hosts` a leaf's
+    and `cores` a spine's. Each run of `sharing` spines has the same cores."""
+    gpus = pods * leaves * hosts
+    first_spine = gpus + pods * leaves
+    first_core = first_spine + pods * spines
+    pairs = [(gpu, gpus + gpu // hosts) for gpu in range(gpus)]
+    for leaf, spine in np.ndindex(pods * leaves, spines):
+        pairs += [(gpus + leaf, first_spine + leaf // leaves * spines + spine)] * cables
+    for spine, core in np.ndindex(pods * spines, cores):
+        above = first_core + spine % spines // sharing * cores + core
+        pairs += [(first_spine + spine, above)] * core_cables
+    switches = first_core + spines // sharing * cores - gpus
+    return wired(gpus, 0, switches, [(*pair, 400, 1) for pair in pairs], gpus_per_server=1)

@@ -1,12 +1,16 @@
 """Routes between GPUs: over NVLink inside a domain, and from NIC to NIC between domains.
 
 A NIC is named by the link from it to its switch. Link `l ^ 1` is the reverse of link `l`.
+
+`static` and `balance` are None under other routings. They are arguments of their own because numba
+then leaves out the code that reads them, so only a run that needs it compiles it.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
+from simflow_native.balancing import Balance, spread_by_capacity
 from simflow_native.distances import UNREACHABLE, Graph
 from simflow_native.jit import (
     Flags,
@@ -33,6 +37,7 @@ from simflow_native.paths import (
     spread,
     walk,
 )
+from simflow_native.static_routes import StaticRoutes, follow
 
 ANY_NIC = -1
 NO_ROUTE = -1.0
@@ -58,7 +63,7 @@ class RoutingState(NamedTuple):
     loads: LinkLoads
     gpus: Records
     nics: Longs
-    adaptive: bool
+    sprays: bool
     seed: np.uint64
     queue_pairs: int = 1
     """How many separately hashed paths share each connection."""
@@ -92,7 +97,7 @@ def new_router(
     head: Ints,
     latency: Floats,
     speed: Floats,
-    adaptive: bool,
+    sprays: bool,
     seed: int,
 ) -> RoutingState:
     """Link l leads to node head[l] in latency[l]."""
@@ -108,26 +113,36 @@ def new_router(
         (new_walker(nvlink, speed[nvlink.link]), new_walker(network, 1.0)),
         new_link_loads(head, latency),
     )
-    return RoutingState(*walkers, loads, gpus, nics.nic.astype(np.int64), adaptive, np.uint64(seed))
+    return RoutingState(*walkers, loads, gpus, nics.nic.astype(np.int64), sprays, np.uint64(seed))
 
 
 @kernel
 def route_connections(
-    router: RoutingState, connections: Connections, routes: Routes, first: int, last: int
+    static: StaticRoutes | None,
+    balance: Balance | None,
+    router: RoutingState,
+    connections: Connections,
+    routes: Routes,
+    first: int,
+    last: int,
 ) -> int:
     """Route connections `first` to `last` - 1 while there is room. Returns the next to do."""
     for index in range(first, last):
         source = widened(connections.source[index])
         destination = widened(connections.destination[index])
         key = connection_key(router.seed, source, destination, widened(connections.channel[index]))
+        if static is not None:  # It chooses only among a GPU's NICs, and always the same.
+            key = connection_key(np.uint64(0), source, destination, widened(0))
         nics = widened(connections.source_nic[index]), widened(connections.destination_nic[index])
         load = connections.load[index]
         if nics[0] != ANY_NIC:
-            latency = between_given_nics(router, source, destination, nics, key, load)
+            latency = between_given_nics(
+                static, balance, router, source, destination, nics, key, load
+            )
         elif hops_between(router.nvlink, source, destination) != UNREACHABLE:
             latency = over_nvlink(router.nvlink, router.loads, source, destination, load)
         else:
-            latency = _between_nearest_nics(router, source, destination, key, load)
+            latency = _between_nearest_nics(static, balance, router, source, destination, key, load)
         routes.latency[index] = latency
         if not store_loads(router.loads, routes, index):
             return index
@@ -194,6 +209,8 @@ def gpu_at_nic(router: RoutingState, gpu: int, nic: int) -> int:
 
 @outlined
 def between_given_nics(
+    static: StaticRoutes | None,
+    balance: Balance | None,
     router: RoutingState,
     source: int,
     destination: int,
@@ -209,7 +226,12 @@ def between_given_nics(
     loads = router.loads
     first, last = loads.links[nics[0]]["head"], loads.links[nics[1]]["head"]
     latency = add_load(loads, nics[0], load)
-    if router.adaptive:
+    if static is not None:
+        latency += follow(static, loads, first, nics[1], load)
+    elif balance is not None:
+        pour(balance.walker, first, load, 0.0)
+        latency += spread_by_capacity(balance, loads, last)
+    elif router.sprays:
         pour(router.network, first, load, 0.0)
         latency += spread(router.network, loads, last)
     else:
@@ -225,29 +247,47 @@ def between_given_nics(
 
 @inlined
 def _between_nearest_nics(
-    router: RoutingState, source: int, destination: int, key: np.uint64, load: float
+    static: StaticRoutes | None,
+    balance: Balance | None,
+    router: RoutingState,
+    source: int,
+    destination: int,
+    key: np.uint64,
+    load: float,
 ) -> float:
     near, far = router.gpus[source], router.gpus[destination]
-    fewest, ties = widened(UNREACHABLE), 0
+    fewest, ties, total_gbps = widened(UNREACHABLE), 0, 0.0
     for out in range(near["first_nic"], near["end_nic"]):
         for into in range(far["first_nic"], far["end_nic"]):
             hops = hops_between_nics(router, router.nics[out], router.nics[into])
             if hops < fewest:
-                fewest, ties = hops, 0
+                fewest, ties, total_gbps = hops, 0, 0.0
             ties += hops == fewest
+            if balance is not None:  # noqa: SIM102
+                if hops == fewest:
+                    total_gbps += _slower_gbps(balance, router.nics[out], router.nics[into])
     if fewest == UNREACHABLE:
         return NO_ROUTE
     latency, turn = 0.0, pick(key, ties)
-    share = load / ties if router.adaptive else load
+    share = load / ties if router.sprays else load
     for out in range(near["first_nic"], near["end_nic"]):
         for into in range(far["first_nic"], far["end_nic"]):
             nics = router.nics[out], router.nics[into]
             if hops_between_nics(router, nics[0], nics[1]) == fewest:
-                if router.adaptive or turn == 0:
-                    delay = between_given_nics(router, source, destination, nics, key, share)
+                if balance is not None:
+                    share = load * (_slower_gbps(balance, nics[0], nics[1]) / total_gbps)
+                if router.sprays or turn == 0:
+                    delay = between_given_nics(
+                        static, balance, router, source, destination, nics, key, share
+                    )
                     latency = max(latency, delay)
                 turn -= 1
     return latency
+
+
+@inlined
+def _slower_gbps(balance: Balance, source_nic: int, destination_nic: int) -> float:
+    return float(min(balance.link_gbps[source_nic], balance.link_gbps[destination_nic ^ 1]))
 
 
 @inlined

@@ -43,7 +43,7 @@ _SWITCH = np.dtype(
 )
 _UNUSED = -1
 _WALKS_AT_ONCE = 512
-_STEPS_PER_CALL = 1 << 24  # Python gets control back this often, for progress and Ctrl-C.
+STEPS_PER_CALL = 1 << 24  # Python gets control back this often, for progress and Ctrl-C.
 
 # Unsigned, since numba tests every signed index for being negative.
 Indices = NDArray[np.uint32]
@@ -134,7 +134,7 @@ def new_room(graph: Graph, receivers: Records, groups: int) -> Room:
 
 @kernel
 def route_leaf_pairs(
-    graph: Graph, arcs: Arcs, blocks: PairBlocks, hashing: Hashing, room: Room, done: int
+    graph: Graph, arcs: Arcs, hashing: Hashing, blocks: PairBlocks, room: Room, done: int
 ) -> tuple[int, int]:
     """Work through the receivers from number `done`, for a while.
 
@@ -152,7 +152,7 @@ def route_leaf_pairs(
                     latency = max(latency, walked)
                     steps += (senders["end"] - senders["first"]) * (to["end"] - to["first"])
         else:
-            _pour_pairs(blocks, room, to)
+            pour_pairs(blocks, room, to)
         done += 1
         ends_group = done == len(receivers) or receivers[done]["group"] != group
         ends_leaf = ends_group or receivers[done]["leaf"] != target
@@ -162,7 +162,7 @@ def route_leaf_pairs(
         room.longest[group] = max(room.longest[group], latency)
         if ends_group:
             filled = _store(graph, room, group, filled)
-        if steps > _STEPS_PER_CALL or filled > len(room.load):
+        if steps > STEPS_PER_CALL or filled > len(room.load):
             break
     return done, filled
 
@@ -222,11 +222,9 @@ def _hash_pairs(
 
 
 @inlined
-def _pour_pairs(blocks: PairBlocks, room: Room, to: Any) -> None:
+def pour_pairs(blocks: PairBlocks, room: Room, to: Any) -> None:
     """Put the load of all pairs that end at some receivers at their sources' leaves."""
-    for destination in range(to["first"], to["end"]):
-        for index in range(blocks.neighbours[destination, 0], blocks.neighbours[destination, 1]):
-            room.local[blocks.senders[blocks.senders_by_domain[index]]["leaf"]] += 1
+    count_local(blocks, room, to)
     for index in range(to["first_senders"], to["end_senders"]):
         senders = blocks.senders[index]
         leaf, latency = senders["leaf"], senders["latency"] + to["latency"]
@@ -235,6 +233,14 @@ def _pour_pairs(blocks: PairBlocks, room: Room, to: Any) -> None:
             room.local[leaf], latency = 0, _longest_ends(blocks, senders, to)
         if pairs:
             _pour(room, leaf, pairs * to["load"], latency)
+
+
+@inlined
+def count_local(blocks: PairBlocks, room: Room, to: Any) -> None:
+    """Set `room.local` for the pairs that end at some receivers."""
+    for destination in range(to["first"], to["end"]):
+        for index in range(blocks.neighbours[destination, 0], blocks.neighbours[destination, 1]):
+            room.local[blocks.senders[blocks.senders_by_domain[index]]["leaf"]] += 1
 
 
 @inlined

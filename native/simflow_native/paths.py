@@ -77,6 +77,12 @@ def new_walker(graph: Graph, weight: Floats | float) -> Walker:
     return Walker(nodes, arcs, graph.hops, runs, np.zeros(len(nodes) + 1, np.int32))
 
 
+def copy_of(walker: Walker) -> Walker:
+    """For another thread. It remembers no runs, which only hashing reads."""
+    nodes, arcs, hops, runs, wet = walker
+    return Walker(nodes.copy(), arcs.copy(), hops, runs[:0], wet.copy())
+
+
 def _has_rising_neighbours(graph: Graph) -> Flags:
     rises = np.ones(len(graph.neighbour) + 1, np.bool_)
     rises[1:-1] = graph.neighbour[1:] > graph.neighbour[:-1]
@@ -145,7 +151,7 @@ def _hashed_arc(walker: Walker, node: int, target: int, key: np.uint64, path: in
     state = walker.nodes[node]
     place = walker.nodes[target]["row"] + state["column"]
     run = widened(walker.runs[place]) if len(walker.runs) else 0
-    choices = run >> 16 if run else _list_next_hops(walker, node, target)
+    choices = run >> 16 if run else list_next_hops(walker, node, target)
     choice = pick(mix(key, (path << 32) + node), choices) if choices > 1 else 0
     if run:
         return widened(state["first_arc"]) + (run & 0xFFFF) + choice
@@ -177,7 +183,7 @@ def spread(walker: Walker, loads: LinkLoads, target: int) -> float:
             if hops_between(walker, widened(wet[index]), target) != distance:
                 continue
             node = walker.nodes[wet[index]]
-            choices = _list_next_hops(walker, widened(wet[index]), target)
+            choices = list_next_hops(walker, widened(wet[index]), target)
             first, total = node["first_arc"], 0.0
             for choice in range(choices):
                 total += walker.arcs[walker.arcs[first + choice]["next_hop"]]["weight"]
@@ -193,8 +199,8 @@ def spread(walker: Walker, loads: LinkLoads, target: int) -> float:
 
 
 @inlined
-def _list_next_hops(walker: Walker, node: int, target: int) -> int:
-    """Until the last hop, the list serves all the twins of the target too."""
+def list_next_hops(walker: Walker, node: int, target: int) -> int:
+    """Returns their count. Until the last hop, the list serves the target's twins too."""
     state = walker.nodes[node]
     if state["listed_for"] != walker.nodes[target]["row"] and state["listed_for"] != ~target:
         _list_anew(walker, node, target)

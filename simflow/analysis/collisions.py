@@ -1,12 +1,14 @@
-"""Says what hash collisions cost, where they cost much."""
+"""Says what the routing costs, where another would be much faster."""
 
 from collections.abc import Sequence
 from operator import attrgetter
 from typing import TypeVar
 
+from simflow.engine.cluster import Cluster
 from simflow.engine.simulate import Simulation, collective_time_us
 from simflow.names import Routing
 from simflow.results.collectives import BenchResult, BenchRow, RunResult
+from simflow.topology.faults import DamagedFabric
 from simflow.units import bandwidth_gbs, format_size
 
 R = TypeVar("R", BenchResult, RunResult)
@@ -14,6 +16,12 @@ R = TypeVar("R", BenchResult, RunResult)
 _LEAST_COST = 1 / 3
 _BUSY = 0.7
 _MOST_GPUS = 16_384  # The answer takes a second simulation, which would be felt above this.
+# For each routing: what may slow it, and the routing that is spared that.
+_REMEDIES = {
+    Routing.ECMP: ("Hash collisions", Routing.ADAPTIVE),
+    Routing.STATIC: ("Collisions of static routes", Routing.ADAPTIVE),
+    Routing.ADAPTIVE: ("Even splits over paths of unequal capacity", Routing.BALANCED),
+}
 
 
 def with_collision_note(result: R, rows: Sequence[BenchRow], simulation: Simulation) -> R:
@@ -22,9 +30,9 @@ def with_collision_note(result: R, rows: Sequence[BenchRow], simulation: Simulat
 
 
 def _notes(simulation: Simulation, rows: Sequence[BenchRow]) -> list[str]:
-    """For the longest of `rows`, which is simulated again under adaptive routing."""
+    """For the longest of `rows`, which is simulated again under the better routing."""
     cluster, row = simulation.cluster, max(rows, key=attrgetter("time_us"), default=None)
-    if row is None or cluster.settings.routing is not Routing.ECMP or cluster.simai:
+    if row is None or not _may_gain(cluster) or cluster.simai:
         return []
     if cluster.congestion:  # The answer would take two more runs of packets.
         return []
@@ -36,13 +44,21 @@ def _notes(simulation: Simulation, rows: Sequence[BenchRow]) -> list[str]:
     if not alike:
         return []
     times_us = [float(collective_time_us(each, cluster).max()) for each in alike]
-    hashed_us, sent = max(times_us), alike[times_us.index(max(times_us))]
-    spread_us = float(collective_time_us(sent, cluster.with_routing(Routing.ADAPTIVE)).max())
-    if (cost := 1 - spread_us / hashed_us) < _LEAST_COST:
+    own_us, sent = max(times_us), alike[times_us.index(max(times_us))]
+    cause, better = _REMEDIES[cluster.settings.routing]
+    better_us = float(collective_time_us(sent, cluster.with_routing(better)).max())
+    if (cost := 1 - better_us / own_us) < _LEAST_COST:
         return []
     factor = sent.collective.bus_factor(sent.members.gpus.shape[1])
     return [
-        f"Hash collisions cost {cost:.0%} of the bandwidth of the {sent.collective} of "
-        f"{format_size(row.bytes)}: with --routing adaptive, its busbw would be "
-        f"{factor * bandwidth_gbs(row.bytes, spread_us):.1f} GB/s."
+        f"{cause} cost {cost:.0%} of the bandwidth of the {sent.collective} of "
+        f"{format_size(row.bytes)}: with --routing {better}, its busbw would be "
+        f"{factor * bandwidth_gbs(row.bytes, better_us):.1f} GB/s."
     ]
+
+
+def _may_gain(cluster: Cluster) -> bool:
+    """A healthy fabric that was built from options has no paths for balanced routing to favour."""
+    if cluster.settings.routing is Routing.ADAPTIVE:
+        return isinstance(cluster.fabric, DamagedFabric) or cluster.fabric.path is not None
+    return cluster.settings.routing in _REMEDIES

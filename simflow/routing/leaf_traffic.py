@@ -1,21 +1,27 @@
-"""An all-to-all's loads on the links among switches: spread evenly, hashed, or estimated.
+"""An all-to-all's loads on the links among switches: under each routing, or estimated.
 
 Under ECMP a link's load is the sum of many independent choices. Its mean is the load of an even
 spread, and its variance that of a count. So the largest all-to-alls need not hash their pairs.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
+from simflow.routing.balanced import copy_for_thread
 from simflow.routing.routes import summed_routes
 from simflow.topology.links import Links
+from simflow_native.balancing import Balance
 from simflow_native.connections import Routes
 from simflow_native.distances import Graph, offsets
 from simflow_native.jit import Floats, Longs, Records
-from simflow_native.leaf_pairs import Arcs, Hashing, PairBlocks, arcs_of, new_room, route_leaf_pairs
+from simflow_native.leaf_pairs import Hashing, PairBlocks, Room, arcs_of, new_room, route_leaf_pairs
+from simflow_native.paths import LinkLoads, copy_of, new_link_loads
+from simflow_native.planned_pairs import new_waiting, route_balanced_pairs, route_static_pairs
+from simflow_native.static_routes import StaticRoutes
 from simflow_native.threads import Progress, in_threads
 
 # Paths are hashed up to a count that depends on how many share a busy link. The fewer do, the more
@@ -28,6 +34,7 @@ _MOST_WATCHED_LINKS, _MOST_WATCHED_PATHS = 4096, 3 << 28
 _LEAST_SPLIT_PAIRS, _PIECES = 1 << 24, 16
 
 Masks = NDArray[np.uint64]
+_Kernel = Callable[[PairBlocks, Room, int], tuple[int, int]]
 
 
 def is_worth_estimating(ports: int, paths_a_port: int) -> bool:
@@ -60,8 +67,28 @@ class LeafTraffic:
     def hashed(self, seed: int, paths: int, wanted: Masks | None = None) -> Routes:
         if wanted is None:
             wanted = np.ones((len(self.graph.row), 2), np.uint64)
-        arcs, receivers = arcs_of(self.graph, self.links.latency_us), self.blocks.receivers
-        route_to = partial(self._route_to, arcs, Hashing(np.uint64(seed), paths, wanted))
+        arcs = arcs_of(self.graph, self.links.latency_us)
+        hashing = Hashing(np.uint64(seed), paths, wanted)
+        return self._in_pieces(lambda: partial(route_leaf_pairs, self.graph, arcs, hashing))
+
+    def by_destination(self, static: StaticRoutes) -> Routes:
+        def new_kernel() -> _Kernel:
+            own = static._replace(walker=copy_of(static.walker))
+            return partial(route_static_pairs, own, new_waiting(own), self._no_loads())
+
+        return self._in_pieces(new_kernel)
+
+    def by_capacity(self, balance: Balance) -> Routes:
+        return self._in_pieces(
+            lambda: partial(route_balanced_pairs, copy_for_thread(balance), self._no_loads())
+        )
+
+    def _no_loads(self) -> LinkLoads:
+        return new_link_loads(self.links.head, self.links.latency_us)
+
+    def _in_pieces(self, new_kernel: Callable[[], _Kernel]) -> Routes:
+        """Each piece gets a kernel of its own, with all that it writes to."""
+        route_to, receivers = partial(self._route_to, new_kernel), self.blocks.receivers
         if self.blocks.destinations["load"].sum() < _LEAST_SPLIT_PAIRS:
             return route_to(receivers, self.on_progress)
         # The pieces, and the order in which they are added, do not depend on the threads.
@@ -119,12 +146,12 @@ class LeafTraffic:
         return watched, wanted
 
     def _route_to(
-        self, arcs: Arcs, hashing: Hashing, receivers: Records, on_progress: Progress
+        self, new_kernel: Callable[[], _Kernel], receivers: Records, on_progress: Progress
     ) -> Routes:
-        blocks, graph = self.blocks._replace(receivers=receivers), self.graph
-        room, done, parts = new_room(graph, receivers, self.groups), 0, []
+        blocks, kernel = self.blocks._replace(receivers=receivers), new_kernel()
+        room, done, parts = new_room(self.graph, receivers, self.groups), 0, []
         while done < len(receivers):
-            done, filled = route_leaf_pairs(graph, arcs, blocks, hashing, room, done)
+            done, filled = kernel(blocks, room, done)
             parts.append(room.entries[:filled].copy())
             on_progress(done / len(receivers))
         entries = np.concatenate(parts)

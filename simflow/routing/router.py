@@ -2,26 +2,30 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from simflow.errors import InputError
 from simflow.names import Routing
+from simflow.routing.balanced import balance_of
 from simflow.routing.leaf_traffic import LeafTraffic, is_worth_estimating
 from simflow.routing.pair_blocks import Attachment, pair_blocks, set_latencies
 from simflow.routing.routes import network_graph, nics_of_gpus, nvlink_graph, summed_routes
+from simflow.routing.static import static_routes
 from simflow.topology.blame import no_route
 from simflow.topology.connectivity import components
 from simflow.topology.fabric import Fabric
 from simflow.topology.links import Links
 from simflow_native import connections as native
 from simflow_native.all_pairs import GroupServers, load_servers
+from simflow_native.balancing import Balance
 from simflow_native.connections import ANY_NIC, NO_ROUTE, Connections, Routes
 from simflow_native.distances import Graph
 from simflow_native.jit import Ints
 from simflow_native.simai_flows import route_flows
+from simflow_native.static_routes import StaticRoutes
 
 MAX_ROUTE_ENTRIES = 1 << 27
 MAX_PAIRS = 1 << 38  # A pair counts once for each port that it is split over.
@@ -104,6 +108,7 @@ class Router:
         state = self._native._replace(seed=np.uint64(own.seed))
         vars(own).update(nvlink=self.nvlink, nics=self.nics, _native=state)
         vars(own).update(network=self.network, _network_of_node=self._network_of_node)
+        vars(own).update(_static=self._static, _balance=self._balance)
         return own
 
     @cached_property
@@ -116,9 +121,21 @@ class Router:
             self.links.head,
             self.links.latency_us,
             self.links.gbps,
-            self.routing is Routing.ADAPTIVE,
+            self.routing.sprays,
             self.seed,
         )
+
+    @cached_property
+    def _static(self) -> StaticRoutes | None:
+        if self.routing is not Routing.STATIC:
+            return None
+        return static_routes(self.network, self.nics.nic, self.links.head)
+
+    @cached_property
+    def _balance(self) -> Balance | None:
+        if self.routing is not Routing.BALANCED:
+            return None
+        return balance_of(self.network, self.links.gbps)
 
     @cached_property
     def _network_of_node(self) -> Ints:
@@ -132,11 +149,12 @@ class Router:
 
     def route(self, connections: Connections, channels: int = 1) -> Routes:
         """One route a connection. Each has its queue pairs for each of `channels`."""
-        return self._routed(native.route_connections, self._with_channels(channels), connections)
+        kernel = partial(native.route_connections, self._static, self._balance)
+        return self._routed(kernel, self._with_channels(channels), connections)
 
     def route_flows(self, flows: Connections) -> Routes:
-        """With SimAI's hash, for which a flow's `channel` counts the earlier ones of its pair."""
-        if self._native.adaptive:
+        """ECMP uses SimAI's hash here, so a flow's `channel` counts earlier ones of its pair."""
+        if self.routing is not Routing.ECMP:
             return self.route(flows)
         return self._routed(route_flows, self._with_channels(1), flows)
 
@@ -183,7 +201,11 @@ class Router:
                 "that are spread over so many switches",
                 "Use smaller groups, or place each under fewer switches",
             )
-        if self.routing is Routing.ADAPTIVE:
+        if self._static:
+            across = traffic.by_destination(self._static)
+        elif self._balance:
+            across = traffic.by_capacity(self._balance)
+        elif self.routing is Routing.ADAPTIVE:
             across = traffic.spread()
         elif self.estimates_all_pairs(members, channels):
             across = traffic.estimated(self.seed, self.queue_pairs * channels, routes)
@@ -251,7 +273,7 @@ def check_entry_count(count: int) -> None:
     if count > MAX_ROUTE_ENTRIES:
         raise InputError(
             f"these routes cross links more than {MAX_ROUTE_ENTRIES:,} times, which is the limit",
-            "Use --routing ecmp, which gives each connection one path, or a smaller case",
+            "Use --routing ecmp or static, which give each connection one path, or a smaller case",
         )
 
 

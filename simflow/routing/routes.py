@@ -32,6 +32,11 @@ def ranges(first: NDArray[np.integer], count: NDArray[np.integer]) -> Longs:
     return numbers
 
 
+def tails(graph: Graph) -> Ints:
+    """The node that each of the graph's links leaves."""
+    return np.arange(len(graph.row), dtype=np.int32).repeat(np.diff(graph.first_link))
+
+
 def reordered(routes: Routes, order: Ints) -> Routes:
     copies = Routes._make(map(np.empty_like, routes))
     copies.first_entry[0] = 0

@@ -92,7 +92,9 @@ class FaultFlags:
 class SimulationFlags(FaultFlags):
     SECTION = "Simulation"
 
-    routing: Annotated[str | None, option("NAME", "ecmp (default) or adaptive.")] = None
+    routing: Annotated[
+        str | None, option("NAME", "ecmp (default), static, adaptive or balanced.")
+    ] = None
     seed: Annotated[int | None, option("N", "Of ECMP and all that is random (0).")] = None
     placement: Annotated[
         str | None, option("NAME", "packed (default), spread, random, or a host file.")
