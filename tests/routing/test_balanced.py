@@ -47,7 +47,7 @@ def test_two_leaves_get_their_maximum_flow_over_uneven_bundles(seed):
     assert 1 / busiest == pytest.approx(nx.maximum_flow_value(graph, 2, 3), rel=1e-6)
 
 
-# GPUs 0-7, leaves 8-11, spines 12-13 and 14-15, and cores 16-17 above 12 and 14, 18-19 above the rest.
+# Leaves 8-11, and spines 12-15. Cores 16-17 join spines 12 and 14, and 18-19 the other two.
 PODS = fat_tree(pods=2, leaves=2, spines=2, hosts=2, cores=2)
 
 

@@ -119,7 +119,8 @@ ADVICE = {
         "Flows collide on the links between switches.",
         0,
         _QUEUE_PAIRS,
-        "Only collisions get better with that, with adaptive routing, or under one leaf.",
+        "Only collisions get better with that, with adaptive routing, or under one leaf. On "
+        "InfiniBand's static routes, more queue pairs add no paths, so try the other two.",
     ),
     "nvls_off": Advice(
         "The NVSwitch does not reduce (NVLS is off).",
