@@ -3,7 +3,7 @@
 Of its n ports on shortest paths to an address, a switch takes number (address // divider) % n. A
 leaf's divider is 1, and each tier multiplies it by the number of switches that it can climb to. So
 every tier reads a digit of its own, which on a regular tree is d-mod-k. On other fabrics a switch
-still deals its destinations in turn over their shortest paths, much as OpenSM's minhop does.
+still deals its destinations in turn over their shortest paths, as OpenSM's minhop does.
 """
 
 import numpy as np
