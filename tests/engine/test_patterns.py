@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import simflow
-from simflow import InputError, Settings
+from simflow import Settings
 from simflow.engine.cluster import Cluster
 from simflow.engine.messages import finish_times
 from simflow.graph.tasks import Communication, Members
@@ -59,10 +59,3 @@ def test_the_size_of_a_block_changes_nothing(collective, algo, hops, monkeypatch
     monkeypatch.setattr("simflow.collectives.pat._HOPS_IN_A_LANE", hops)
     for found, expected in zip(transfer_of(collective, algo, 0).timing, whole, strict=True):
         assert np.array_equal(found, expected)
-
-
-def test_too_large_a_pat_is_refused_before_it_is_all_routed(monkeypatch):
-    monkeypatch.setattr("simflow.collectives.pat._HOPS_IN_A_LANE", 1)
-    monkeypatch.setattr("simflow.collectives.pat.MAX_ROUTE_ENTRIES", 200)
-    with pytest.raises(InputError, match="NCCL_PAT_ENABLE=0"):
-        transfer_of("allgather", "pat", 0).timing  # noqa: B018

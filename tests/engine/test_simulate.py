@@ -1,4 +1,4 @@
-"""Task graphs that no pipeline describes, on both backends."""
+"""Task graphs that no pipeline describes, on every backend."""
 
 import gc
 import random
@@ -37,6 +37,13 @@ def ideal_cluster(gpus=4):
     free = {key: FREE[name] for key in profile.values() if (name := key.split(".")[-1]) in FREE}
     settings = simflow.Settings()
     return Cluster(replace(fabric, cables=cables), settings, profile=profile.with_values(free))
+
+
+def near(expected, backend, **tolerance):
+    """Packets have headers too, and a switch forwards only whole ones."""
+    if backend is BACKENDS["packets"]:
+        return pytest.approx(expected, rel=0.015, abs=1)
+    return pytest.approx(expected, **tolerance or {"abs": 0.1})
 
 
 def group(*gpus, **options):
@@ -83,9 +90,9 @@ def test_an_uneven_graph_with_a_late_rank_matches_a_hand_solution(backend):
     timeline = simulate(graph, ideal_cluster(), backend).timeline
     starts = [0, 7000, 11_500, 7000, 0, 12_000, 5000, 7000, 12_000, 13_000]
     ends = [1000, 11_500, 12_500, 11_000, 12_000, 13_000, 7000, 11_000, 13_000, 13_300]
-    assert timeline.start_us == pytest.approx(starts, abs=0.1)
-    assert timeline.end_us == pytest.approx(ends, abs=0.1)
-    assert retimed(graph, timeline.time_us).end_us == pytest.approx(ends, abs=0.1)
+    assert timeline.start_us == near(starts, backend)
+    assert timeline.end_us == near(ends, backend)
+    assert retimed(graph, timeline.time_us).end_us == near(ends, backend)
 
 
 def test_transfers_of_different_programs_share_a_link(backend):
@@ -94,7 +101,7 @@ def test_transfers_of_different_programs_share_a_link(backend):
     rows = [{"communication": 0}, {"program": 1, "communication": 1, "release_us": 1000}]
     graph = graph_of(rows, [send(1, 0, 100), send(2, 0, 100)])
     end_us = simulate(graph, ideal_cluster(), backend).timeline.end_us
-    assert end_us == pytest.approx([3000, 4000], abs=0.1)
+    assert end_us == near([3000, 4000], backend)
 
 
 def test_each_programs_calls_of_a_collective_are_matched_in_order(backend):
@@ -103,7 +110,7 @@ def test_each_programs_calls_of_a_collective_are_matched_in_order(backend):
         *[{"program": 1, "duration_us": 700}, {"program": 1, "communication": 0}] * 2,
     ]
     timeline = simulate(graph_of(rows, [send(0, 1, 50)]), ideal_cluster(), backend).timeline
-    assert timeline.start_us[[0, 1, 3, 5]] == pytest.approx([700, 2400, 700, 2400], abs=0.1)
+    assert timeline.start_us[[0, 1, 3, 5]] == near([700, 2400, 700, 2400], backend)
 
 
 def test_a_collective_that_sends_nothing_is_a_barrier(backend):
@@ -117,7 +124,7 @@ def test_an_all_to_all_with_a_size_for_each_pair_waits_for_its_busiest_link(back
     megabytes = np.array([[[0, 10, 0], [100, 0, 10], [60, 20, 0]]])
     sent = Communication(Collective.ALLTOALL, group(0, 1, 2), 110 * MB, megabytes * float(MB))
     time_us = collective_time_us(sent, ideal_cluster(), backend)
-    assert time_us == pytest.approx([160 * US_PER_MB], rel=1e-3)
+    assert time_us == near([160 * US_PER_MB], backend, rel=1e-3)
 
 
 @pytest.mark.parametrize("profile", ["nccl", "simai"])
@@ -134,7 +141,7 @@ def test_bare_flows_run_beside_the_librarys(backend):
     flow = replace(send(2, 0, 50), pair_bytes=np.array([[50.0 * MB]]), is_bare=True)
     rows = [{"communication": 0}, {"program": 1, "communication": 1}, {"program": 1}]
     simulation = simulate(graph_of(rows, [send(1, 3, 100), flow]), ideal_cluster(), backend)
-    assert simulation.timeline.end_us == pytest.approx([2000, 1000, 1000], abs=0.1)
+    assert simulation.timeline.end_us == near([2000, 1000, 1000], backend)
     assert (simulation.tightest_link != NONE).tolist() == [False, True, False]
 
 
@@ -152,7 +159,9 @@ def test_a_union_keeps_its_graphs_apart_but_for_the_links(backend):
     apart = graph_of([{"communication": 0}], [send(0, 3, 50)])
     timeline = simulate(union([repeated(one, 2), other, apart]), ideal_cluster(), backend).timeline
     expected = [2000, 2100, 2100, 3100, 3200, 3200, 2000, 2100, 1000]
-    assert timeline.end_us == pytest.approx(expected, abs=0.1)
+    if backend is BACKENDS["packets"]:  # Its acknowledgements wait in the queue to GPU 0.
+        assert timeline.end_us[-1] > expected.pop()
+    assert timeline.end_us[: len(expected)] == near(expected, backend)
 
 
 @pytest.mark.parametrize(
@@ -215,8 +224,8 @@ def test_random_graphs_agree_with_a_plain_relaxation(backend, seed):
     expected = plain_ends(
         rows, dependencies, lambda row: row["duration_us"] + 200 * (row["communication"] != NONE)
     )
-    assert simulate(graph, ideal_cluster(), backend).timeline.end_us == pytest.approx(
-        expected, abs=0.5
+    assert simulate(graph, ideal_cluster(), backend).timeline.end_us == near(
+        expected, backend, abs=0.5
     )
 
 

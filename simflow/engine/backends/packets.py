@@ -15,6 +15,7 @@ from simflow.engine.transfer import Transfer
 from simflow.errors import InputError
 from simflow.graph.tasks import NONE, TaskGraph
 from simflow.hardware.congestion import Congestion
+from simflow.names import Engine
 from simflow.routing.router import earlier_flows
 from simflow_native.connections import Connections, Routes
 
@@ -33,6 +34,7 @@ class PacketsBackend(Backend):
         # Its kernels take time to import, which the other engines need not spend.
         from simflow.engine.packets.sending import sent_as_packets
 
+        cluster = cluster if cluster.congestion else cluster.with_engine(Engine.PACKETS)
         congestion = cluster.congestion
         assert congestion is not None
         transfers = listed_transfers(graph, cluster)
@@ -61,6 +63,8 @@ class PacketsBackend(Backend):
             if len(flows) or is_small
             else StreamsBackend().run(graph, cluster)
         )
+        if not np.isfinite(fairly.timeline.end_us).all():  # Its tasks wait in a cycle.
+            return fairly
         return sent_as_packets(spelled, cluster, congestion, fairly)
 
 

@@ -46,7 +46,9 @@ _TYPE_PATTERN = "|".join(sorted(ELEMENT_BYTES, key=len, reverse=True))
 _REDUCTION_PATTERN = "sum|prod|min|max|avg|mulsum|none"
 _NUMBER_PATTERN = r"[-+]?(?:\d{1,20}(?:\.\d{0,20})?(?:[eE][-+]?\d{1,3})?|nan|inf)"
 _ROW_START = re.compile(
-    rf"(?<![\d.])(\d{{1,20}}+)\s++(\d{{1,20}}+)\s++({_TYPE_PATTERN})(?![a-z_])", re.ASCII
+    rf"(?<![\d.])(\d{{1,20}}+)\s++(\d{{1,20}}+)\s++({_TYPE_PATTERN})"
+    r"(?:(?![a-z_])|(?=[\w.-]{1,100}+ ++\|))",  # A container's `name | ` may break in here.
+    re.ASCII,
 )
 _CELL = re.compile(rf"{_NUMBER_PATTERN}%?|N/A|{_REDUCTION_PATTERN}", re.ASCII)
 _PLAIN_CELLS = re.compile(rf"(?: ++(?:{_CELL.pattern})(?!\S))++ *+", re.ASCII)

@@ -24,6 +24,14 @@ PREFIXES = [
 LOG = Log()
 
 
+def test_a_containers_name_may_break_in_after_the_data_type(tmp_path):
+    log, name = Log(collective="allgather", era=2017), "launcher-1  | "
+    rows = [
+        name + start + name + "".join(rest) for start, *rest in map(log.row_parts, log.requested)
+    ]
+    assert times(read_one(tmp_path, rows)) == log.expected()
+
+
 def test_reads_what_a_recent_log_states(tmp_path):
     log = Log(ranks=16, era=2025)
     run = read_one(tmp_path, log.text().replace("graph: 0", "graph: 10"))
