@@ -2,18 +2,21 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
 from simflow.collectives.communicator import Communicator
 from simflow.collectives.pattern import HopGraph, Pairs, Pattern, Place
-from simflow.routing.router import connect
+from simflow.routing.router import Router, connect
 from simflow_native.connections import ANY_NIC, Connections, Routes
 from simflow_native.jit import Ints, Longs
 from simflow_native.renumbering import renumber
+from simflow_native.threads import Progress, in_threads
 
 MOST_LISTED_HOPS = 1 << 24
 _HOPS_IN_A_LANE = 1 << 17
+_LIGHT = 128  # A phase is light if it has no more than one shard in this many.
 _TRACE = 1e-12  # A hop must load a link, since the solver divides by loads.
 
 
@@ -65,23 +68,43 @@ def lay_out_pat(communicator: Communicator, channels: int, gathers: bool) -> Pat
 
 
 def lay_out_summed_pat(communicator: Communicator, channels: int) -> Pattern:
-    """One stream a group, and one hop a phase. Every connection is still routed, and the hop with
-    the most shards has the sum of their loads. Both collectives have these loads."""
+    """One stream a group, and one hop a phase. The hop with the most shards has the sum of all
+    the connections' loads. Both collectives have these loads."""
     phases, router = _Phases(communicator, channels, gathers=True), communicator.router
     graph, phase = HopGraph(router, communicator.groups), np.arange(len(phases.peer))
     shards = phases.shards.ravel()
-    for group in range(communicator.groups):
-        routes = router.route(phases.connections(group * channels + np.arange(channels)))
-        own = renumber(
-            routes.link, routes.load, routes.first_entry[[0, -1]], len(router.links.gbps)
-        )
-        summed = Routes(
+    # The farthest phases are the dearest to route and carry next to nothing, so where channels
+    # differ only in their hash, one stands for all.
+    is_light = (shards * _LIGHT <= communicator.ranks) & (communicator.nics.count.max() <= 1)
+    weight = np.where(is_light, np.eye(channels, 1) * channels, 1).repeat(communicator.ranks)
+    kept = np.flatnonzero(weight)
+    phase_of_kept = kept // communicator.ranks % len(phase)
+
+    def summed(router: Router, group: int) -> Routes:
+        every = phases.connections(group * channels + np.arange(channels))
+        every = every._replace(load=every.load * weight)
+        routes = router.route(Connections._make(column[kept] for column in every))
+        links = len(router.links.gbps)
+        own = renumber(routes.link, routes.load, routes.first_entry[[0, -1]], links)
+        np.maximum.at(latency := np.zeros(len(phase)), phase_of_kept, routes.latency)
+        return Routes(
             np.r_[phase, phase[-1] + len(own.load)],
             np.r_[own.original[:1].repeat(phase[-1]), own.original],
             np.r_[np.full(phase[-1], _TRACE), own.load],
-            routes.latency.reshape(channels, len(phase), -1).max(axis=(0, 2)),
+            latency,
         )
-        graph.add(Place(group, phase, phase + 1, shards), summed, True, None)
+
+    def of_groups(piece: tuple[Router, Longs], on_progress: Progress) -> list[Routes]:
+        own, groups, found = *piece, []
+        for group in groups.tolist():
+            found.append(summed(own, group))
+            on_progress(len(found) / len(groups))
+        return found
+
+    halves = np.array_split(np.arange(communicator.groups), 2)  # Each copy of a router is large.
+    pieces = list(zip((router.with_seed(router.seed), router.for_thread()), halves, strict=True))
+    for group, routes in enumerate(chain(*in_threads(of_groups, pieces, router.on_progress))):
+        graph.add(Place(group, phase, phase + 1, shards), routes, True, None)
         graph.end_lane()
     return replace(graph.pattern(), list_pairs=phases.list_pairs)
 

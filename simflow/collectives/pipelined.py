@@ -161,10 +161,12 @@ def pat_schedule(context: Context) -> CollectiveSchedule:
     """Every shard takes a logarithmic number of hops, but a channel handles them one by one."""
     paths, communicator = context.paths, context.communicator
     channels = min(paths.channels, math.ceil(context.size_bytes / (32 << 10)))
-    turns = 32 if context.collective is Collective.ALLGATHER else 16
-    chunk_bytes = _halved(512 << 10, context.size_bytes / channels, turns, 64 << 10)
+    least_chunks = 32 if context.collective is Collective.ALLGATHER else 16
+    chunk_bytes = _halved(512 << 10, context.size_bytes / channels, least_chunks, 64 << 10)
     shard_bytes = context.size_bytes / (channels * paths.ranks)
     steps = math.ceil(shard_bytes * paths.ranks / 2 / chunk_bytes)
+    # A step here takes a piece of every shard, but a channel's overhead is for a chunk of one.
+    payload_bytes, turns = shard_bytes / steps, math.ceil(shard_bytes / chunk_bytes) / steps
     listed = CollectiveSchedule(
         Algorithm.PAT,
         Protocol.SIMPLE,
@@ -176,8 +178,8 @@ def pat_schedule(context: Context) -> CollectiveSchedule:
         communicator.members.size * channels * (paths.ranks - 1).bit_length(),
         steps,
         1,
-        shard_bytes / steps,
-        context.costs(KernelKind.SIMPLE, channels, shard_bytes / steps, shard_bytes / steps),
+        payload_bytes,
+        context.costs(KernelKind.SIMPLE, channels, payload_bytes, payload_bytes, turns=turns),
     )
     if listed.hops <= pat.MOST_LISTED_HOPS:
         return listed

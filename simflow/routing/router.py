@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from simflow.errors import InputError
 from simflow.names import Routing
-from simflow.routing.balanced import balance_of
+from simflow.routing.balanced import balance_of, copy_for_thread
 from simflow.routing.leaf_traffic import LeafTraffic, is_worth_estimating
 from simflow.routing.pair_blocks import Attachment, pair_blocks, set_latencies
 from simflow.routing.routes import network_graph, nics_of_gpus, nvlink_graph, summed_routes
@@ -24,6 +24,7 @@ from simflow_native.balancing import Balance
 from simflow_native.connections import ANY_NIC, NO_ROUTE, Connections, Routes
 from simflow_native.distances import Graph
 from simflow_native.jit import Ints
+from simflow_native.paths import copy_of, new_link_loads
 from simflow_native.simai_flows import route_flows
 from simflow_native.static_routes import StaticRoutes
 
@@ -103,6 +104,18 @@ class Router:
     def with_seed(self, seed: int) -> "Router":
         """It shares this one's graphs and distances, and reports no progress."""
         return self._sharing(replace(self, seed=seed, on_progress=lambda fraction: None))
+
+    def for_thread(self) -> "Router":
+        """With its own copy of all that routing writes to."""
+        own, state, static = self.with_seed(self.seed), self._native, self._static
+        vars(own)["_native"] = state._replace(
+            nvlink=copy_of(state.nvlink),
+            network=copy_of(state.network)._replace(runs=state.network.runs.copy()),
+            loads=new_link_loads(self.links.head, self.links.latency_us),
+        )
+        vars(own)["_static"] = static and static._replace(walker=copy_of(static.walker))
+        vars(own)["_balance"] = self._balance and copy_for_thread(self._balance)
+        return own
 
     @property
     def _salt(self) -> int:
