@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from simflow.api.calibrate import calibrate as calibrate
     from simflow.api.calibrate_step import calibrate_step as calibrate_step
     from simflow.api.compare import compare as compare
+    from simflow.api.design import design as design
     from simflow.api.flows import run_flows as run_flows
     from simflow.api.plan import plan as plan
     from simflow.api.run import run as run
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from simflow.results.acceptance import Scan as Scan
     from simflow.results.collectives import BenchResult as BenchResult
     from simflow.results.collectives import RunResult as RunResult
+    from simflow.results.design import DesignResult as DesignResult
     from simflow.results.flows import FlowsResult as FlowsResult
     from simflow.results.measured import Calibration as Calibration
     from simflow.results.measured import Comparison as Comparison
@@ -52,6 +54,7 @@ _NAMES_IN = {
     "api.calibrate": "calibrate",
     "api.calibrate_step": "calibrate_step",
     "api.compare": "compare",
+    "api.design": "design",
     "api.flows": "run_flows",
     "api.plan": "plan",
     "api.run": "run",
@@ -64,6 +67,7 @@ _NAMES_IN = {
     "errors": "InputError",
     "results.acceptance": "Scan",
     "results.collectives": "BenchResult RunResult",
+    "results.design": "DesignResult",
     "results.measured": "Calibration Comparison StepCalibration",
     "results.network": "ShareResult",
     "results.study": "PlanResult SweepResult",

@@ -138,6 +138,7 @@ class Family(Name):
     RAIL = "rail"
     NON_RAIL = "non-rail"
     RAIL_ONLY = "rail-only"
+    DRAGONFLY = "dragonfly"
 
 
 class Template(Name):
@@ -153,11 +154,13 @@ class Routing(Name):
     ADAPTIVE = "adaptive"
     STATIC = "static"
     BALANCED = "balanced"
+    MINIMAL = "minimal"
+    """As `ADAPTIVE`, but with no detours on a dragonfly."""
 
     @property
     def sprays(self) -> bool:
         """Whether a connection's packets take several paths."""
-        return self in (Routing.ADAPTIVE, Routing.BALANCED)
+        return self in (Routing.ADAPTIVE, Routing.BALANCED, Routing.MINIMAL)
 
 
 class Policy(Name):
@@ -166,6 +169,15 @@ class Policy(Name):
     PACKED = "packed"
     SPREAD = "spread"
     RANDOM = "random"
+
+
+class Dimension(Name):
+    """A kind of parallelism that may be laid across sites or pods."""
+
+    PP = "pp"
+    DP = "dp"
+    CP = "cp"
+    EP = "ep"
 
 
 class Engine(Name):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from decimal import Decimal
+from math import isqrt
 
 from simflow.errors import InputError, quoted
 
@@ -20,6 +21,7 @@ _SIZE_UNITS = {"": 1, "b": 1}
 for _power, _prefix in enumerate("kmgtp", start=1):
     _SIZE_UNITS |= {_prefix: 1024**_power, f"{_prefix}ib": 1024**_power}
     _SIZE_UNITS[f"{_prefix}b"] = 1000**_power
+_COUNT_POWERS = {"": 0, "k": 3, "m": 6, "b": 9, "g": 9, "t": 12}
 _SPEED_UNIT = re.compile(r"([kmgt]i?|)(bit|b)(ps|/s|)", re.IGNORECASE)
 _TIME_UNITS_US = {"s": "1e6", "ms": "1e3", "us": "1", "µs": "1", "μs": "1", "ns": "1e-3"}
 _TIME_UNITS_US |= {"ps": "1e-6", "fs": "1e-9"}
@@ -83,6 +85,14 @@ def parse_ratio(ratio: str | float) -> float:
         ) from None
 
 
+def parse_count(count: str | float) -> float:
+    """The number in `15T`, `300B`, `1.5e13` or `2,000,000`. Prefixes are decimal."""
+    parts = _split(re.sub(r"(?<=\d)[,_](?=\d{3}(?!\d))", "", str(count)))
+    if parts is None or parts[1].lower() not in _COUNT_POWERS:
+        raise InputError(f"{quoted(count)} is not a count", "Write it like 15T, 300B or 1.5e13")
+    return float(parts[0].scaleb(_COUNT_POWERS[parts[1].lower()]))
+
+
 def parse_time_us(time: str, bare_unit: str = "us") -> float:
     """Microseconds in `0.0005ms`, `500ns` or `2us`; a bare number is `bare_unit`."""
     parts = _split(time)
@@ -114,6 +124,12 @@ def size_ladder(begin: str | int, end: str | int, factor: float = 2) -> list[int
     return sizes
 
 
+def divisors(number: int) -> list[int]:
+    """In rising order."""
+    small = [each for each in range(1, isqrt(number) + 1) if number % each == 0]
+    return sorted({*small, *(number // each for each in small)})
+
+
 def format_size(size_bytes: float) -> str:
     """`16 MiB`, to four digits."""
     power = next((p for p in range(5, 0, -1) if size_bytes >= 1024**p), 0)
@@ -139,6 +155,14 @@ def format_time(time_us: float) -> str:
 def format_seconds(time_s: float) -> str:
     """A training step's time, or a part of it: `2.418 s`, `37.20 ms`."""
     return f"{time_s:,.3f} s" if time_s >= 1 else f"{time_s * 1e3:.2f} ms"
+
+
+def format_usd(usd: float) -> str:
+    """`$12.35M`, `$69,760`, `$0.412`."""
+    for least, unit in ((1e9, "B"), (1e6, "M")):
+        if usd >= least:
+            return f"${usd / least:,.{max(0, 4 - len(str(int(usd / least))))}f}{unit}"
+    return f"${usd:,.0f}" if usd >= 100 else f"${usd:.2f}" if usd >= 1 or not usd else f"${usd:.3g}"
 
 
 def counted(count: int, noun: str, plural: str | None = None) -> str:

@@ -2,8 +2,8 @@
 
 A NIC is named by the link from it to its switch. Link `l ^ 1` is the reverse of link `l`.
 
-`static` and `balance` are None under other routings. They are arguments of their own because numba
-then leaves out the code that reads them, so only a run that needs it compiles it.
+`static`, `balance` and `fly` are None under other routings. They are arguments of their own because
+numba then leaves out the code that reads them, so only a run that needs it compiles it.
 """
 
 from typing import NamedTuple
@@ -12,6 +12,7 @@ import numpy as np
 
 from simflow_native.balancing import Balance, spread_by_capacity
 from simflow_native.distances import UNREACHABLE, Graph
+from simflow_native.dragonfly import Dragonfly, cross
 from simflow_native.jit import (
     Flags,
     Floats,
@@ -120,6 +121,7 @@ def new_router(
 def route_connections(
     static: StaticRoutes | None,
     balance: Balance | None,
+    fly: Dragonfly | None,
     router: RoutingState,
     connections: Connections,
     routes: Routes,
@@ -137,12 +139,14 @@ def route_connections(
         load = connections.load[index]
         if nics[0] != ANY_NIC:
             latency = between_given_nics(
-                static, balance, router, source, destination, nics, key, load
+                static, balance, fly, router, source, destination, nics, key, load
             )
         elif hops_between(router.nvlink, source, destination) != UNREACHABLE:
             latency = over_nvlink(router.nvlink, router.loads, source, destination, load)
         else:
-            latency = _between_nearest_nics(static, balance, router, source, destination, key, load)
+            latency = _between_nearest_nics(
+                static, balance, fly, router, source, destination, key, load
+            )
         routes.latency[index] = latency
         if not store_loads(router.loads, routes, index):
             return index
@@ -211,6 +215,7 @@ def gpu_at_nic(router: RoutingState, gpu: int, nic: int) -> int:
 def between_given_nics(
     static: StaticRoutes | None,
     balance: Balance | None,
+    fly: Dragonfly | None,
     router: RoutingState,
     source: int,
     destination: int,
@@ -231,6 +236,8 @@ def between_given_nics(
     elif balance is not None:
         pour(balance.walker, first, load, 0.0)
         latency += spread_by_capacity(balance, loads, last)
+    elif fly is not None:
+        latency += cross(fly, router.network, loads, first, last, source, load)
     elif router.sprays:
         pour(router.network, first, load, 0.0)
         latency += spread(router.network, loads, last)
@@ -249,6 +256,7 @@ def between_given_nics(
 def _between_nearest_nics(
     static: StaticRoutes | None,
     balance: Balance | None,
+    fly: Dragonfly | None,
     router: RoutingState,
     source: int,
     destination: int,
@@ -278,7 +286,7 @@ def _between_nearest_nics(
                     share = load * (_slower_gbps(balance, nics[0], nics[1]) / total_gbps)
                 if router.sprays or turn == 0:
                     delay = between_given_nics(
-                        static, balance, router, source, destination, nics, key, share
+                        static, balance, fly, router, source, destination, nics, key, share
                     )
                     latency = max(latency, delay)
                 turn -= 1

@@ -1,4 +1,4 @@
-"""An all-to-all's loads among switches under static and balanced routing.
+"""An all-to-all's loads among switches under static and balanced routing, and on a dragonfly.
 
 As in `leaf_pairs`, all traffic to one leaf moves together. These kernels stand apart so that only
 a run with such routing compiles them.
@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from simflow_native.balancing import Balance, spread_by_capacity
+from simflow_native.dragonfly import Dragonfly, cross
 from simflow_native.jit import Flags, Records, inlined, kernel, widened
 from simflow_native.leaf_pairs import STEPS_PER_CALL, PairBlocks, Room, count_local, pour_pairs
-from simflow_native.paths import LinkLoads, add_load, hops_between, pour
+from simflow_native.paths import LinkLoads, Walker, add_load, hops_between, pour
 from simflow_native.static_routes import StaticRoutes, arc_for, ports_towards
 
 _WAITING = np.dtype([("load", "f8"), ("delay", "f8")])
@@ -71,6 +72,28 @@ def route_balanced_pairs(
                 switch["poured"] = 0
             room.wet[0] = 0
             latency = spread_by_capacity(balance, loads, to["leaf"])
+        filled = _record(receivers, done, latency, loads, room, filled)
+    return done, filled
+
+
+@kernel
+def route_dragonfly_pairs(
+    fly: Dragonfly, walker: Walker, loads: LinkLoads, blocks: PairBlocks, room: Room, done: int
+) -> tuple[int, int]:
+    """Returns what `route_leaf_pairs` does."""
+    receivers, steps, filled = blocks.receivers, 0, 0
+    while done < len(receivers) and steps <= STEPS_PER_CALL and filled <= len(room.load):
+        to, latency = receivers[done], 0.0
+        pour_pairs(blocks, room, to)
+        done += 1
+        if _ends_leaf(receivers, done):
+            steps += 64 * room.wet[0]
+            for index in range(1, room.wet[0] + 1):
+                first, last = room.wet[index], to["leaf"]
+                switch = room.switches[first]
+                delay = cross(fly, walker, loads, first, last, first + last, switch["poured"])
+                latency, switch["poured"] = max(latency, switch["delay"] + delay), 0
+            room.wet[0] = 0
         filled = _record(receivers, done, latency, loads, room, filled)
     return done, filled
 

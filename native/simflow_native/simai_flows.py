@@ -115,7 +115,7 @@ def _over_network(router: RoutingState, flow: tuple[int, int, int]) -> float:
         # SimAI has no answer here. Relay over NVLink, as NCCL would.
         nics = router.nics[near["first_nic"]], router.nics[far["first_nic"]]
         key = connection_key(router.seed, source, destination, earlier)
-        return between_given_nics(None, None, router, source, destination, nics, key, 1.0)
+        return between_given_nics(None, None, None, router, source, destination, nics, key, 1.0)
     turn = _hashed(router, flow, _GPU_SEED) % ties
     for nic in router.nics[near["first_nic"] : near["end_nic"]]:
         if _hops_to(router, router.network, links[nic]["head"], destination, True) == fewest:

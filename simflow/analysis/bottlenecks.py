@@ -15,7 +15,7 @@ from simflow.engine.simulate import Simulation
 from simflow.engine.transfer import Transfer
 from simflow.names import Collective, Engine, Group, Intra, Phase
 from simflow.results.collectives import OpResult, TierLoad
-from simflow.topology.connectivity import switch_tiers
+from simflow.topology.connectivity import groups_of_nodes, switch_tiers
 from simflow.topology.links import Tier
 from simflow.units import BYTES_PER_US_PER_GBPS, bandwidth_gbs, counted
 from simflow.workload.placement import slow_gpus_text
@@ -123,7 +123,7 @@ class Explainer:
             "none: the group has one rank" if communicator.ranks == 1 else "none: nothing to send"
         )
         busy_us = max(time_us, transfer.timing.link_bound_us[part]) if transfer else 0.0
-        tiers = self._tiers(transfer, part if is_send else None, busy_us) if transfer else []
+        tiers = self.tiers(transfer, part if is_send else None, busy_us) if transfer else []
         error = None
         if transfer and self._is_like_measured:
             error = expected_error(library, collective, size_bytes, transfer.schedule.algorithm)
@@ -189,7 +189,7 @@ class Explainer:
             return link
         return f"{limit}; the busiest link is {link}"
 
-    def _tiers(self, transfer: Transfer, part: int | None, time_us: float) -> list[TierLoad]:
+    def tiers(self, transfer: Transfer, part: int | None, time_us: float) -> list[TierLoad]:
         sent = transfer.hop_bytes
         return [
             TierLoad(tier=name, bytes=sent * load, peak_utilization=sent * peak_us / time_us)
@@ -222,6 +222,10 @@ class _TierLoads:
         height = switch_tiers(fabric, links).astype(np.int32)
         at_tail, at_head = height.take(links.tail), height.take(links.head)
         code: Ints = 2 + 2 * np.minimum(at_tail, at_head).clip(0) + (at_tail < at_head)
+        if fabric.switches_per_group:  # Local links count as a second tier, and global as a third.
+            group = groups_of_nodes(fabric)
+            near, far = group.take(links.tail), group.take(links.head)
+            np.copyto(code, 5 + 2 * (near != far), where=np.minimum(near, far) >= 0)
         np.copyto(code, links.tail < fabric.gpus, where=links.is_intra)
         return code
 
@@ -231,9 +235,14 @@ class _TierLoads:
         load, code = loaded.link_load[own], self._tier_and_upward.take(loaded.fabric_link[own])
         tiers, busy_us = code >> 1, load / loaded.capacity[own]
         inside = "PCIe" if self._cluster.fabric.intra is Intra.PCIE else "NVLink"
+        names = [
+            inside,
+            "NIC",
+            *["local", "global"] * bool(self._cluster.fabric.switches_per_group),
+        ]
         return [
             (
-                (inside, "NIC")[tier] if tier < 2 else f"tier {tier - 1}-{tier}",
+                names[tier] if tier < len(names) else f"tier {tier - 1}-{tier}",
                 float(load[code == 2 * tier + 1].sum()),
                 float(busy_us[tiers == tier].max()),
             )

@@ -59,6 +59,8 @@ def _notes(simulation: Simulation, rows: Sequence[BenchRow]) -> list[str]:
 
 def _may_gain(cluster: Cluster) -> bool:
     """A healthy fabric that was built from options has no paths for balanced routing to favour."""
+    if cluster.fabric.switches_per_group:
+        return False
     if cluster.settings.routing is Routing.ADAPTIVE:
         return isinstance(cluster.fabric, DamagedFabric) or cluster.fabric.path is not None
     return cluster.settings.routing in _REMEDIES

@@ -51,7 +51,8 @@ def _estimate_notes(transfers: Sequence[Transfer | None]) -> Iterator[str]:
     if any(each.schedule.algorithm is Algorithm.PAT for each in summed):
         yield Note(
             "PAT has too many hops to keep each one, so a group is timed on the sum of their "
-            "loads. Those of its lightest phases, and the time to fill its pipeline, are estimated.",
+            "loads. Those of its lightest phases, and the time to fill its pipeline, are "
+            "estimated.",
             NoteKind.APPROXIMATION,
         )
 

@@ -32,12 +32,13 @@ from simflow.training.pipeline.rows import SLOWED_BY_DP, WorkLabel
 from simflow.training.pipeline.schedules import PassKind
 from simflow.training.setup import TrainingSetup
 from simflow.training.step import TrainingStep
+from simflow.workload.crossing import crossing_notes
 from simflow.workload.groups import ACROSS_REPLICAS
 from simflow.workload.pipeline import Lane, PipelineGraph
 from simflow_native.jit import Flags, Floats
 
 _PARTS = ("compute", "bubble", "tp", "cp", "ep", "pp", "dp")
-_CHARGED_TO = {
+CHARGED_TO = {
     Group.TP: "tp",
     Group.EXPERT_TP: "tp",
     Group.CP: "cp",
@@ -64,6 +65,7 @@ def train_result(setup: TrainingSetup, step: TrainingStep) -> TrainResult:
     tflops = model_flops(job) / time_s / job.layout.gpus / 1e12
     notes = [*setup.notes, *step.cluster.fabric.warnings, *simulation_notes(step.probed)]
     notes += [*simulation_notes(step.simulation), *step.notes]
+    notes += crossing_notes(step.ranks, step.cluster)
     notes += _beyond_measured(job.layout.gpus, gpu.name)
     if gpu.architecture is Architecture.VOLTA and job.kernels.precision is Precision.BF16:
         notes.append(f"The {gpu.name} has no bf16, so this is the time of --precision fp16.")
@@ -201,7 +203,7 @@ def _with_waits(step: TrainingStep, parts: dict[str, float], own_dp_us: float) -
 
 
 def _by_part(step: TrainingStep, graph: PipelineGraph, task_us: Floats) -> dict[str, float]:
-    charged = [_PARTS.index(_CHARGED_TO[group]) for group in graph.groups]
+    charged = [_PARTS.index(CHARGED_TO[group]) for group in graph.groups]
     part = graph.per_task(charged, _PARTS.index("compute"))
     part[_is_slowed_by_dp(step, graph)] = _PARTS.index("dp")
     return dict(zip(_PARTS, np.bincount(part, task_us, len(_PARTS)).tolist(), strict=True))

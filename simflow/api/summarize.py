@@ -1,16 +1,20 @@
 """`simflow.summarize`."""
 
+from simflow.files import StrPath
+from simflow.hardware.prices import load_prices
 from simflow.topology.fabric import Fabric
 from simflow.topology.summary import FabricSummary, Finding, summary_of
 
 
-def summarize(fabric: Fabric) -> FabricSummary:
-    """Count a fabric's parts, work out its bandwidth, and audit its cabling.
+def summarize(fabric: Fabric, prices: StrPath | None = None) -> FabricSummary:
+    """Count and price a fabric's parts, work out its bandwidth, and audit its cabling.
 
     Parameters
     ----------
     fabric : Fabric
         From `build_fabric` or `read_topology`.
+    prices : str or path
+        A TOML file of quotes, for the `bill`. What it leaves out has rough built-in prices.
 
     Returns
     -------
@@ -20,7 +24,7 @@ def summarize(fabric: Fabric) -> FabricSummary:
     Raises
     ------
     InputError
-        If some GPUs of a SimAI topology cannot reach the others.
+        If some GPUs of a SimAI topology cannot reach the others, or `prices` is bad.
 
     Examples
     --------
@@ -29,7 +33,7 @@ def summarize(fabric: Fabric) -> FabricSummary:
     >>> summary.tiers, summary.bisection_fraction
     (2, 0.25)
     """
-    summary, defects = summary_of(fabric)
+    summary, defects = summary_of(fabric, load_prices(prices))
     if not defects:
         return summary
     from simflow.analysis.cabling import costs_gbps  # The engine takes a second to load.

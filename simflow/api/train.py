@@ -4,6 +4,7 @@ from typing import Any
 
 from simflow.analysis.seeds import over_seeds
 from simflow.analysis.training import train_result
+from simflow.analysis.whole_run import take_outlook
 from simflow.engine.cluster import Cluster
 from simflow.engine.settings import OnProgress, Settings, ignore_progress
 from simflow.measure.diagnosis.training_step import measured_step
@@ -33,12 +34,14 @@ def train(
         `--from`. `model`, `script`, `megatron_args` and `deepspeed` supply those left out.
         `script_args` (text or a list) and `env` (a mapping, or a list of `NAME=VALUE`) are the
         arguments and variables with which the script would be started. `log`, or a `script` that
-        is a log, is the output of a run of Megatron, NeMo or torchtitan.
+        is a log, is the output of a run of Megatron, NeMo or torchtitan. `tokens` and the other
+        options of a whole run are among them.
 
     Returns
     -------
     The step's time and its breakdown, each stage's memory, and the messages. A job that does not
     fit in memory is a result too, with `oom` set. With a log, `measured` sets it beside the run.
+    With `tokens`, `run` has the days, GPU-hours and cost of them all.
 
     Raises
     ------
@@ -52,12 +55,16 @@ def train(
     >>> step.job["dp"], step.oom
     (4, False)
     """
+    outlook = take_outlook(options)
     setup = training_setup(fabric, settings, options, on_progress)
 
     def on(cluster: Cluster) -> TrainResult:
         return train_result(setup, setup._replace(cluster=cluster).simulate())
 
     result, log = over_seeds(setup.cluster, seeds, on), setup.request.log
+    if outlook:
+        run, notes = outlook.of(result)
+        result = result.model_copy(update={"run": run, "warnings": [*result.warnings, *notes]})
     if log is None or not log.steps:
         return result
     return result.model_copy(update={"measured": measured_step(log, result)})

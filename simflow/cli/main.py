@@ -17,6 +17,7 @@ from simflow.cli import (
     bench,
     calibrate,
     compare,
+    design,
     flows,
     plan,
     run,
@@ -50,6 +51,7 @@ _COMMANDS = (
     train,
     sweep,
     plan,
+    design,
     share,
 )
 

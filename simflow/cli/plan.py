@@ -8,6 +8,7 @@ import simflow
 from simflow.cli.options.common import HtmlFile, Json, LibraryFlags, SimulationFlags, option
 from simflow.cli.options.fabric import FabricFlags
 from simflow.cli.options.job import JobFlags
+from simflow.cli.options.whole_run import RunFlags
 from simflow.cli.output import html_of, progress, show, write_files
 from simflow.files import check_outputs
 
@@ -19,6 +20,10 @@ def main(
     fabric_flags: FabricFlags,
     simulation_flags: SimulationFlags,
     library_flags: LibraryFlags,
+    run_flags: RunFlags,
+    days: Annotated[
+        float | None, option("X", "Find the fewest GPUs that finish --tokens in this time.")
+    ] = None,
     top: Annotated[int, option("K", "How many layouts to list (5).")] = 5,
     why: Annotated[
         list[str] | None,
@@ -40,9 +45,10 @@ def main(
     """
     from simflow.report.study_text import plan_text
 
-    check_outputs([html_file], [*fabric_flags.inputs, *simulation_flags.inputs])
+    check_outputs([html_file], [*fabric_flags.inputs, *simulation_flags.inputs, run_flags.prices])
     fabric, settings = fabric_flags.from_file(), simulation_flags.settings(library_flags)
     options = job_flags.with_fabric(fabric_flags) | {"forks": forks, "any_layout": any_layout}
+    options |= run_flags.options | {"days": days}
     with progress() as report:
         result = simflow.plan(
             fabric, settings, top=top, why=why or (), on_progress=report, **options

@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 import simflow
-from simflow.cli.options.common import Json, LibraryFlags, SimulationFlags, option
+from simflow.cli.options.common import Json, LibraryFlags, PricesFile, SimulationFlags, option
 from simflow.cli.options.fabric import FabricFlags
 from simflow.cli.options.job import JobFlags
 from simflow.cli.output import progress, say, show
@@ -34,6 +34,7 @@ def main(
     ] = None,
     dashboard: Annotated[bool, Option("--dashboard", help="Serve Dask's, on loopback.")] = False,
     layout: Annotated[str | None, option("NAME", "seq1f1b also writes that script's CSV.")] = None,
+    prices: PricesFile = None,
     html: Annotated[
         str | None,
         option("[FILE]", "Write a table and plots that work offline (DIR/results.html)."),
@@ -50,7 +51,7 @@ def main(
     # As they were typed, which is how the matrix and the results spell them.
     settings = asdict(simulation_flags) | library_flags.values() | {"simai": checked.simai}
     settings = {name: value for name, value in settings.items() if value != {}}
-    fabric = {"gpus": None, "topo": None} | fabric_flags.given
+    fabric = {"gpus": None, "topo": None, "prices": prices} | fabric_flags.given
     with _resumable(), progress() as report:
         result = simflow.sweep(
             matrix,

@@ -10,10 +10,11 @@ from typing import Annotated
 from typer import Option
 
 import simflow
-from simflow.cli.options.common import FaultFlags, Json, option
+from simflow.cli.options.common import FaultFlags, Json, PricesFile, option
 from simflow.cli.options.fabric import FabricFlags
 from simflow.cli.output import say, show
 from simflow.files import atomic_write, check_outputs
+from simflow.names import Routing
 
 EXAMPLE = "simflow topo --gpus 2048 --gpu-type H100"
 
@@ -22,6 +23,10 @@ def main(
     fabric_flags: FabricFlags,
     fault_flags: FaultFlags,
     seed: Annotated[int, option("N", "Of --fail-fraction (0).")] = 0,
+    routing: Annotated[
+        str | None, option("NAME", "Passed on to the next command; no file holds it.")
+    ] = None,
+    prices: PricesFile = None,
     output: Annotated[
         Path | None,
         Option("-o", "--output", metavar="FILE", help="Where to write; by default, SimAI's name."),
@@ -35,7 +40,7 @@ def main(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Write a fabric as a SimAI topology file, or audit the cabling of one given with --topo.
+    """Price a fabric and write it as a SimAI topology file, or audit one given with --topo.
 
     With faults, it describes what is left of the fabric, and writes that only with -o.
     """
@@ -45,19 +50,20 @@ def main(
     from simflow.topology.generate import usual_file_name
     from simflow.topology.options import design_of
 
-    before = None
+    before, routed = None, f" --routing {Routing.parse(routing)}" if routing else ""
     if not (output or fabric_flags.topo or fabric_flags.hosts or fault_flags.faults):
         design = design_of(fabric_flags.required_gpus(), fabric_flags.options)
         output = Path(usual_file_name(design))
         before = _checksum(output)
     check_outputs(
-        [output, output and sidecar_path(output), graphml, html_file], fabric_flags.inputs
+        [output, output and sidecar_path(output), graphml, html_file],
+        [*fabric_flags.inputs, prices],
     )
     fabric = fabric_flags.fabric()
     if fault_flags.faults:
         fabric = _damaged(fabric, simflow.Settings(seed=seed, **fault_flags.faults))
     path = str(output or fabric_flags.topo or "") or None
-    summary = simflow.summarize(fabric).model_copy(update={"path": path})
+    summary = simflow.summarize(fabric, prices).model_copy(update={"path": path})
     with ExitStack() as stack:
         if graphml:
             write_graphml(fabric, stack.enter_context(atomic_write(graphml)))
@@ -80,7 +86,7 @@ def main(
     show(summary, summary.warnings, None if as_json else fabric_text(summary))
     if path and (output or not fault_flags.faults):
         same = shlex.join(["--topo", path] if output else fabric_flags.arguments)
-        say(f"Next: simflow bench allreduce {same}")
+        say(f"Next: simflow bench allreduce {same}{routed}")
         other = f"scan {same} -o scan" if fabric.names else f"workload --dp {fabric.gpus} allreduce"
         say(f"  or: simflow {other}")
 

@@ -20,8 +20,10 @@ from simflow.engine.settings import (
     ignore_progress,
     simai_profile_of,
     tuning_of,
+    with_usual_routing,
 )
 from simflow.engine.transfer import FlowTransfer, PipelinedTransfer, Transfer
+from simflow.errors import InputError
 from simflow.graph.tasks import Communication, Members
 from simflow.hardware.congestion import Congestion
 from simflow.hardware.profiles import (
@@ -34,6 +36,7 @@ from simflow.hardware.profiles import (
 from simflow.names import Engine, NicKind, Routing
 from simflow.routing.router import Router
 from simflow.topology.blame import Blame
+from simflow.topology.connectivity import Zones, zones_of
 from simflow.topology.fabric import Fabric
 from simflow.topology.faults import DamagedFabric, healthy, with_faults
 from simflow.topology.links import Links, links_of, with_pcie_links
@@ -42,6 +45,7 @@ from simflow_native.jit import Floats
 _MOST_COMMUNICATORS = 32  # Of the whole fabric's size; more of smaller ones are kept.
 _MOST_TRANSFERS = 256  # For each communicator.
 _MOST_SLOWDOWNS = 1 << 14
+_OF_DRAGONFLIES = (Routing.ADAPTIVE, Routing.MINIMAL)
 _RAILED = (NicKind.IB, NicKind.ROCE)
 
 
@@ -68,7 +72,8 @@ class Cluster:
         tuning: Tuning | None = None,
         profile: Profile | None = None,
     ) -> None:
-        self.settings, self.on_progress = settings, on_progress
+        self.settings = with_usual_routing(settings, fabric.switches_per_group is not None)
+        self.on_progress = on_progress
         self._given_fabric, self._given_tuning, self._given_profile = fabric, tuning, profile
         self._tenants: Mapping[Members, Cluster] = {}
         self._solved: LRUCache[Members, _Solved] = LRUCache(
@@ -110,7 +115,21 @@ class Cluster:
     @cached_property
     def congestion(self) -> Congestion | None:
         """Set under the packet engine."""
-        return congestion_of(self.settings)[0]
+        congestion, is_adaptive = (
+            congestion_of(self.settings)[0],
+            self.settings.routing is Routing.ADAPTIVE,
+        )
+        if congestion and is_adaptive and self._given_fabric.switches_per_group:
+            raise InputError(
+                "a dragonfly's detours need virtual channels, which the packet engine lacks",
+                "Add --routing minimal, or use --engine streams",
+            )
+        return congestion
+
+    @cached_property
+    def zones(self) -> Zones:
+        fabric = healthy(self._given_fabric)
+        return zones_of(fabric, links_of(fabric))
 
     @cached_property
     def tuning(self) -> Tuning:
@@ -160,6 +179,11 @@ class Cluster:
             notes.append(
                 f"Packets follow RoCE's PFC and rate control. The fabric's NICs are of the kind "
                 f"{fabric.nic_kind}, whose own flow control is not modelled."
+            )
+        if fabric.switches_per_group and self.settings.routing not in _OF_DRAGONFLIES:
+            notes.append(
+                f"--routing {self.settings.routing} takes only the paths of fewest links, which "
+                "serve a dragonfly badly. Slingshot routes as --routing adaptive."
             )
         if self.simai and self.gpu_speed is not None:
             notes.append("The simai profile has no kernels, so slow GPUs slow only compute.")

@@ -24,6 +24,7 @@ from simflow.names import (
     Average,
     CongestionControl,
     DataType,
+    Dimension,
     Engine,
     Policy,
     Reduction,
@@ -95,10 +96,13 @@ class Settings(Faults):
     """Options that are neither the fabric's nor the workload's. Names may be given as text."""
 
     routing: Routing = Routing.ECMP
+    """If it is not given, a dragonfly has `adaptive`."""
     seed: int = Field(default=0, ge=0, lt=1 << 63)
     """Of the ECMP hash, random failures and random placement."""
     placement: Placement = Policy.PACKED
     """`packed`, `spread`, `random`, a host file or a Slurm host list."""
+    across: Dimension | None = None
+    """The parallel dimension that is laid across sites, or in one site across pods."""
     job_gpus: int | None = Field(default=None, ge=1, le=MAX_GPUS)
     """How many of the fabric's GPUs the job takes."""
     profile: str | Path = DEFAULT_PROFILE
@@ -129,9 +133,15 @@ class Settings(Faults):
     """For the `simai` profile: `AS_*` variables, and SimAI.conf's `PACKET_PAYLOAD_SIZE`."""
 
     def __repr_args__(self) -> list[tuple[str | None, Any]]:
-        """A sweep knows a case by this text, so the packet engine's fields show only if set."""
-        newer = ("cc", "conf", "congestion")
+        """A sweep knows a case by this text, so the newer fields show only if set."""
+        newer = ("cc", "conf", "congestion", "across")
         return [(name, each) for name, each in super().__repr_args__() if each or name not in newer]
+
+
+def with_usual_routing(settings: Settings, is_dragonfly: bool) -> Settings:
+    if is_dragonfly and "routing" not in settings.model_fields_set:
+        return settings.replace(routing=Routing.ADAPTIVE)
+    return settings
 
 
 def variables_of(settings: Settings) -> dict[str, str]:

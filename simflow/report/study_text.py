@@ -6,7 +6,8 @@ import shlex
 from pathlib import Path
 
 from simflow.report.table import WIDTH, printable, table, wrapped
-from simflow.results.study import Plan, PlanResult, SweepResult
+from simflow.report.training_text import days_text, run_lines
+from simflow.results.study import Deadline, Plan, PlanResult, SweepResult
 from simflow.units import counted, format_seconds
 
 HEADLINE_COLUMNS = {
@@ -21,11 +22,13 @@ HEADLINE_COLUMNS = {
     "pauses": ",.0f",
     "marks": ",.0f",
     "drops": ",.0f",
+    "cost_usd": ",.0f",
 }
 """A sweep's main results, and how each is printed."""
 
 _MOST_CASES_PRINTED = 32
 _MOST_INPUT_CHARACTERS = 40
+TRIED_HEADER = (">GPUs", ">days", " ")
 PLAN_HEADER = (
     *("", ">tp", ">pp", ">vpp", ">cp", ">ep", ">dp", ">micro", "recompute", ">zero"),
     *(">step", ">tokens/s", ">MFU", ">GiB"),
@@ -54,7 +57,7 @@ def _case_table(results_csv: Path) -> list[str]:
     # Where one table would be too wide, the results get their own.
     results = {">case": by_column["case"], "status": by_column["status"]}
     for name, spec in HEADLINE_COLUMNS.items():
-        if name in by_column:
+        if name in by_column and (name != "cost_usd" or len(set(by_column[name]) - {""}) > 1):
             results[f">{name}"] = [cell and format(float(cell), spec) for cell in by_column[name]]
     whole = table([*shown | results], zip(*(shown | results).values(), strict=True))
     if len(whole) == len(inputs) and max(map(len, whole)) <= WIDTH:
@@ -69,23 +72,46 @@ def _shortened(text: str) -> str:
 
 def plan_text(result: PlanResult) -> list[str]:
     lines, ranked = [search_summary(result)], [(f"{n}: ", p) for n, p in enumerate(result.plans, 1)]
+    if found := result.deadline:
+        lines[:0] = [
+            *wrapped(deadline_text(result, found)),
+            *table(TRIED_HEADER, tried_rows(found)),
+            "",
+        ]
     if ranked:
         rows = [plan_cells(str(rank), plan) for rank, plan in enumerate(result.plans, 1)]
         lines += ["", *table(PLAN_HEADER, rows), peak_text(result), ""]
     for lead, plan in ranked:
         lines += wrapped(f"{features_text(plan)} {plan.reason}".strip(), lead)
+    lines += run_lines(result.plans[0].run if ranked else None, "With plan 1: ")
     for rival in result.why:
         lines += ["", f"Why not {printable(rival.asked)}?", *wrapped(rival.reason, "   ")]
-        lines += _command_lines(rival.plan.options, "   ") if rival.plan else []
+        lines += command_lines(rival.plan.options, "   ") if rival.plan else []
     if ranked:
         lines += ["", "Options to add for `simflow train`:"]
-        lines += [line for lead, plan in ranked for line in _command_lines(plan.options, lead)]
+        lines += [line for lead, plan in ranked for line in command_lines(plan.options, lead)]
         lines += ["", "Megatron's variables and arguments:"]
     for lead, plan in ranked:
         leads = [lead, *[" " * len(lead)] * len(plan.env)]
         lines += ["", *map(str.__add__, leads, export_lines(plan))]
-        lines += _command_lines(plan.megatron_args, leads[-1])
+        lines += command_lines(plan.megatron_args, leads[-1])
     return lines
+
+
+def deadline_text(result: PlanResult, deadline: Deadline) -> str:
+    if deadline.gpus:
+        return f"{deadline.gpus:,} GPUs are the fewest found that finish in {deadline.days:g} days."
+    return (
+        f"No count that was tried finishes in {deadline.days:g} days; {result.gpus:,} GPUs come "
+        "nearest. A larger --global-batch lets more GPUs help, if --gpus allows them."
+    )
+
+
+def tried_rows(deadline: Deadline) -> list[tuple[str, str, str]]:
+    return [
+        (f"{each.gpus:,}", "" if each.days is None else days_text(each.days), each.remark)
+        for each in deadline.tried
+    ]
 
 
 def search_summary(result: PlanResult) -> str:
@@ -127,15 +153,16 @@ def features_text(plan: Plan) -> str:
         "EP overlap": plan.ep_overlap,
         f"HSDP in {plan.dp_replicate} copies": plan.zero and plan.dp_replicate > 1,
     }
+    days = f" The run takes {days_text(plan.run.days)} days." if plan.run else ""
     listed = ", ".join(text for text, applies in features.items() if applies)
-    return f"{f'With {listed}. ' * bool(listed)}Limited by {plan.limit}."
+    return f"{f'With {listed}. ' * bool(listed)}Limited by {plan.limit}.{days}"
 
 
 def export_lines(plan: Plan) -> list[str]:
     return [f"export {name}={shlex.quote(value)}" for name, value in plan.env.items()]
 
 
-def _command_lines(words: str, lead: str) -> list[str]:
+def command_lines(words: str, lead: str) -> list[str]:
     """As a shell continues a line, and never between a flag and its value."""
     flags = re.sub(r" (?!--)", "\u00b7", words)
     return " \\\n".join(wrapped(flags, lead, WIDTH - 2)).replace("\u00b7", " ").splitlines()

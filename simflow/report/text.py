@@ -11,16 +11,19 @@ from simflow.report.table import WIDTH, printable, table, wrapped
 from simflow.results.collectives import BenchRow, OpResult, RunResult
 from simflow.results.measured import ComparedSize
 from simflow.results.network import HotLink, Seeds, ShareResult
-from simflow.units import counted, first_few, format_size, format_speed, format_time
+from simflow.units import counted, first_few, format_size, format_speed, format_time, format_usd
 
 if TYPE_CHECKING:
     from simflow.results.flow_table import FlowTable
+    from simflow.topology.bill import Bill
     from simflow.topology.summary import FabricSummary
 
 COST_REMARK = (
     "A cost is what the repair adds, one way, while the NICs concerned all send to other leaves. "
     "At 0, what is left still carries them."
 )
+
+BILL_HEADER = ("Bill of materials", ">count", ">each", ">cost", ">kW")
 
 _MOST_OP_ROWS = 40
 _MOST_FLOW_ROWS = 50
@@ -33,6 +36,8 @@ def fabric_text(summary: "FabricSummary") -> list[str]:
     rows = fabric_rows(summary).items()
     title = [printable(summary.path)] if summary.path else []
     lines = [*title, *(f"  {name:<18}{value}" for name, value in rows)]
+    if (bill := summary.bill) and bill.items:
+        lines += ["", *table(BILL_HEADER, bill_rows(bill)), *wrapped(" ".join(bill.notes))]
     if summary.findings:
         lines += ["", f"{findings_heading(summary)}, costliest first:"]
     elif summary.inventory:
@@ -42,6 +47,22 @@ def fabric_text(summary: "FabricSummary") -> list[str]:
     if rest := summary.findings[_MOST_FINDINGS:]:
         lines.append(f"  ... and {len(rest):,} more, which --json and --html list.")
     return lines + [COST_REMARK] * bool(summary.findings)
+
+
+def bill_rows(bill: "Bill") -> list[tuple[str, ...]]:
+    rows = [
+        (
+            item.description,
+            f"{item.count:,}",
+            *(
+                format_usd(usd) if usd or item.is_quoted else "-"
+                for usd in (item.unit_usd, item.cost_usd)
+            ),
+            f"{item.power_kw:,.1f}" if item.power_kw else "",
+        )
+        for item in bill.items
+    ]
+    return [*rows, ("total", "", "", format_usd(bill.cost_usd), f"{bill.power_kw:,.1f}")]
 
 
 def findings_heading(summary: "FabricSummary") -> str:
@@ -68,6 +89,8 @@ def fabric_rows(summary: "FabricSummary") -> dict[str, str]:
     switches += f" ({per_tier})" if summary.tiers > 1 else ""
     switches += f", as {summary.networks} separate networks" if summary.networks > 1 else ""
     switches += f", in {counted(summary.pods, 'pod')}" if summary.pods else ""
+    if summary.groups:
+        switches = f"{summary.switches:,}, as a dragonfly of {counted(summary.groups, 'group')}"
     rows = {
         "GPUs": f"{summary.gpus:,} x {summary.gpu_type}, in {servers}",
         "In a server": inside,
@@ -75,11 +98,12 @@ def fabric_rows(summary: "FabricSummary") -> dict[str, str]:
         "Switches": switches if summary.switches else "none",
         "Links": f"{summary.links:,}",
         "Cables": f"{summary.cables:,} outside servers: {summary.copper_cables:,} copper and "
-        f"{summary.optical_cables:,} optical, with {summary.optics:,} optics",
+        f"{summary.optical_cables:,} optical",
         "Oversubscription": f"{summary.oversubscription:.3g}:1",
     }
     if summary.tiers == 1 and summary.oversubscription_per_tier:
-        rows["Oversubscription"] += " (a leaf's NICs over its links to other leaves)"
+        one, others = ("group", "groups") if summary.groups else ("leaf", "leaves")
+        rows["Oversubscription"] += f" (a {one}'s NICs over its links to other {others})"
     if summary.tiers == 3:
         rows["Oversubscription"] += " (leaves {:.3g}:1, spines {:.3g}:1)".format(
             *summary.oversubscription_per_tier

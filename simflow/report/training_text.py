@@ -6,9 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import cycle, islice
 from typing import Any, NamedTuple
 
-from simflow.report.table import table
-from simflow.results.training import MeasuredStep, StageMemory, TrainMessage, TrainResult
-from simflow.units import counted, format_seconds, format_size, format_time
+from simflow.report.table import table, wrapped
+from simflow.results.training import MeasuredStep, StageMemory, TrainMessage, TrainResult, WholeRun
+from simflow.units import counted, format_seconds, format_size, format_time, format_usd
+
+RUN_HEADER = ("This assumes", "set by", "basis")
 
 _NUMBER = re.compile(r"\d[\d,.]*")
 _MOST_NAMES = 2
@@ -256,7 +258,31 @@ def training_text(result: TrainResult) -> list[str]:
         f"MFU {result.mfu:.1%} of the bf16 peak, {result.peak_tflops:,.0f} TFLOP/s"
     )
     prediction = [speed, *_time(result), "", *_memory(result), *_messages(result)]
-    return [*job_lines(result), "", *_measured(result), *prediction]
+    return [*job_lines(result), "", *_measured(result), *prediction, *run_lines(result.run)]
+
+
+def run_lines(run: WholeRun | None, lead: str = "") -> list[str]:
+    if run is None:
+        return []
+    return ["", *wrapped(lead + run_summary(run)), *table(RUN_HEADER, assumption_rows(run))]
+
+
+def run_summary(run: WholeRun) -> str:
+    cost = "" if run.cost_usd is None else f", about {format_usd(run.cost_usd)}"
+    return (
+        f"{parameters_text(round(run.tokens))} tokens take {days_text(run.days)} days, in "
+        f"{counted(run.steps, 'step')}: {run.gpu_hours:,.0f} GPU-hours{cost}. The goodput is "
+        f"{run.goodput:.1%}, with about {run.failures:,.{0 if run.failures >= 10 else 1}f} "
+        f"failures; with no stop it would take {days_text(run.days_without_stops)} days."
+    )
+
+
+def days_text(days: float) -> str:
+    return f"{days:,.1f}" if days >= 10 else f"{days:.3g}"
+
+
+def assumption_rows(run: WholeRun) -> list[tuple[str, str, str]]:
+    return [(each.value, each.option, each.source) for each in run.assumptions]
 
 
 def _measured(result: TrainResult) -> list[str]:

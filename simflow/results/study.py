@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Literal
 from pydantic import Field
 
 from simflow.results.base import Result, frame_of
+from simflow.results.training import WholeRun
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -80,6 +81,8 @@ class Plan(Result):
     megatron_args: str
     megatron_refusal: str | None
     """Why today's Megatron would not run it, if the given options leave no layout that it would."""
+    run: WholeRun | None = None
+    """None without `tokens`."""
 
 
 class Rival(Result):
@@ -90,6 +93,20 @@ class Rival(Result):
     reason: str
     plan: Plan | None
     """If none fits, the one that comes nearest. None if none can run."""
+
+
+class TriedCount(Result):
+    gpus: int
+    days: float | None
+    """With the fastest layout. If there is none, `remark` says why."""
+    remark: str
+
+
+class Deadline(Result):
+    days: float
+    gpus: int | None
+    """The fewest that were found to finish in that time. None if no count does."""
+    tried: list[TriedCount]
 
 
 class PlanResult(Result):
@@ -107,6 +124,7 @@ class PlanResult(Result):
     """One for each that was asked about, and under `any_layout` the imported one."""
     gpus_needed: int | None
     """If nothing fits: a count of GPUs on which something does, if one was found."""
+    deadline: Deadline | None = None
     warnings: list[str]
     inputs: list[str] = Field(default_factory=list, exclude=True, repr=False)
     """Not public: the files that were read."""

@@ -113,6 +113,36 @@ class MeasuredStep(Result):
     next_checks: list[str]
 
 
+class RunAssumption(Result):
+    option: str
+    """The flag that sets it."""
+    value: str
+    source: str
+
+
+class WholeRun(Result):
+    """Expected values, over the failures that a run may meet."""
+
+    tokens: float
+    steps: int
+    days: float
+    gpu_hours: float
+    goodput: float
+    """The share of the time that goes into steps that are kept."""
+    cost_usd: float | None
+    """None if the GPU type has no price."""
+    days_without_stops: float
+    failures: float
+    mtbf_h: float | None
+    """None if nothing fails."""
+    restart_s: float
+    checkpoint_bytes: int
+    checkpoint_s: float
+    checkpoint_interval_s: float
+    gpu_hour_usd: float | None
+    assumptions: list[RunAssumption]
+
+
 class TrainResult(ResultWithNotes, ResultWithPackets):
     model: str | None = None
     """The name or config.json that gave its shape, which options may have changed."""
@@ -148,6 +178,8 @@ class TrainResult(ResultWithNotes, ResultWithPackets):
     not_modelled: list[str]
     measured: MeasuredStep | None = None
     """None without a log."""
+    run: WholeRun | None = None
+    """None without `tokens`."""
     hot_links: list[HotLink] = Field(default_factory=list)
     seeds: Seeds | None = None
     warnings: list[str]

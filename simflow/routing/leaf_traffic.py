@@ -17,10 +17,16 @@ from simflow.topology.links import Links
 from simflow_native.balancing import Balance
 from simflow_native.connections import Routes
 from simflow_native.distances import Graph, offsets
+from simflow_native.dragonfly import Dragonfly
 from simflow_native.jit import Floats, Longs, Records
 from simflow_native.leaf_pairs import Hashing, PairBlocks, Room, arcs_of, new_room, route_leaf_pairs
-from simflow_native.paths import LinkLoads, copy_of, new_link_loads
-from simflow_native.planned_pairs import new_waiting, route_balanced_pairs, route_static_pairs
+from simflow_native.paths import LinkLoads, copy_of, new_link_loads, new_walker
+from simflow_native.planned_pairs import (
+    new_waiting,
+    route_balanced_pairs,
+    route_dragonfly_pairs,
+    route_static_pairs,
+)
 from simflow_native.static_routes import StaticRoutes
 from simflow_native.threads import Progress, in_threads
 
@@ -81,6 +87,13 @@ class LeafTraffic:
     def by_capacity(self, balance: Balance) -> Routes:
         return self._in_pieces(
             lambda: partial(route_balanced_pairs, copy_for_thread(balance), self._no_loads())
+        )
+
+    def over_dragonfly(self, fly: Dragonfly) -> Routes:
+        return self._in_pieces(
+            lambda: partial(
+                route_dragonfly_pairs, fly, new_walker(self.graph, 1.0), self._no_loads()
+            )
         )
 
     def _no_loads(self) -> LinkLoads:

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from simflow.errors import InputError
 from simflow.names import Routing
 from simflow.routing.balanced import balance_of, copy_for_thread
+from simflow.routing.dragonfly import dragonfly_of, with_detours
 from simflow.routing.leaf_traffic import LeafTraffic, is_worth_estimating
 from simflow.routing.pair_blocks import Attachment, pair_blocks, set_latencies
 from simflow.routing.routes import network_graph, nics_of_gpus, nvlink_graph, summed_routes
@@ -23,6 +24,7 @@ from simflow_native.all_pairs import GroupServers, load_servers
 from simflow_native.balancing import Balance
 from simflow_native.connections import ANY_NIC, NO_ROUTE, Connections, Routes
 from simflow_native.distances import Graph
+from simflow_native.dragonfly import Dragonfly
 from simflow_native.jit import Ints
 from simflow_native.paths import copy_of, new_link_loads
 from simflow_native.simai_flows import route_flows
@@ -62,7 +64,7 @@ def earlier_flows(source: Ints, destination: Ints) -> Ints:
 
 @dataclass(frozen=True, eq=False)
 class Router:
-    """Shortest paths over a fabric.
+    """Shortest paths over a fabric, or a dragonfly's minimal routes and detours.
 
     GPUs never forward on their own. With `gpus_relay`, a collective library may hand data to
     another GPU of the same NVLink domain, to use its NIC or to cross a partial mesh.
@@ -127,7 +129,7 @@ class Router:
         state = self._native._replace(seed=np.uint64(own._salt))
         vars(own).update(nvlink=self.nvlink, nics=self.nics, _native=state)
         vars(own).update(network=self.network, _network_of_node=self._network_of_node)
-        vars(own).update(_static=self._static, _balance=self._balance)
+        vars(own).update(_static=self._static, _balance=self._balance, _fly=self._fly)
         return own
 
     @cached_property
@@ -157,6 +159,18 @@ class Router:
         return balance_of(self.network, self.links.gbps)
 
     @cached_property
+    def _fly(self) -> Dragonfly | None:
+        each = self.fabric.switches_per_group
+        if not each or self.routing not in (Routing.ADAPTIVE, Routing.MINIMAL):
+            return None
+        return dragonfly_of(self.fabric, self.links, each)
+
+    def _adapted(self, find: Callable[[Dragonfly | None], Routes]) -> Routes:
+        if (fly := self._fly) is None or self.routing is Routing.MINIMAL:
+            return find(fly)
+        return with_detours(find(fly), lambda: find(fly._replace(detours=True)), self.links)
+
+    @cached_property
     def _network_of_node(self) -> Ints:
         ends = self.links.head.reshape(-1, 2)
         ends = ends[ends.min(axis=1) >= self.fabric.gpus]
@@ -169,7 +183,8 @@ class Router:
     def route(self, connections: Connections, channels: int = 1) -> Routes:
         """One route a connection. Each has its queue pairs for each of `channels`."""
         kernel = partial(native.route_connections, self._static, self._balance)
-        return self._routed(kernel, self._with_channels(channels), connections)
+        router = self._with_channels(channels)
+        return self._adapted(lambda fly: self._routed(partial(kernel, fly), router, connections))
 
     def route_flows(self, flows: Connections) -> Routes:
         """ECMP uses SimAI's hash here, so a flow's `channel` counts earlier ones of its pair."""
@@ -220,18 +235,24 @@ class Router:
                 "that are spread over so many switches",
                 "Use smaller groups, or place each under fewer switches",
             )
-        if self._static:
-            across = traffic.by_destination(self._static)
-        elif self._balance:
-            across = traffic.by_capacity(self._balance)
-        elif self.routing is Routing.ADAPTIVE:
-            across = traffic.spread()
-        elif self.estimates_all_pairs(members, channels):
-            across = traffic.estimated(self._salt, self.queue_pairs * channels, routes)
-        else:
-            across = traffic.hashed(self._salt, self.queue_pairs * channels)
-        across = across._replace(latency=across.latency + servers.pxn_latency)
-        return self._finished(summed_routes([routes, across]))
+
+        def find(fly: Dragonfly | None) -> Routes:
+            if fly:
+                across = traffic.over_dragonfly(fly)
+            elif self._static:
+                across = traffic.by_destination(self._static)
+            elif self._balance:
+                across = traffic.by_capacity(self._balance)
+            elif self.routing.sprays:
+                across = traffic.spread()
+            elif self.estimates_all_pairs(members, channels):
+                across = traffic.estimated(self._salt, self.queue_pairs * channels, routes)
+            else:
+                across = traffic.hashed(self._salt, self.queue_pairs * channels)
+            across = across._replace(latency=across.latency + servers.pxn_latency)
+            return self._finished(summed_routes([routes, across]))
+
+        return self._adapted(find)
 
     def estimates_all_pairs(self, members: Ints, channels: int) -> bool:
         """Whether `route_all_pairs` draws ECMP's loads at random, in place of hashing each pair."""

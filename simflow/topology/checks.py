@@ -28,7 +28,8 @@ def irregularities(
     yield from _missing_nics(Namer(fabric), links, domain)
     yield from _domains_unlike_servers(fabric, links, domain)
     yield from _uneven_links(fabric, links, regions.is_site_link)
-    if fabric.path is not None:  # A generated GPU with several NICs has parallel links by design.
+    # A dragonfly has parallel links by design, and so has a generated GPU with several NICs.
+    if fabric.path is not None and not fabric.switches_per_group:
         yield from _parallel_links(fabric, regions)
     if len(unused := np.flatnonzero(regions.tier < 0)):
         yield f"No server reaches {name_ids(unused, 'switch', 'switches')}."

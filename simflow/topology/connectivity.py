@@ -12,7 +12,7 @@ from simflow.topology.links import Links, Tier
 from simflow.topology.naming import Namer
 
 _TIERS_BY_ARRAY = 4
-_SITE_LINK_LATENCY_RATIO = 10
+SITE_LINK_LATENCY_RATIO = 10
 SPINE_TIER = 2
 
 
@@ -89,7 +89,7 @@ def regions_of(fabric: Fabric, links: Links) -> Regions:
     is_nic, is_uplink = links.tier[::2] == Tier.NIC, links.tier[::2] == Tier.UPLINK
     nic_us = np.median(latency_us[is_nic]) if is_nic.any() else np.inf
     is_long = is_uplink & (tier[a] == tier[b]) & (latency_us > nic_us)
-    is_long &= latency_us >= _SITE_LINK_LATENCY_RATIO * nic_us
+    is_long &= latency_us >= SITE_LINK_LATENCY_RATIO * nic_us
     in_pod = ~is_long & (np.maximum(tier[a], tier[b]) <= SPINE_TIER)
     gpu = np.arange(fabric.gpus, dtype=np.int32)
     first_in_server = gpu - gpu % fabric.gpus_per_server
@@ -98,6 +98,25 @@ def regions_of(fabric: Fabric, links: Links) -> Regions:
     site = components(nodes, pod[a[among_pods]], pod[b[among_pods]])[pod]
     network = components(nodes, a[is_uplink], b[is_uplink])
     return Regions(tier, network, pod, site, site[a] != site[b])
+
+
+Zones = dict[str, NDArray[np.int32]]
+"""For sites, and then for pods or a dragonfly's groups: the one that each GPU is in."""
+
+
+def zones_of(fabric: Fabric, links: Links) -> Zones:
+    if fabric.switches_per_group:
+        group = np.zeros(fabric.gpus, np.int32)
+        group[links.nic_user] = groups_of_nodes(fabric)[links.head[links.nic]]
+        return {"groups": group}
+    regions = regions_of(fabric, links)
+    return {"sites": regions.site[: fabric.gpus], "pods": regions.pod[: fabric.gpus]}
+
+
+def groups_of_nodes(fabric: Fabric) -> NDArray[np.int64]:
+    """In a dragonfly; -1 inside servers."""
+    is_switch = fabric.node_kind == NodeKind.SWITCH
+    return np.where(is_switch, (np.cumsum(is_switch) - 1) // (fabric.switches_per_group or 1), -1)
 
 
 def switch_tiers(fabric: Fabric, links: Links) -> NDArray[np.int64]:

@@ -92,6 +92,16 @@ class Names:
     """The arguments of `read_topology`, for a file that leaves the servers to them."""
 
 
+@dataclass(frozen=True)
+class Parts:
+    """What the options of a generated fabric say of its hardware, and its cables do not."""
+
+    switch_ports: int | None
+    ports_per_nic: int
+    switches_if_filled: int | None = None
+    """Set where `--fill-ports` needs fewer."""
+
+
 @dataclass(frozen=True, eq=False)
 class Fabric:
     """A cluster. Get one from `build_fabric` or `read_topology`.
@@ -115,6 +125,9 @@ class Fabric:
     """Set where NVLink spans servers. The NVSwitches of each run of this many GPUs act as one."""
     pcie_gbps: float | None = None
     """Set where a GPU's NICs are together faster than its PCIe link, which then limits them."""
+    switches_per_group: int | None = None
+    """Set for a dragonfly. Each run of this many network switches is a group."""
+    parts: Parts | None = None
     names: Names | None = None
     path: str | None = None
     """The file that it was read from, for messages."""

@@ -1,6 +1,8 @@
 """A fabric from its options: how many switches it needs, and which NICs share a leaf."""
 
 import math
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Unpack
 
@@ -9,7 +11,8 @@ from numpy.typing import NDArray
 
 from simflow.errors import InputError
 from simflow.names import Family, Intra
-from simflow.topology.fabric import Cables, Fabric
+from simflow.topology.dragonfly import plan_groups, wire_groups
+from simflow.topology.fabric import Cables, Fabric, NodeKind, Parts
 from simflow.topology.options import (
     Design,
     FabricOptions,
@@ -27,7 +30,7 @@ from simflow.topology.wiring import (
     assign_leaves,
     wire,
 )
-from simflow.units import counted, format_speed
+from simflow.units import counted, divisors, format_speed
 
 _NIC_PORTS_PER_LONG_LINK = 8
 
@@ -119,15 +122,14 @@ def _from_switches(design: Design, servers: Servers, long_ports: int) -> Planned
 
 def _fewest_tiers(design: Design, servers: Servers, long_ports: int) -> Planned | None:
     """None if the switches are too small. The top tier keeps `long_ports` for other sites."""
+    tried = [_one_tier, _two_tiers, _three_tiers]
     if design.tiers == 3 or (design.servers_per_pod or servers.count) < servers.count:
-        return _three_tiers(design, servers, long_ports)
-    if design.tiers == 2:
-        return _two_tiers(design, servers, long_ports)
-    return (
-        _one_tier(design, servers, long_ports)
-        or _two_tiers(design, servers, long_ports)
-        or _three_tiers(design, servers, long_ports)
-    )
+        tried = [_three_tiers]
+    elif design.tiers == 2:
+        tried = [_two_tiers]
+    for network, warnings in filter(None, (each(design, servers, long_ports) for each in tried)):
+        return replace(network, switch_ports=design.switch_ports), warnings
+    return None
 
 
 def _one_tier(design: Design, servers: Servers, long_ports: int) -> Planned | None:
@@ -148,6 +150,12 @@ def _two_tiers(design: Design, servers: Servers, long_ports: int) -> Planned | N
     network, warnings = _with_spines(design, _leaves(design, servers), servers.nic_cable)
     leaves = network.leaves_per_set * design.shape.sets_per_plane
     uplinks = network.spines_per_pod
+    if design.fills_ports:
+        for filled in _with_filled_spines(design, network):
+            ports = leaves * filled.uplinks_per_leaf + long_ports
+            if ports <= filled.spines_per_pod * design.switch_ports:
+                return filled, warnings if filled.uplinks_per_leaf == uplinks else ()
+        return None
     if not (spines := _fewest_tops(design, leaves, uplinks, long_ports)):
         return None
     if design.family is Family.RAIL_ONLY:  # Saving switches is its point.
@@ -159,25 +167,56 @@ def _three_tiers(design: Design, servers: Servers, long_ports: int) -> Planned |
     leaf_of_nic, leaves_per_pod = _leaves_in_pods(design, servers)
     network, warnings = _with_spines(design, leaf_of_nic, servers.nic_cable)
     leaves = leaves_per_pod * design.shape.sets_per_plane
-    uplinks, rounded = _uplinks("spine", leaves, "leaves", design.spine_oversubscription)
     pods = -(-network.leaves_per_set // leaves_per_pod)
-    cores = _fewest_tops(design, pods, uplinks, long_ports / network.spines_per_pod)
-    if not cores or leaves + uplinks > design.switch_ports:
-        return None
-    return replace(network, pods=Pods(leaves_per_pod, uplinks, cores)), warnings + rounded
+    for tried in _with_filled_spines(design, network) if design.fills_ports else [network]:
+        spines = tried.spines_per_pod
+        downlinks = leaves * tried.uplinks_per_leaf // spines
+        below = "leaves" if downlinks == leaves else "links to leaves"
+        uplinks, rounded = _uplinks("spine", downlinks, below, design.spine_oversubscription)
+        if downlinks + uplinks > design.switch_ports:
+            continue
+        # Where a core has ports to spare, it serves the groups of several spines.
+        for groups in divisors(spines) if design.fills_ports else [spines]:
+            cores = _fewest_tops(design, pods * spines // groups, uplinks, long_ports / groups)
+            if cores == 1 or (cores and groups == spines):
+                notes = warnings if tried.uplinks_per_leaf == network.uplinks_per_leaf else ()
+                third = Pods(leaves_per_pod, uplinks, cores, groups)
+                return replace(tried, pods=third), notes + rounded
+    return None
+
+
+def _with_filled_spines(design: Design, network: Network) -> Iterator[Network]:
+    """With more and more spines, each of which has as many cables from a leaf as every other.
+
+    To keep them even, a leaf that is not full may get up to a full leaf's uplinks.
+    """
+    needed = network.spines_per_pod
+    most = max(needed, _port_split(design, design.oversubscription or 1)[1])
+    for spines in range(1, needed + 1):
+        if (uplinks := -(-needed // spines) * spines) <= most:
+            yield replace(network, spines_per_pod=spines, extra_uplinks=uplinks - spines)
 
 
 def _fewest_tops(design: Design, below: int, uplinks: int, long_ports: float) -> int | None:
     """How many switches take `uplinks` from each of those below, and the long links."""
-    for tops in range(1, uplinks + 1):
+    for tops in divisors(uplinks) if design.fills_ports else range(1, uplinks + 1):
         if below * -(-uplinks // tops) + long_ports / tops <= design.switch_ports:
             return tops
     return None
 
 
+def _port_split(design: Design, oversubscription: float) -> tuple[int, int]:
+    """The most ports of a switch that lead down, and up."""
+    ports = design.switch_ports
+    if not design.fills_ports:
+        return ports // 2, ports // 2
+    up = max(1, math.floor(ports / (oversubscription + 1) + 1e-9))
+    return min(ports - up, round(up * oversubscription)), up
+
+
 def _leaves(design: Design, servers: Servers) -> NDArray[np.int64]:
-    """`Network.leaf_of_nic`, for leaves that give up to half their ports to NICs."""
-    downlinks = design.switch_ports // 2
+    """`Network.leaf_of_nic`."""
+    downlinks = _port_split(design, design.oversubscription or 1)[0]
     if design.family is Family.NON_RAIL and downlinks >= servers.nics_each:
         downlinks -= downlinks % servers.nics_each  # Keep each server under one leaf.
     return assign_leaves(servers, design.family, downlinks)
@@ -186,7 +225,9 @@ def _leaves(design: Design, servers: Servers) -> NDArray[np.int64]:
 def _leaves_in_pods(design: Design, servers: Servers) -> tuple[NDArray[np.int64], int]:
     """`Network.leaf_of_nic` and `Pods.leaves_each`."""
     if design.servers_per_pod is None:
-        leaves = max(1, design.switch_ports // 2 // design.shape.sets_per_plane)
+        leaves = max(
+            1, _port_split(design, design.spine_oversubscription)[0] // design.shape.sets_per_plane
+        )
         if design.family is Family.RAIL and leaves >= servers.nics_each:
             leaves -= leaves % servers.nics_each  # Keep all of a server's rails in one pod.
         if (leaf_of_nic := _leaves(design, servers)).max() >= leaves:
@@ -273,8 +314,20 @@ def describe_design(design: Design) -> str:
 
 def fabric_of(design: Design) -> Fabric:
     servers = servers_of(design)
+    if design.family is Family.DRAGONFLY:
+        groups, warnings = plan_groups(design, servers)
+        fabric = fabric_around(design, *wire_groups(servers, groups), warnings)
+        parts = Parts(groups.switch_ports, ports_per_nic=1)
+        return replace(fabric, switches_per_group=groups.switches_each, parts=parts)
     network, warnings = plan_network(design, servers)
-    return fabric_around(design, *wire(servers, network), warnings)
+    fabric, fewer = fabric_around(design, *wire(servers, network), warnings), None
+    if network.switch_ports and network.spines_per_pod and not design.fills_ports:
+        copies = np.count_nonzero(fabric.node_kind == NodeKind.SWITCH) // network.switches
+        same = replace(design, switch_ports=network.switch_ports, ports_may_grow=False)
+        with suppress(InputError):  # Even bundles may need larger switches.
+            filled = plan_network(replace(same, fills_ports=True), servers)[0]
+            fewer = int(copies * filled.switches) if filled.switches < network.switches else None
+    return replace(fabric, parts=Parts(network.switch_ports, design.shape.leaf_sets, fewer))
 
 
 def servers_of(design: Design) -> Servers:
@@ -315,6 +368,7 @@ def usual_file_name(design: Design) -> str:
     nic, gpu_name = format_speed(design.nic_gbps * design.shape.split), design.gpu_type.name
     name = simai_file_name(design.shape, design.gpus, design.gpus_per_server, nic, gpu_name)
     extras = {"Planes": design.shape.split, "Sites": design.sites.count}
+    name += "_Filled" * design.fills_ports
     return name + "".join(f"_{count}{noun}" for noun, count in extras.items() if count > 1)
 
 

@@ -22,6 +22,7 @@ from simflow.topology.fabric import MAX_CABLES, MAX_GPUS
 from simflow.units import counted
 
 USUAL_SWITCH_PORTS = 128
+USUAL_DRAGONFLY_PORTS = 64  # As Slingshot has.
 USUAL_SITE_KM = 10
 FIBRE_US_PER_KM = 5
 _PAYLOAD_SHARE_OF_NIC = 0.96  # As NCCL budgets it: a PCIe link of 48 GB/s fills a NIC of 400Gbps.
@@ -102,6 +103,8 @@ def simai_file_name(shape: Shape, gpus: int, gpus_per_server: int, nic: str, gpu
     tors = "DualToR" if shape.dual_tor else "SingleToR"
     if shape.template is Template.DCN_PLUS:
         return f"{shape.template}{tors}_{size}_{hardware}"
+    if shape.family is Family.DRAGONFLY:
+        return f"Dragonfly_{size}_{hardware}"
     if shape.family is Family.RAIL_ONLY:
         return f"Rail_Only_{size}_{tors}{'_DualPlane' * shape.dual_plane}_{hardware}"
     if shape.family is Family.NON_RAIL:
@@ -129,6 +132,7 @@ class FabricOptions(TypedDict, total=False):
     bridge: int | None
     nvlink_domain: int | None
     switch_ports: int | None
+    fill_ports: bool | None
     oversubscription: float | str | None
     tiers: int | None
     pod_gpus: int | None
@@ -157,6 +161,7 @@ class _Given(Record):
     bridge: int | None = Field(default=None, ge=1, le=MAX_GPUS_PER_SERVER)
     nvlink_domain: int | None = Field(default=None, ge=1, le=MAX_GPUS)
     switch_ports: int | None = Field(default=None, ge=2, le=MAX_GPUS)
+    fill_ports: bool = False
     oversubscription: Ratio | None = Field(default=None, ge=1, le=MAX_GPUS)
     tiers: int | None = Field(default=None, ge=2, le=3)
     pod_gpus: int | None = Field(default=None, ge=1, le=MAX_GPUS)
@@ -215,6 +220,7 @@ class Design:
     spine_oversubscription: float
     shape: Shape
     sites: Sites
+    fills_ports: bool = False
 
     @property
     def family(self) -> Family:
@@ -251,6 +257,7 @@ def design_of(gpus: int, options: FabricOptions, fill_servers: bool = False) -> 
     shape = _shape(given)
     usual_nic_gbps = sizing_of(shape).nic_gbps if shape.template else gpu.nic / shape.leaf_sets
     port_gbps = given.nic / shape.split if given.nic else usual_nic_gbps
+    usual_ports = USUAL_DRAGONFLY_PORTS if shape.family is Family.DRAGONFLY else USUAL_SWITCH_PORTS
     return Design(
         gpus=whole_servers,
         gpu_type=gpu,
@@ -264,7 +271,7 @@ def design_of(gpus: int, options: FabricOptions, fill_servers: bool = False) -> 
         bridge_link_gbps=nvlink_gbps / max(1, bridge - 1),
         pcie_gbps=_pcie_gbps(given, gpu, port_gbps * shape.leaf_sets),
         nvlink_domain=_nvlink_domain(given, gpu, intra, gpus_per_server),
-        switch_ports=given.switch_ports or USUAL_SWITCH_PORTS,
+        switch_ports=given.switch_ports or usual_ports,
         ports_may_grow=given.switch_ports is None and given.pod_gpus is None,
         oversubscription=given.oversubscription,
         tiers=given.tiers,
@@ -272,6 +279,7 @@ def design_of(gpus: int, options: FabricOptions, fill_servers: bool = False) -> 
         spine_oversubscription=given.spine_oversubscription or 1,
         shape=shape,
         sites=_sites(given, whole_servers // gpus_per_server, port_gbps),
+        fills_ports=given.fill_ports,
     )
 
 
@@ -306,6 +314,17 @@ def _pcie_gbps(given: _Given, gpu: GpuType, nic_gbps: float) -> float:
 
 def _shape(given: _Given) -> Shape:
     dual_tor = given.dual_tor or given.dual_plane
+    if given.family is Family.DRAGONFLY:
+        of_trees = {
+            "--tiers": given.tiers,
+            "--spine-oversubscription": given.spine_oversubscription,
+            "--planes": given.planes > 1,
+            "--dual-plane" if given.dual_plane else "--dual-tor": dual_tor,
+            "--sites": given.sites > 1,
+        }
+        for option in (option for option, is_given in of_trees.items() if is_given):
+            cause = f"a dragonfly is one network with no spines, so {option} cannot apply"
+            raise InputError(cause, "Drop it, or choose another --family")
     if given.template is None:
         if dual_tor and given.planes > 1:
             other = "--dual-plane" if given.dual_plane else "--dual-tor"
@@ -317,6 +336,7 @@ def _shape(given: _Given) -> Shape:
         "--dual-plane": given.dual_plane and not shape.dual_plane,
         "--dual-tor": given.dual_tor and not shape.dual_tor,
         "--switch-ports": given.switch_ports is not None,
+        "--fill-ports": given.fill_ports,
         "--tiers": given.tiers == 3,
         "--pod-gpus": given.pod_gpus is not None,
         "--spine-oversubscription": given.spine_oversubscription is not None,

@@ -7,6 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
+from simflow.hardware.prices import Prices
+from simflow.topology.bill import Bill, bill_of, is_copper
 from simflow.topology.cabling.audit import MAX_AUDITED_GPUS, Audit, Defect
 from simflow.topology.cabling.rails import LeafRow, leaf_rows, rails_of
 from simflow.topology.checks import irregularities
@@ -14,11 +16,12 @@ from simflow.topology.connectivity import (
     SPINE_TIER,
     Regions,
     check_connected,
+    groups_of_nodes,
     nvlink_domains,
     regions_of,
 )
 from simflow.topology.fabric import Fabric, Inventory, NodeKind
-from simflow.topology.faults import DamagedFabric
+from simflow.topology.faults import DamagedFabric, healthy
 from simflow.topology.links import Links, Tier, links_of
 
 MOST_KINDS = 3
@@ -28,9 +31,6 @@ LAST_TIER = 4
 _Mask = NDArray[np.bool_]
 _SOURCE, _SINK = 0, 1
 _MOST_CAPACITY = 1 << 29  # SciPy's capacities are int32, and a residual may be twice one.
-
-COPPER_REACH_GPUS = 72
-"""A rack or two."""
 
 
 class Bundle(NamedTuple):
@@ -167,6 +167,8 @@ class FabricSummary(BaseModel, frozen=True, defer_build=True):
     oversubscription_per_tier: list[float]
     pods: int
     """0 below three tiers."""
+    groups: int = 0
+    """Of a dragonfly. Its oversubscription is a group's NICs over its links to other groups."""
     networks: int
     """That only GPUs join: planes, and the rails of a rail-only fabric."""
     sites: int
@@ -178,7 +180,9 @@ class FabricSummary(BaseModel, frozen=True, defer_build=True):
     copper_cables: int
     optical_cables: int
     optics: int
-    """Transceivers: one at each end of an optical cable."""
+    """The ends of optical cables. The bill counts modules."""
+    bill: Bill | None = None
+    """Without faults. None if the file does not list the cables."""
     bisection_gbps: float | None
     """The maximum flow from the first half of the servers to the second; None for one server."""
     bisection_fraction: float | None
@@ -193,7 +197,7 @@ class FabricSummary(BaseModel, frozen=True, defer_build=True):
     warnings: list[str]
 
 
-def summary_of(fabric: Fabric) -> tuple[FabricSummary, list[Defect]]:
+def summary_of(fabric: Fabric, prices: Prices) -> tuple[FabricSummary, list[Defect]]:
     """With no findings yet, but with the defects that they come from."""
     links = links_of(fabric)
     if not (fabric.names and fabric.names.switches):  # A real one's audit says who is cut off.
@@ -204,7 +208,10 @@ def summary_of(fabric: Fabric) -> tuple[FabricSummary, list[Defect]]:
     cables = len(nics) + int(np.count_nonzero(links.tier[::2] == Tier.UPLINK))
     inventory = fabric.names.inventory if fabric.names else None
     cables -= inventory.links_inside_a_chassis if inventory else 0
-    copper, ratios = _copper_cables(fabric, links, nics), _oversubscription(links, regions)
+    copper, ratios = int(is_copper(fabric, links, nics).sum()), _oversubscription(links, regions)
+    groups = 0
+    if fabric.switches_per_group:
+        groups, ratios = _groups_and_oversubscription(fabric, links)
     gpu_nic_gbps = np.bincount(links.tail[nics], links.gbps[nics], fabric.gpus).astype(float)
     halves = _bisection(fabric, gpu_nic_gbps)
     domain = nvlink_domains(fabric, links)
@@ -220,6 +227,13 @@ def summary_of(fabric: Fabric) -> tuple[FabricSummary, list[Defect]]:
         leaves = leaf_rows(fabric, links, regions, rails)
     elif fabric.names and fabric.names.switches:
         unaudited.append(f"The cabling is audited only up to {MAX_AUDITED_GPUS:,} GPUs.")
+    notes = [*fabric.warnings, *irregularities(fabric, links, domain, regions), *unaudited]
+    if fabric.parts and (fewer := fabric.parts.switches_if_filled):
+        switches = np.count_nonzero(fabric.node_kind == NodeKind.SWITCH)
+        notes.append(
+            f"This is wired as SimAI wires it. With --fill-ports, as vendors do, {fewer:,} "
+            f"switches would do in place of {switches:,}."
+        )
     summary = FabricSummary(
         path=fabric.path,
         gpus=fabric.gpus,
@@ -239,6 +253,7 @@ def summary_of(fabric: Fabric) -> tuple[FabricSummary, list[Defect]]:
         oversubscription=max(ratios, default=1.0),
         oversubscription_per_tier=ratios,
         pods=len(np.unique(regions.pod[: fabric.gpus])) if tiers.max() > SPINE_TIER else 0,
+        groups=groups,
         networks=len(np.unique(regions.network[tiers > 0])),
         sites=len(np.unique(regions.site[: fabric.gpus])),
         site_links=len(site_latency_us),
@@ -247,14 +262,36 @@ def summary_of(fabric: Fabric) -> tuple[FabricSummary, list[Defect]]:
         copper_cables=copper,
         optical_cables=cables - copper,
         optics=2 * (cables - copper),
+        bill=fabric_bill(fabric, prices, links),
         bisection_gbps=halves.gbps if halves else None,
         bisection_fraction=halves.fraction if halves else None,
         outline=outline_of(fabric, links, regions),
         leaves=leaves,
         inventory=inventory,
-        warnings=[*fabric.warnings, *irregularities(fabric, links, domain, regions), *unaudited],
+        warnings=notes,
     )
     return summary, defects
+
+
+def fabric_bill(fabric: Fabric, prices: Prices, links: Links | None = None) -> Bill | None:
+    """`links` are the fabric's, if they are at hand."""
+    if fabric.names and fabric.names.cables_are_assumed:
+        return None
+    bought = healthy(fabric)
+    return bill_of(bought, links if links and bought is fabric else links_of(bought), prices)
+
+
+def _groups_and_oversubscription(fabric: Fabric, links: Links) -> tuple[int, list[float]]:
+    group = groups_of_nodes(fabric)
+    tail, head, groups = group[links.tail], group[links.head], int(group.max()) + 1
+    down, up = (
+        np.bincount(tail[chosen], links.gbps[chosen], groups)
+        for chosen in (
+            (tail >= 0) & (links.tier == Tier.NIC),
+            (tail != head) & (np.minimum(tail, head) >= 0),
+        )
+    )
+    return groups, [round(float((down[up > 0] / up[up > 0]).max()), 9)] if up.any() else []
 
 
 def _oversubscription(links: Links, regions: Regions) -> list[float]:
@@ -271,15 +308,6 @@ def _oversubscription(links: Links, regions: Regions) -> list[float]:
     has_uplinks, worst = (tiers > 0) & (up > 0), np.zeros(count)
     np.maximum.at(worst, tiers[has_uplinks] - 1, down[has_uplinks] / up[has_uplinks])
     return [round(ratio, 9) for ratio in worst.tolist()]
-
-
-def _copper_cables(fabric: Fabric, links: Links, nics: NDArray[np.intp]) -> int:
-    """Those from NICs to a switch whose servers are few enough to stand within reach of it."""
-    switch = links.head[links.nic].astype(np.int64)
-    pairs = np.sort(switch * fabric.servers + links.nic_user // fabric.gpus_per_server)
-    distinct = pairs[np.diff(pairs, prepend=-1) > 0]
-    gpus_served = np.bincount(distinct // fabric.servers) * fabric.gpus_per_server
-    return int(np.count_nonzero(gpus_served[links.head[nics]] <= COPPER_REACH_GPUS))
 
 
 class _Bisection(NamedTuple):

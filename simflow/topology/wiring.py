@@ -1,8 +1,8 @@
 """The nodes and cables of servers under tiers of switches, numbered as SimAI numbers them.
 
-Each leaf has one cable to each spine of its pod, because SimAI uses only one of several cables
-between the same two switches. Cores take several, since with one each four pods would need 4,096,
-and so do the spines of a rail on its own.
+Unless ports are filled, each leaf has one cable to each spine of its pod, because SimAI uses only
+one of several cables between the same two switches. Cores take several, since with one each four
+pods would need 4,096, and so do the spines of a rail on its own.
 """
 
 from collections.abc import Iterator
@@ -48,12 +48,13 @@ class Servers:
 
 
 class Pods(NamedTuple):
-    """The third tier. Spine j of every pod spreads its uplinks over the cores of group j."""
+    """The third tier. Spine j of every pod spreads its uplinks over core group j % groups."""
 
     leaves_each: int
     """Of each set. The last pod may have fewer."""
     uplinks_per_spine: int
     cores_per_group: int
+    groups: int
 
 
 class LongLinks(NamedTuple):
@@ -78,6 +79,8 @@ class Network:
     spines_per_pod: int
     """Two tiers are one pod."""
     uplink_cable: CableType
+    switch_ports: int | None = None
+    """None where the switches are as large as the wiring needs."""
     extra_uplinks: int = 0
     """Of a leaf, beyond one for each spine."""
     pods: Pods | None = None
@@ -100,10 +103,14 @@ class Network:
     def pod_count(self) -> int:
         return -(-self.leaves_per_set // self.pods.leaves_each) if self.pods else 1
 
+    @property
+    def switches(self) -> int:
+        return sum(_counts(self)[0])
+
 
 def assign_leaves(servers: Servers, family: Family, nics_per_leaf: int) -> NDArray[np.int64]:
     """`Network.leaf_of_nic`. On rails, a leaf takes the same NIC of each of its servers."""
-    _check_limit(servers.cable_count(leaf_sets=1), MAX_CABLES, "links")
+    check_limit(servers.cable_count(leaf_sets=1), MAX_CABLES, "links")
     server, nic = np.indices((servers.count, servers.nics_each), np.int64, sparse=True)
     if family is Family.RAIL:
         return server // nics_per_leaf * servers.nics_each + nic
@@ -117,21 +124,21 @@ def wire(servers: Servers, network: Network) -> tuple[NDArray[np.int8], Cables]:
     rails = servers.nics_each // network.leaf_of_nic.shape[1]
     copies = sites * shape.planes * rails
     per_tier, switch_cables = _counts(network)
-    _check_limit(
+    check_limit(
         servers.cable_count(shape.leaf_sets) + int(copies * switch_cables), MAX_CABLES, "links"
     )
     switches = copies * sum(per_tier)
-    _check_limit(servers.gpus + nvswitches + switches, MAX_NODES, "nodes")
+    check_limit(servers.gpus + nvswitches + switches, MAX_NODES, "nodes")
     ids = np.arange(switches, dtype=np.int32) + servers.gpus + nvswitches
     leaves, spines, cores = np.split(ids, copies * np.cumsum(per_tier[:2]))
     leaves = leaves.reshape(sites, shape.leaf_sets, -1, rails)
     leaves_by_network = np.moveaxis(
         leaves.reshape(sites, shape.planes, shape.sets_per_plane, -1, rails), -1, 2
     ).reshape(copies, shape.sets_per_plane, -1)
-    cables = _joined(
+    cables = sorted_cables(
         intra_cables(servers),
         *(
-            _nic_cables(servers, leaf_set[:, network.leaf_of_nic].reshape(servers.count, -1))
+            nic_cables(servers, leaf_set[:, network.leaf_of_nic].reshape(servers.count, -1))
             for leaf_set in leaves.swapaxes(0, 1)
         ),
         *_switch_cables(network, leaves_by_network, spines, cores),
@@ -144,9 +151,9 @@ def _counts(network: Network) -> tuple[list[int], float]:
     """One network's switches by tier, and its cables between switches. A long one counts half."""
     leaves = network.leaves_per_set * network.shape.sets_per_plane
     spines = network.pod_count * network.spines_per_pod
-    pods = network.pods or Pods(0, 0, 0)
+    pods = network.pods or Pods(0, 0, 0, 0)
     uplinks = leaves * network.uplinks_per_leaf + spines * pods.uplinks_per_spine
-    cores = network.spines_per_pod * pods.cores_per_group
+    cores = pods.groups * pods.cores_per_group
     return [leaves, spines, cores], uplinks + network.long_links.ports / 2
 
 
@@ -158,27 +165,28 @@ def _switch_cables(
     spines = spines.reshape(copies, network.pod_count, network.spines_per_pod)
     pod = np.arange(leaves.shape[2]) // (pods.leaves_each if pods else leaves.shape[2])
     spine = np.resize(np.arange(network.spines_per_pod), network.uplinks_per_leaf)
-    yield _cables(leaves[..., None], spines[..., spine][:, None, pod], uplink)
+    yield cables_between(leaves[..., None], spines[..., spine][:, None, pod], uplink)
     tops = spines if spines.size else leaves
     if pods:
-        groups = cores.reshape(copies, 1, network.spines_per_pod, pods.cores_per_group)
+        groups = cores.reshape(copies, 1, pods.groups, pods.cores_per_group)
+        group = np.arange(network.spines_per_pod) % pods.groups
         core = np.arange(pods.uplinks_per_spine) % pods.cores_per_group
-        yield _cables(spines[..., None], groups[..., core], uplink)
+        yield cables_between(spines[..., None], groups[:, :, group][..., core], uplink)
         tops = groups.swapaxes(2, 3)  # So that a few long links land in different groups.
     if network.long_links.ports:
-        yield _long_cables(network.long_links, tops.reshape(copies, -1))
+        yield mesh_cables(tops.reshape(copies, -1), *network.long_links)
 
 
-def _long_cables(long_links: LongLinks, tops: NDArray[np.int32]) -> Cables:
-    """Each network deals its long links round its top switches, site after site."""
-    sites, per_pair, cable = long_links
-    top_of_port = tops[:, np.arange(long_links.ports) % tops.shape[1]]
-    ends = top_of_port.reshape(sites, -1, sites - 1, per_pair)
-    near, far = np.triu_indices(sites, 1)
-    return _cables(ends[near, :, far - 1], ends[far, :, near], cable)
+def mesh_cables(tops: NDArray[np.int32], places: int, per_pair: int, cable: CableType) -> Cables:
+    """Between every two sites or groups. `tops` has a row for each network of each place, whose
+    switches take the links in turn, peer after peer."""
+    top_of_port = tops[:, np.arange(per_pair * (places - 1)) % tops.shape[1]]
+    ends = top_of_port.reshape(places, len(tops) // places, places - 1, per_pair)
+    near, far = np.triu_indices(places, 1)
+    return cables_between(ends[near, :, far - 1], ends[far, :, near], cable)
 
 
-def _check_limit(count: int, limit: int, things: str) -> None:
+def check_limit(count: int, limit: int, things: str) -> None:
     if count > limit:
         raise InputError(
             f"this fabric has at least {count:,} {things}, over the limit of {limit:,}",
@@ -192,8 +200,8 @@ def intra_cables(servers: Servers) -> Cables:
     first_nvswitch = servers.gpus + gpus // size * servers.nvswitches_each
     nvswitches = first_nvswitch + np.arange(servers.nvswitches_each)
     parts = (
-        _cables(low, high, servers.mesh_cable or servers.intra_cable),
-        _cables(gpus, nvswitches, servers.intra_cable),
+        cables_between(low, high, servers.mesh_cable or servers.intra_cable),
+        cables_between(gpus, nvswitches, servers.intra_cable),
     )
     return Cables.concatenate(parts)
 
@@ -205,7 +213,7 @@ def gpus_of_nic(nic: int, nics: int, gpus: int) -> range:
     return range(-(-nic * gpus // nics), -(-(nic + 1) * gpus // nics))
 
 
-def _nic_cables(servers: Servers, leaf_of_nic: NDArray[np.int64]) -> Cables:
+def nic_cables(servers: Servers, leaf_of_nic: NDArray[np.int64]) -> Cables:
     gpus, nics = servers.gpus_each, servers.nics_each
     if nics >= gpus:
         nic = np.arange(nics)
@@ -214,10 +222,14 @@ def _nic_cables(servers: Servers, leaf_of_nic: NDArray[np.int64]) -> Cables:
         gpu = np.arange(gpus)
         nic = gpu * nics // gpus
     first_gpu = np.arange(0, servers.gpus, gpus)[:, None]
-    return _cables(first_gpu + gpu, leaf_of_nic[:, nic], servers.nic_cable, np.bincount(nic)[nic])
+    return cables_between(
+        first_gpu + gpu, leaf_of_nic[:, nic], servers.nic_cable, np.bincount(nic)[nic]
+    )
 
 
-def _cables(low: ArrayLike, high: ArrayLike, cable: CableType, sharers: ArrayLike = 1) -> Cables:
+def cables_between(
+    low: ArrayLike, high: ArrayLike, cable: CableType, sharers: ArrayLike = 1
+) -> Cables:
     shape = np.broadcast_shapes(*map(np.shape, (low, high, sharers)))
     ends = np.empty((*shape, 2), np.int32)
     ends[..., 0], ends[..., 1] = low, high
@@ -229,7 +241,7 @@ def _cables(low: ArrayLike, high: ArrayLike, cable: CableType, sharers: ArrayLik
     return Cables(ends.reshape(-1, 2), gbps, latency_us, error_rate)
 
 
-def _joined(*parts: Cables) -> Cables:
+def sorted_cables(*parts: Cables) -> Cables:
     """All the cables, by their lower end."""
     cables = Cables.concatenate(parts)
     order = np.argsort(cables.ends[:, 0], kind="stable")

@@ -19,8 +19,7 @@ from simflow.training.options import (
     PipelineSchedule,
 )
 from simflow.training.shapes import LayerShape, layer_shapes
-from simflow.units import counted
-from simflow.workload.groups import divisors
+from simflow.units import counted, divisors
 
 _MOST_TRIED = 32  # On each side of a value.
 

@@ -36,6 +36,7 @@ from simflow.training.pipeline.schedules import (
     with_early_recompute,
     zero_bubble_order,
 )
+from simflow.workload.crossing import laid_out
 from simflow.workload.pipeline import (
     Passes,
     PipelineGraph,
@@ -281,7 +282,7 @@ def simulate_step(
     folding: Folding = Folding.ANY,
 ) -> TrainingStep:
     chunks, placed = chunks_on(cluster, job, constants), placed or place(cluster, job.layout.gpus)
-    ranks = PlacedLayout(job.layout, placed.gpus)
+    ranks = laid_out(job.layout, placed.gpus, cluster)
 
     @cache
     def alone_us(sent: GroupCollective) -> float:

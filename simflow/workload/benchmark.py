@@ -46,6 +46,9 @@ def compile_benchmark(
     placed: Placed | None = None,
 ) -> CompiledBenchmark:
     placed = placed or place(cluster)
+    if cluster.settings.across:
+        unused = "A benchmark has no parallel dimensions, so --across has no effect."
+        placed = placed._replace(notes=[*placed.notes, unused])
     per_server, per_thread = cluster.fabric.gpus_per_server, cluster.tuning.gpus_per_thread
     if per_server % per_thread:
         raise InputError(

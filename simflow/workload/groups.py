@@ -4,13 +4,14 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
-from math import gcd, isqrt
+from math import gcd
 
 import numpy as np
 from numpy.typing import NDArray
 
 from simflow.errors import InputError
 from simflow.names import Group
+from simflow.units import divisors
 
 MAX_STAGES = 1024
 _HYBRID = {
@@ -125,12 +126,6 @@ class ParallelLayout:
             shard = size // gcd(size, self.replicas)
             shapes |= {sharing: (stride, shard), copying: (stride * shard, size // shard)}
         return shapes
-
-
-def divisors(number: int) -> list[int]:
-    """In rising order."""
-    small = [each for each in range(1, isqrt(number) + 1) if number % each == 0]
-    return sorted({*small, *(number // each for each in small)})
 
 
 def nearest_divisors(number: int, wanted: int) -> str:

@@ -39,6 +39,10 @@ MatrixFile = Annotated[
     Path | None,
     Option("--traffic-matrix", metavar="CSV", help="Write the bytes between each pair of GPUs."),
 ]
+PricesFile = Annotated[
+    Path | None,
+    Option("--prices", metavar="FILE", help="Your quotes as TOML, in place of rough prices."),
+]
 SeedCount = Annotated[
     int | None,
     Option("--seeds", metavar="N", help="Repeat over N seeds, for the median and the tail."),
@@ -93,11 +97,15 @@ class SimulationFlags(FaultFlags):
     SECTION = "Simulation"
 
     routing: Annotated[
-        str | None, option("NAME", "ecmp (default), static, adaptive or balanced.")
+        str | None,
+        option("NAME", "ecmp (default), static, adaptive, balanced, or minimal on a dragonfly."),
     ] = None
     seed: Annotated[int | None, option("N", "Of ECMP and all that is random (0).")] = None
     placement: Annotated[
         str | None, option("NAME", "packed (default), spread, random, or a host file.")
+    ] = None
+    across: Annotated[
+        str | None, option("NAME", "What crosses sites or pods: pp, dp, cp or ep.")
     ] = None
     job_gpus: Annotated[
         int | None, option("N", "Run on only N GPUs; --gpus is then the fabric's size.")

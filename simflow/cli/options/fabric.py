@@ -56,6 +56,12 @@ class FabricFlags:
     bridge: Annotated[int | None, option("N", "PCIe cards that an NVLink bridge joins.")] = None
     nvlink_domain: Annotated[int | None, option("N", "GPUs that share NVLink.")] = None
     switch_ports: Annotated[int | None, option("N", "Ports of a switch (128).")] = None
+    fill_ports: Annotated[
+        bool | None,
+        Option(
+            "--fill-ports", help="Wire as vendors do: parallel cables, and the fewest switches."
+        ),
+    ] = None
     oversubscription: Annotated[
         str | None, option("R", "A leaf's bandwidth down over its bandwidth up (1).")
     ] = None
@@ -63,12 +69,14 @@ class FabricFlags:
         int | None, option("N", "2 or 3 tiers of switches; by default, the fewest that fit.")
     ] = None
     pod_gpus: Annotated[
-        int | None, option("N", "GPUs under one set of spines. A third tier joins the pods.")
+        int | None, option("N", "GPUs under one set of spines, or in a dragonfly's group.")
     ] = None
     spine_oversubscription: Annotated[
         str | None, option("R", "A spine's bandwidth down over that up to the cores (1).")
     ] = None
-    family: Annotated[str | None, option("NAME", "rail (default), non-rail or rail-only.")] = None
+    family: Annotated[
+        str | None, option("NAME", "rail (default), non-rail, rail-only or dragonfly.")
+    ] = None
     planes: Annotated[
         int | None, option("N", "Split each NIC's speed over this many separate networks.")
     ] = None

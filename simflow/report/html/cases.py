@@ -26,6 +26,12 @@ MOST_POINTS = 3000
 """In a trace. A browser draws that many at once, and more would only cover each other."""
 _MOST_HOVER_CHARACTERS = 60
 _MOST_HOVER_INPUTS = 12
+# Each kind of case's measure of speed: its title, and -1 where less is better.
+_SPEEDS = {
+    "tokens_per_s": ("tokens/s", 1),
+    "busbw_gbs": ("busbw (GB/s)", 1),
+    "total_us": ("total time (µs)", -1),
+}
 
 
 class CaseTable:
@@ -85,8 +91,11 @@ def case_plots(table: CaseTable) -> Iterator[CasePlot]:
         (_speed_against_memory, ("peak_memory_gb", "tflops_per_gpu")),
         (_bandwidth_against_size, ("bytes", "busbw_gbs")),
         (_time_against_traffic, ("exposed_us", "total_us")),
+        *((_speed_against_cost, ("cost_usd", speed)) for speed in _SPEEDS),
     ):
         points = _Points(table, *names)
+        if plot is _speed_against_cost and len({points.x[i] for i in table.having(*names)}) < 2:
+            continue
         # A size of 0 has no place on a log axis.
         if cases := [i for i in table.having(*names) if points.x[i] or names[0] != "bytes"]:
             caption, figure = plot(points, cases)
@@ -96,7 +105,7 @@ def case_plots(table: CaseTable) -> Iterator[CasePlot]:
 
 class _Points:
     def __init__(self, table: CaseTable, x: str, y: str) -> None:
-        self.table, self._names = table, (y, x)
+        self.table, self.names = table, (y, x)
         self.x, self.y = table.cells.get(x, []), table.cells.get(y, [])
         self.left_out = 0
 
@@ -122,7 +131,7 @@ class _Points:
             return cases
         by_height = sorted(cases, key=lambda i: -self.y[i])
         places = np.array([(self.x[i], self.y[i]) for i in by_height], np.float64)
-        if self._names[1] == "bytes":
+        if self.names[1] == "bytes":
             places[:, 0] = np.log2(places[:, 0])
         places = (places - places.min(axis=0)) / np.maximum(np.ptp(places, axis=0), 1e-300)
         for cells in (400, 200, 140, 100, 70, 50):
@@ -134,7 +143,7 @@ class _Points:
     def _hover(self, index: int) -> str:
         cells = self.table.cells
         lines = [f"<b>case {cells['case'][index]}</b>"]
-        lines += [f"{name}: {cells[name][index]:,.6g}" for name in self._names]
+        lines += [f"{name}: {cells[name][index]:,.6g}" for name in self.names]
         inputs = [name for name in self.table.varied if cells[name][index] is not None]
         for name in inputs[:_MOST_HOVER_INPUTS]:
             lines.append(literal(f"{name}: {cells[name][index]}"[:_MOST_HOVER_CHARACTERS]))
@@ -188,6 +197,23 @@ def _time_against_traffic(points: _Points, cases: list[int]) -> tuple[str, Json]
     traces = [points.trace("workloads", cases, BLUE, unit=unit_us)]
     axes = _axis(f"exposed communication ({unit})"), _axis(f"total time ({unit})")
     return "A workload's time against its exposed communication", _figure(traces, *axes)
+
+
+def _speed_against_cost(points: _Points, cases: list[int]) -> tuple[str, Json]:
+    (speed, _), status = points.names, points.table.cells["status"]
+    title, sign = _SPEEDS[speed]
+    fitting, front, best = [i for i in cases if status[i] == "ok"], [], -inf
+    for index in sorted(fitting, key=lambda i: (points.x[i], -sign * points.y[i])):
+        if sign * points.y[index] > best:
+            front.append(index)
+            best = sign * points.y[index]
+    traces = [
+        points.trace("cases that run", fitting, BLUE),
+        points.trace("fastest for its cost", front, PALETTE[-1], "lines"),
+    ]
+    traces[1]["line"]["shape"] = "hv"
+    cost = _axis("cost of the network ($)")
+    return "Speed against the network's cost", _figure(traces, cost, _axis(title))
 
 
 def _axis(title: str) -> Json:

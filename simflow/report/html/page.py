@@ -8,8 +8,8 @@ from typing import TextIO
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from simflow.report import comparison_text, congestion_text, study_text, training_text
-from simflow.report.html import congestion_plots, fabric_picture, heat_map, plan_plots
+from simflow.report import comparison_text, congestion_text, design_text, study_text, training_text
+from simflow.report.html import congestion_plots, design_plots, fabric_picture, heat_map, plan_plots
 from simflow.report.html.cases import CaseTable, case_plots
 from simflow.report.html.flow_plots import finish_plots
 from simflow.report.html.plotting import time_text, with_micro_sign
@@ -18,7 +18,9 @@ from simflow.report.html.timeline import breakdown_plot, memory_plot, pipeline_t
 from simflow.report.origin import COMMAND_LINE
 from simflow.report.table import printable
 from simflow.report.text import (
+    BILL_HEADER,
     COST_REMARK,
+    bill_rows,
     cost_text,
     fabric_rows,
     findings_heading,
@@ -27,15 +29,17 @@ from simflow.report.text import (
 )
 from simflow.results.base import Result
 from simflow.results.collectives import BenchResult, RunResult
+from simflow.results.design import DesignResult
 from simflow.results.flow_summary import FlowSummary
 from simflow.results.measured import Comparison
 from simflow.results.network import ShareResult
 from simflow.results.study import PlanResult, SweepResult
 from simflow.results.training import TrainResult
+from simflow.topology.bill import COPPER_REACH_GPUS
 from simflow.topology.host_list import compressed
 from simflow.topology.naming import listed
-from simflow.topology.summary import COPPER_REACH_GPUS, FabricSummary
-from simflow.units import counted, format_seconds, format_size
+from simflow.topology.summary import FabricSummary
+from simflow.units import counted, format_seconds, format_size, format_usd
 from simflow.version import __version__
 
 _TEMPLATES: dict[type[Result | FabricSummary], str] = {
@@ -45,6 +49,7 @@ _TEMPLATES: dict[type[Result | FabricSummary], str] = {
     TrainResult: "train.html",
     SweepResult: "sweep.html",
     PlanResult: "plan.html",
+    DesignResult: "design.html",
     ShareResult: "share.html",
     FlowSummary: "flows.html",
     FabricSummary: "fabric.html",
@@ -107,6 +112,7 @@ def _environment() -> Environment:
         time=time_text,
         micro=with_micro_sign,
         seconds=format_seconds,
+        usd=format_usd,
         fixed=_fixed,
         percent=_percent,
     )
@@ -124,6 +130,8 @@ def _environment() -> Environment:
         congestion_text=congestion_text,
         congestion_plots=congestion_plots,
         finish_plots=finish_plots,
+        design_text=design_text,
+        design_plots=design_plots,
         plan_plots=plan_plots,
         comparison=comparison_text,
         breakdown_plot=breakdown_plot,
@@ -135,6 +143,8 @@ def _environment() -> Environment:
         cost_text=cost_text,
         findings_heading=findings_heading,
         cost_remark=COST_REMARK,
+        bill_header=BILL_HEADER,
+        bill_rows=bill_rows,
         fabric_rows=fabric_rows,
         total_speed=total_speed,
         copper_reach_gpus=COPPER_REACH_GPUS,

@@ -34,6 +34,7 @@ from simflow.training.pipeline.rows import Rows, RowWriter
 from simflow.training.pipeline.schedules import PassKind, fixed_order, with_early_recompute
 from simflow.training.shapes import LayerShape
 from simflow.training.step import Programs
+from simflow.workload.crossing import laid_out
 from simflow.workload.groups import ParallelLayout
 from simflow.workload.pipeline import Lane, PipelineGraph
 from simflow.workload.placement import Placed, PlacedLayout
@@ -68,7 +69,9 @@ class SlowRank(NamedTuple):
 
     @classmethod
     def of(cls, cluster: Cluster, placed: Placed) -> Self | None:
-        speed = np.ones(1) if cluster.gpu_speed is None else cluster.gpu_speed[placed.gpus]
+        if cluster.gpu_speed is None or cluster.settings.across:  # Its stage is not known then.
+            return None
+        speed = cluster.gpu_speed[placed.gpus]
         return cls(int(speed.argmin()), float(speed.min())) if speed.min() < 1 else None
 
     def stage(self, layout: ParallelLayout, stages: int) -> int:
@@ -99,7 +102,7 @@ class MessageTimes:
     def rough(self, layout: ParallelLayout, sent: GroupCollective) -> MessageTime:
         """For any number of stages. It is exact inside an NVLink domain, where groups do not meet,
         and on the network it is what the hardware allows."""
-        if (key := (layout.identity(sent.group), sent.collective)) not in self._groups:
+        if (key := (self._identity(layout, sent), sent.collective)) not in self._groups:
             self._groups[key] = self._groups_of(layout, sent)
         are_alike, us_per_byte = self._groups[key]
         if not are_alike:  # The slowest group then says nothing of another stage.
@@ -113,8 +116,15 @@ class MessageTimes:
         """With no other traffic. It costs as much as routing the groups."""
         return self._alone_in(layout, sent, layout.pp)
 
+    def _identity(self, layout: ParallelLayout, sent: GroupCollective) -> Hashable:
+        """Under `across`, where one kind of group lies depends on all the others."""
+        return (
+            (layout, sent.group) if self._cluster.settings.across else layout.identity(sent.group)
+        )
+
     def _groups_of(self, layout: ParallelLayout, sent: GroupCollective) -> _Groups:
-        library = self._cluster.library(PlacedLayout(layout, self._gpus).members(sent.group, 1))
+        ranks = laid_out(layout, self._gpus, self._cluster)
+        library = self._cluster.library(ranks.members(sent.group, 1))
         are_alike = self._has_even_nvlink and not np.ptp(library.communicator.segment_size)
         if not library.communicator.spans_domains:
             return _Groups(are_alike, None)
@@ -122,8 +132,8 @@ class MessageTimes:
         return _Groups(are_alike and self._has_even_nics, us_per_byte)
 
     def _alone_in(self, layout: ParallelLayout, sent: GroupCollective, stages: int) -> MessageTime:
-        if (key := (layout.identity(sent.group), sent, stages)) not in self._alone:
-            communication = PlacedLayout(layout, self._gpus).communication(sent, stages)
+        if (key := (self._identity(layout, sent), sent, stages)) not in self._alone:
+            communication = laid_out(layout, self._gpus, self._cluster).communication(sent, stages)
             by_part_us = collective_time_us(communication, self._cluster, BACKENDS[Engine.STREAMS])
             self._alone[key] = MessageTime(float(by_part_us.min()), float(by_part_us.max()))
         return self._alone[key]

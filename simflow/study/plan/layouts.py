@@ -27,7 +27,7 @@ from simflow.training.options import (
     Sharding,
     Stack,
 )
-from simflow.workload.groups import divisors
+from simflow.units import divisors
 
 Values = dict[str, Any]
 

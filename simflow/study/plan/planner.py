@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Literal
 
 from simflow.analysis.training import train_result
+from simflow.analysis.whole_run import Outlook
 from simflow.engine.settings import OnProgress, ignore_progress
 from simflow.errors import InputError
 from simflow.hardware.gpus import Architecture
@@ -40,6 +41,7 @@ class Planner:
         forks: bool,
         any_layout: bool,
         on_progress: OnProgress,
+        outlook: Outlook | None = None,
     ) -> None:
         """`read` gives what the user asks for, with these options laid over it."""
         self._read, self._forks, self._any_layout = read, forks, any_layout
@@ -48,7 +50,7 @@ class Planner:
         if gpus is None or "global_batch" not in inputs.request.options:
             cause = "a plan needs the GPUs and the batch"
             raise InputError(cause, "Give --gpus and --global-batch")
-        self._own_request, self._stack = inputs.request, {}
+        self._own_request, self._stack, self._outlook = inputs.request, {}, outlook
         gpu = inputs.hardware(gpus)[0].gpu_type
         if "stack" not in inputs.request.options and not is_ascend(gpu):
             # What an old script leaves unsaid depends on the stack, so it is read again.
@@ -146,7 +148,8 @@ class Planner:
         options = train_options(step.job, request, lambda more: self._read(choices | more).request)
         options |= {name: value for name, value in choices.items() if name not in options}
         plan, notes = described(step.job, result, self._cluster.fabric, request, fixed, options)
-        return plan, [*result.warnings, *notes]
+        run, of_run = self._outlook.of(result) if self._outlook else (None, [])
+        return plan.model_copy(update={"run": run}), [*result.warnings, *notes, *of_run]
 
     def _assumptions(self, fixed: Values, space: Space) -> Iterator[str]:
         request = self._request

@@ -11,11 +11,11 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from simflow.engine.settings import Settings, congestion_of
+from simflow.engine.settings import Settings, congestion_of, with_usual_routing
 from simflow.errors import InputError, quoted
 from simflow.hardware.congestion import MODELLED_KEYS, checked_keys
 from simflow.hardware.profiles import DEFAULT_PROFILE, is_simai
-from simflow.names import Collective, folded, unknown_name
+from simflow.names import Collective, Family, folded, unknown_name
 from simflow.study.sweep.identity import digest
 from simflow.study.sweep.inputs import Shared
 from simflow.study.sweep.keys import (
@@ -211,7 +211,7 @@ class Cases:
     def _prepare(self, command: str, values: Values) -> PreparedCase:
         if "gpus" in values:
             values["gpus"] = count_of("gpus", values["gpus"])
-        fabric = None
+        fabric, prices = None, self._shared.prices(values.pop("prices", None))
         if "topo" in values:
             own = [(key, values.pop(key)) for key in (*FABRIC_KEYS, *_OF_A_FILE) if key in values]
             fabric = self._shared.topology(values.pop("topo"), tuple(own))
@@ -237,7 +237,15 @@ class Cases:
         if not is_simai(settings.profile) and settings.profile != DEFAULT_PROFILE:
             profile = self._shared.profile_key(settings.profile)
             settings = settings.replace(profile=f"{profile}.toml")
-        return PreparedCase(work, self._shared.fabric_key(hardware), profile, settings, notes)
+        is_dragonfly = (
+            hardware.family is Family.DRAGONFLY
+            if isinstance(hardware, Design)
+            else hardware.switches_per_group is not None
+        )
+        settings = with_usual_routing(settings, is_dragonfly)  # It is part of the case's identity.
+        return PreparedCase(
+            work, self._shared.fabric_key(hardware), profile, settings, notes, prices
+        )
 
     def _settings(self, values: Values) -> Settings:
         """Takes their keys out of `values`."""

@@ -12,6 +12,7 @@ from cachetools import LRUCache
 from simflow.engine.settings import Settings
 from simflow.errors import InputError
 from simflow.files import StrPath
+from simflow.hardware.prices import load_prices
 from simflow.hardware.profiles import load_profile
 from simflow.study.sweep.identity import digest
 from simflow.topology.fabric import Fabric
@@ -42,6 +43,7 @@ class Shared:
         self.topology = _remembered(lambda path, own: read_topology(path, **dict(own)), MOST_KEPT)
         self.placement = _remembered(lambda name: Settings(placement=name).placement, MOST_KEPT)
         self.conf = _remembered(read_conf, _MOST_SMALL)
+        self.prices = _remembered(load_prices, _MOST_SMALL)
         self.calibrated = _remembered(calibrate, _MOST_SMALL)
         self._workload = _remembered(lambda path: _keyed(read_workload(path)), MOST_KEPT)
         self._profile = _remembered(lambda path: _keyed(load_profile(path)), _MOST_SMALL)

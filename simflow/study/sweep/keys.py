@@ -50,6 +50,7 @@ FILE_KEYS = (
     "log",
     "deepspeed",
     "calibration",
+    "prices",
     "profile",
     "placement",
     "conf",
@@ -58,7 +59,7 @@ FILE_KEYS = (
 )
 
 _KEYS = (
-    *("command", "gpus", "topo", "hosts", "server_topo", "workload", "calibration"),
+    *("command", "gpus", "topo", "hosts", "server_topo", "workload", "calibration", "prices"),
     *(FABRIC_KEYS + SETTING_KEYS + MODELLED_KEYS + TRAIN_KEYS + BENCH_KEYS + LABELS + UNUSED),
 )
 _BY_FOLDED = {folded(key): key for key in _KEYS} | {"from": "script"}

@@ -16,9 +16,11 @@ from simflow.engine.cluster import Cluster
 from simflow.engine.settings import Settings
 from simflow.engine.simulate import simulate
 from simflow.errors import InputError
+from simflow.hardware.prices import Prices
 from simflow.names import Collective
 from simflow.results.congestion import ResultWithPackets
 from simflow.study.sweep.inputs import MOST_KEPT
+from simflow.topology.summary import fabric_bill
 from simflow.training.job import Job
 from simflow.training.launch.request import Request
 from simflow.training.model.roofline import built_in_constants
@@ -40,6 +42,7 @@ _BENCH_COLUMNS = {
     "protocol",
     "bottleneck",
 }
+_BILL_COLUMNS = {"switches", "cables", "optics", "cost_usd", "power_kw"}
 _RUN_COLUMNS = {"total_us", "compute_us", "bubble_us"}
 _PACKET_COLUMNS = {"pauses", "marks", "drops"}
 _TRAIN_COLUMNS = {"gpus", "step_time_s", "tokens_per_s", "tflops_per_gpu", "mfu", "peak_memory_gb"}
@@ -76,6 +79,7 @@ class PreparedCase(NamedTuple):
     profile: str | None
     settings: Settings
     notes: list[str]
+    prices: Prices
 
     @property
     def shared(self) -> list[str]:
@@ -95,6 +99,7 @@ class Runner:
 
     def __init__(self) -> None:
         self._inputs: LRUCache[Hashable, Any] = LRUCache(MOST_KEPT)
+        self._bills: LRUCache[Hashable, dict[str, Any]] = LRUCache(MOST_KEPT)
         self._clusters: LRUCache[Hashable, Cluster] = LRUCache(
             _MOST_GPUS_KEPT, lambda cluster: max(cluster.fabric.gpus, _LEAST_CHARGED_GPUS)
         )
@@ -107,7 +112,16 @@ class Runner:
             profile = fetch(case.profile) if case.profile else None
             return Cluster(fetch(case.fabric), case.settings, profile=profile)
 
-        outcome = guarded(lambda: _simulated(case, cluster(), fetch))
+        @cached(self._bills, lambda: (case.fabric, repr(case.prices)))
+        def bill() -> dict[str, Any]:
+            found = fabric_bill(fetch(case.fabric), case.prices)
+            return found.model_dump(include=_BILL_COLUMNS) if found else {}
+
+        def simulated() -> CaseOutcome:
+            own = _simulated(case, cluster(), fetch)
+            return own._replace(values=own.values | bill())
+
+        outcome = guarded(simulated)
         worker = f"{socket.gethostname()}:{os.getpid()}"
         return outcome._replace(worker=worker, seconds=time.perf_counter() - began)
 

@@ -16,7 +16,7 @@ from simflow.hardware.validation import Record, SpeedGbps, TomlFile
 from simflow.names import Intra, NicKind, folded
 from simflow.topology.fabric import MAX_GPUS, MAX_NODES, Cables, Fabric, Names, NodeKind
 
-SIDECAR_FORMAT_VERSION = 2
+SIDECAR_FORMAT_VERSION = 3
 MAX_SIDECAR_MIB = 64
 SIDECAR_SUFFIX = ".simflow.toml"
 
@@ -43,6 +43,7 @@ class Sidecar(Record):
     shared_nics_per_server: _Count | None = None
     nvlink_domain: _Count | None = None
     pcie_gbps: SpeedGbps | None = None
+    switches_per_group: _Count | None = None
     gpu_type: GpuType | None = None
     names: SidecarNames | None = None
 
@@ -54,6 +55,7 @@ _COMMENTS = {
     "shared_nics_per_server": "A server's GPUs share this many NICs; each link has its share.",
     "nvlink_domain": "NVLink joins each run of this many GPUs, across servers.",
     "pcie_gbps": "A GPU's PCIe link carries only this much of its NICs' line rate.",
+    "switches_per_group": "This is a dragonfly. Each run of this many network switches is a group.",
 }
 
 
@@ -96,6 +98,9 @@ def _misfit(sidecar: Sidecar, fabric: Fabric, name: str) -> tuple[str, str] | No
     if sidecar.gpu_type and folded(sidecar.gpu_type.name) != folded(fabric.gpu_type.name):
         return "gpu_type.name", f"{sidecar.gpu_type.name}, but {name} has {fabric.gpu_type.name}"
     switches = int(np.count_nonzero(fabric.node_kind == NodeKind.SWITCH))
+    if switches % (sidecar.switches_per_group or 1):
+        cause = f"{sidecar.switches_per_group}, which does not divide the {switches} of {name}"
+        return "switches_per_group", cause
     for key, due in (("hosts", fabric.servers), ("switches", switches), ("tiers", switches)):
         listed = getattr(sidecar.names, key, ())
         if sidecar.names and (listed or key == "hosts") and len(listed) != due:
@@ -115,6 +120,7 @@ def apply_sidecar(sidecar: Sidecar, fabric: Fabric) -> Fabric:
         shared_nics_per_server=sidecar.shared_nics_per_server,
         nvlink_domain=sidecar.nvlink_domain,
         pcie_gbps=sidecar.pcie_gbps,
+        switches_per_group=sidecar.switches_per_group,
         names=Names(**sidecar.names.model_dump(exclude={"ports"})) if sidecar.names else None,
         cables=_with_ports(fabric.cables, sidecar.names),
     )
@@ -155,6 +161,7 @@ def sidecar_of(fabric: Fabric) -> Sidecar:
         shared_nics_per_server=fabric.shared_nics_per_server,
         nvlink_domain=fabric.nvlink_domain,
         pcie_gbps=fabric.pcie_gbps,
+        switches_per_group=fabric.switches_per_group,
         gpu_type=None if in_catalogue else fabric.gpu_type,
         names=_names_of(fabric),
     )

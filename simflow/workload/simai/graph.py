@@ -17,6 +17,7 @@ from simflow.topology.fabric import Fabric
 from simflow.topology.generate import default_fabric
 from simflow.topology.options import FabricOptions
 from simflow.units import counted
+from simflow.workload.crossing import crossing_notes, laid_out
 from simflow.workload.groups import ACROSS_REPLICAS, ParallelLayout
 from simflow.workload.pipeline import (
     Lane,
@@ -28,7 +29,7 @@ from simflow.workload.pipeline import (
     pipeline_graph,
     task_block,
 )
-from simflow.workload.placement import Placed, PlacedLayout, place, slowest_pace
+from simflow.workload.placement import Placed, place, slowest_pace
 from simflow.workload.simai.layers import GroupCollective, Workload
 from simflow_native.jit import Longs
 from simflow_native.repeats import longest_repeat
@@ -65,7 +66,7 @@ def compile_workload(
     placed = placed or place(cluster, workload.gpus)
     with located(workload.path):
         layout = ParallelLayout(len(placed.gpus), workload.tp, workload.ep, workload.pp)
-        ranks, blocks = PlacedLayout(layout, placed.gpus), _Blocks(workload)
+        ranks, blocks = laid_out(layout, placed.gpus, cluster), _Blocks(workload)
         first, length = _micro_batch(workload) if workload.pp > 1 else (0, 0)
         if length:
             tables, passes, turn = _pipelined(workload, blocks, first, length)
@@ -81,7 +82,7 @@ def compile_workload(
         lambda speed: simulate(graph.slowed(speed), cluster).timeline.total_us,
     )
     notes = [*fabric.warnings, *workload.warnings, *_placement_notes(placed, fabric), *pace.notes]
-    notes += _pipeline_notes(workload, bool(length))
+    notes += [*crossing_notes(ranks, cluster), *_pipeline_notes(workload, bool(length))]
     return CompiledWorkload(workload, layout, graph.slowed(pace.speed), blocks.columns, turn, notes)
 
 

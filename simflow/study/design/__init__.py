@@ -1,0 +1,1 @@
+"""Searches fabrics for a workload."""
