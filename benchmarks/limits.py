@@ -16,6 +16,7 @@ import large_inputs as inputs
 from processes import measure
 
 from simflow.analysis.seeds import MAX_SEEDS
+from simflow.api.design import MAX_DESIGNED_GPUS
 from simflow.engine.backends.packets import MAX_CROSSINGS
 from simflow.engine.backends.spelling import MAX_MESSAGES
 from simflow.graph.tasks import MAX_TASKS
@@ -132,6 +133,12 @@ LIMITS = {
         MAX_CASES_SHOWN,
         "cases",
         lambda at, n: f"sweep {inputs.matrix(at, n)} --workers 0 --html",
+        True,
+    ),
+    "designed-gpus": Limit(
+        MAX_DESIGNED_GPUS,
+        "GPUs",
+        lambda _, n: f"design --collective allreduce --size 4G --gpus {_servers(n)}",
         True,
     ),
     "layers": Limit(

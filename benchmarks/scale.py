@@ -25,6 +25,12 @@ def train(gpus: int, most_floors: float, most_mb: float) -> Case:
 
 
 SLOW_PLAN = "plan --model llama3-70b --gpus 1024 --global-batch 1024 --seq 8192 --slow-gpu 3=0.5"
+DESIGNS = {
+    "Llama 3 405B": "--model llama3-405b --tp 8 --pp 16 --zero 1 --seq 8192 --global-batch 2048",
+    "DeepSeek-V3": "--model deepseek-v3 --ep 64 --pp 16 --zero 1 --recompute full --seq 4096 "
+    "--global-batch 32768",
+    "an all-to-all": "--collective alltoall --size 1G",
+}
 CASES = [
     bench("allreduce, 16,384 GPUs", "allreduce --gpus 16384 --size 1G", 3, 600),
     bench("allreduce, 131,072 GPUs", "allreduce --gpus 131072 --size 1G", 8, 2000),
@@ -45,6 +51,10 @@ CASES = [
     train(262_144, 5, 1500),
     train(1_048_576, 20, 6000),
     Case("`plan`, Llama 3 70B, 1,024 GPUs, one of them slow", SLOW_PLAN.split(), 15, 600),
+    *(
+        Case(f"`design`, 16,384 GPUs, {name}", f"design --gpus 16384 {work}".split(), 60, 4000)
+        for name, work in DESIGNS.items()
+    ),
     bench("16 rings, 51,200 GPUs", "allreduce --gpus 51200 --size 256G --algo ring", 8, 2000),
     bench("16 rings, 512,000 GPUs", "allreduce --gpus 512000 --size 256G --algo ring", 30, 6000),
 ]

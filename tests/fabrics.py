@@ -22,6 +22,13 @@ def wired(gpus, nvswitches, switches, links, gpus_per_server=8):
     return Fabric(kinds, cables, gpus_per_server, catalogue()["H100"], NicKind.IB, Intra.SWITCH)
 
 
+def of_wiring(summary):
+    """Its figures, but for those that depend on the switches' size, which no file holds."""
+    own = dict(summary)
+    notes = [note for note in own["warnings"] if "--fill-ports" not in note]
+    return own | {"path": None, "bill": None, "warnings": notes}
+
+
 def without(fabric, is_cut):
     """The fabric less each cable for which is_cut(a, b)."""
     kept = np.array([not is_cut(a, b) for a, b in fabric.cables.ends])

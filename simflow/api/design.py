@@ -14,7 +14,7 @@ from simflow.hardware.validation import Ratio, Record
 from simflow.results.design import DesignResult, FabricDesign
 from simflow.study.design.choice import USUAL_SLOWDOWN, Goal, price_cases
 from simflow.study.design.frontier import FabricSearch
-from simflow.study.design.space import Candidate, Space, searched_values
+from simflow.study.design.space import FabricCandidate, FabricSpace, searched_values
 from simflow.study.design.work import Timed, work_of
 from simflow.topology.options import Design
 from simflow.units import format_usd, parse_count
@@ -74,16 +74,16 @@ def design(
     Examples
     --------
     >>> import simflow
-    >>> found = simflow.design(collective="allreduce", size="1G", gpus=256, slowdown="1%")
-    >>> found.choice.family
-    'rail-only'
+    >>> found = simflow.design(collective="allreduce", size="1G", gpus=1024, slowdown="1%")
+    >>> found.choice.family, found.choice.switches
+    ('rail-only', 8)
     """
     given: dict[str, Any] = {"budget": budget, "slowdown": slowdown, "gpu_usd": gpu_usd}
     asked, quotes = _Asked(**given), load_prices(prices)
     _check_request(asked, settings := settings or Settings(), options)
     work = work_of(workload, collective, size, settings, options)
     routing = {"routing": settings.routing} if "routing" in settings.model_fields_set else {}
-    space = Space(work.design_with, work.hardware | routing, searched_values(search))
+    space = FabricSpace(work.design_with, work.hardware | routing, searched_values(search))
     _check_size(plain := space.plain)
     candidates = space.candidates(quotes, on_progress)
 
@@ -154,14 +154,16 @@ def _check_size(plain: Design) -> None:
         raise InputError(cause, "Design one site, or compare a few fabrics with sweep")
 
 
-def _is_beaten(one: Candidate, frontier: list[Candidate], timed: Mapping[Candidate, Timed]) -> bool:
+def _is_beaten(
+    one: FabricCandidate, frontier: list[FabricCandidate], timed: Mapping[FabricCandidate, Timed]
+) -> bool:
     """As opposed to tied."""
     own = round(one.bill.cost_usd, 2), timed[one].time_s
     rivals = ((round(each.bill.cost_usd, 2), timed[each].time_s) for each in frontier)
     return any(rival != own and rival[0] <= own[0] and rival[1] <= own[1] for rival in rivals)
 
 
-def _traits(candidate: Candidate) -> dict[str, Any]:
+def _traits(candidate: FabricCandidate) -> dict[str, Any]:
     own, pod = candidate.wiring.design, candidate.wiring.design.servers_per_pod
     return {
         "options": candidate.options,
@@ -180,7 +182,7 @@ def _traits(candidate: Candidate) -> dict[str, Any]:
 
 
 def _notes(
-    frontier: list[Candidate], chosen: Candidate | None, price: Price | None
+    frontier: list[FabricCandidate], chosen: FabricCandidate | None, price: Price | None
 ) -> Iterator[str]:
     if chosen is None:
         least = format_usd(frontier[0].bill.cost_usd)

@@ -93,7 +93,7 @@ class Names:
 
 
 @dataclass(frozen=True)
-class Parts:
+class PartSizes:
     """What the options of a generated fabric say of its hardware, and its cables do not."""
 
     switch_ports: int | None
@@ -127,7 +127,7 @@ class Fabric:
     """Set where a GPU's NICs are together faster than its PCIe link, which then limits them."""
     switches_per_group: int | None = None
     """Set for a dragonfly. Each run of this many network switches is a group."""
-    parts: Parts | None = None
+    parts: PartSizes | None = None
     names: Names | None = None
     path: str | None = None
     """The file that it was read from, for messages."""

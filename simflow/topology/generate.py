@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from simflow.errors import InputError
 from simflow.names import Family, Intra
 from simflow.topology.dragonfly import plan_groups, wire_groups
-from simflow.topology.fabric import Cables, Fabric, NodeKind, Parts
+from simflow.topology.fabric import Cables, Fabric, NodeKind, PartSizes
 from simflow.topology.options import (
     Design,
     FabricOptions,
@@ -317,7 +317,7 @@ def fabric_of(design: Design) -> Fabric:
     if design.family is Family.DRAGONFLY:
         groups, warnings = plan_groups(design, servers)
         fabric = fabric_around(design, *wire_groups(servers, groups), warnings)
-        parts = Parts(groups.switch_ports, ports_per_nic=1)
+        parts = PartSizes(groups.switch_ports, ports_per_nic=1)
         return replace(fabric, switches_per_group=groups.switches_each, parts=parts)
     network, warnings = plan_network(design, servers)
     fabric, fewer = fabric_around(design, *wire(servers, network), warnings), None
@@ -327,7 +327,7 @@ def fabric_of(design: Design) -> Fabric:
         with suppress(InputError):  # Even bundles may need larger switches.
             filled = plan_network(replace(same, fills_ports=True), servers)[0]
             fewer = int(copies * filled.switches) if filled.switches < network.switches else None
-    return replace(fabric, parts=Parts(network.switch_ports, design.shape.leaf_sets, fewer))
+    return replace(fabric, parts=PartSizes(network.switch_ports, design.shape.leaf_sets, fewer))
 
 
 def servers_of(design: Design) -> Servers:

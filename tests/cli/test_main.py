@@ -10,6 +10,7 @@ import pytest
 
 from simflow.names import Collective
 from tests.conftest import ROOT
+from tests.fabrics import of_wiring
 
 COMMANDS = ["topo", "workload", "run", "bench", "compare", "calibrate", "flows", "train"]
 MEASURED = "{root}/measurements/h100_4x8_allreduce.csv"
@@ -39,7 +40,9 @@ def test_each_generating_command_prints_one_that_works(cli):
 def test_the_story(cli):
     topology = cli("topo --gpus 2048 --gpu-type H100 --json").json
     assert topology["path"] == "Rail_Opti_SingleToR_2048g_8gps_400Gbps_H100"
-    assert topology == cli(f"topo --topo {topology['path']} --json").json
+    read = cli(f"topo --topo {topology['path']} --json").json
+    assert of_wiring(read) == of_wiring(topology)
+    assert read["bill"]["items"] == topology["bill"]["items"]
     workload = cli("workload --dp 2048 all_reduce --json").json
     result = cli(f"run {workload['path']} --topo {topology['path']} -o ops.csv --json").json
     assert result["ops"] == cli(f"run {workload['path']} --json").json["ops"]

@@ -7,7 +7,7 @@ import pytest
 
 import simflow
 from simflow.report.html.page import write_html
-from tests.fabrics import random_fabric, wired, without
+from tests.fabrics import of_wiring, random_fabric, wired, without
 from tests.report.test_html import MARKUP, tab  # noqa: F401
 
 
@@ -58,12 +58,11 @@ def test_the_groups_add_up_to_the_fabric(name):
 
 def test_topo_draws_options_and_files_alike(cli, tmp_path):
     built = cli("topo --gpus 64 --pod-gpus 16 --sites 2 -o net --html built.html --json").json
-    assert cli("topo --topo net --html read.html --json").json == built
+    assert of_wiring(cli("topo --topo net --html read.html --json").json) == of_wiring(built)
     assert (built["pods"], built["site_latency_us"], built["bisection_gbps"]) == (4, 50, 1600)
-    pages = [
-        (tmp_path / name).read_text().split("<footer>") for name in ("built.html", "read.html")
-    ]
-    assert pages[0][0] == pages[1][0]
+    pages = [(tmp_path / name).read_text() for name in ("built.html", "read.html")]
+    assert len({page.partition("<figure")[2].partition("<h2>Bill")[0] for page in pages}) == 1
+    assert all("<h2>Bill of materials" in page for page in pages)
     assert "1.6Tbps each way, 12.5% of half" in cli("topo --topo net").out
 
 

@@ -11,7 +11,7 @@ import simflow
 from simflow.topology.connectivity import switch_tiers
 from simflow.topology.links import links_of
 from tests.damage import QUICK
-from tests.fabrics import wired
+from tests.fabrics import of_wiring, wired
 from tests.topology.test_generate import VARIED_OPTIONS
 
 # Two servers of 8, with NVSwitches 16 and 17, on switch 18.
@@ -116,7 +116,7 @@ def test_a_server_may_have_no_switch_or_several(check, header, pairs, intra, nic
 )
 def test_a_generated_fabric_has_no_notes_on_its_wiring(options):
     fabric = simflow.build_fabric(48, **options)
-    assert simflow.summarize(fabric).warnings == list(fabric.warnings)
+    assert of_wiring(simflow.summarize(fabric))["warnings"] == list(fabric.warnings)
 
 
 def test_a_long_chain_of_switches_takes_linear_time():

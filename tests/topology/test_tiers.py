@@ -9,6 +9,7 @@ import pytest
 import simflow
 from simflow import Settings
 from simflow.topology.links import Tier, links_of
+from tests.fabrics import of_wiring
 from tests.topology.test_generate import summary
 
 KINDS = {
@@ -55,7 +56,7 @@ def test_the_fat_tree_of_four_port_switches():
 def test_switch_counts(gpus, options, switches, pods, networks):
     found = summary(gpus, **options)
     assert (found.switches_per_tier, found.pods, found.networks) == (switches, pods, networks)
-    assert found.warnings == []
+    assert of_wiring(found)["warnings"] == []
 
 
 def test_each_tier_has_its_own_oversubscription():
@@ -96,7 +97,7 @@ def test_any_design_keeps_to_its_ports_and_blocks_only_between_sites(seed):
     links, found = links_of(fabric), simflow.summarize(fabric)
     ports = np.bincount(links.head[np.isin(links.tier, (Tier.NIC, Tier.UPLINK))])
     assert ports[fabric.gpus :].max() <= options["switch_ports"]
-    assert (found.sites, found.warnings) == (options["sites"], [])
+    assert (found.sites, of_wiring(found)["warnings"]) == (options["sites"], [])
     assert found.tiers == options["tiers"] or options["tiers"] is None
     assert found.oversubscription <= 1
     assert found.bisection_fraction == 1 or found.sites > 1
@@ -107,7 +108,7 @@ def test_the_written_file_reads_back_alike(options, tmp_path):
     fabric = simflow.build_fabric(48, **options)
     simflow.write_topology(fabric, tmp_path / "fabric")
     read = simflow.read_topology(tmp_path / "fabric")
-    assert simflow.summarize(read).model_copy(update={"path": None}) == simflow.summarize(fabric)
+    assert of_wiring(simflow.summarize(read)) == of_wiring(simflow.summarize(fabric))
     for collective in ("allreduce", "alltoall"):
         rows = [simflow.bench(collective, one, ["1G"]).rows for one in (read, fabric)]
         assert rows[0] == rows[1]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from simflow.results.design import PriceCase
 from simflow.study.design.frontier import LEAST_GAIN, FabricSearch
-from simflow.study.design.space import Candidate
+from simflow.study.design.space import FabricCandidate
 from simflow.units import format_usd
 
 USUAL_SLOWDOWN = 0.01
@@ -21,7 +21,7 @@ class PriceFactors(NamedTuple):
     servers: float = 1
     """Of GPUs and NICs."""
 
-    def network_usd(self, candidate: Candidate) -> float:
+    def network_usd(self, candidate: FabricCandidate) -> float:
         own = {"switches": self.switches, "NICs": self.servers}
         return sum(each.cost_usd * own.get(each.part, self.links) for each in candidate.bill.items)
 
@@ -50,22 +50,22 @@ class Goal:
             return "time"
         return "network cost" if self.slowdown is not None else f"cost for {self.unit}"
 
-    def cluster_usd(self, candidate: Candidate) -> float:
+    def cluster_usd(self, candidate: FabricCandidate) -> float:
         return (self.gpus_usd or 0) * self.factors.servers + self.factors.network_usd(candidate)
 
-    def score(self, candidate: Candidate, time_s: float) -> float:
+    def score(self, candidate: FabricCandidate, time_s: float) -> float:
         if self.budget_usd is not None:
             return time_s
         if self.slowdown is not None:
             return self.factors.network_usd(candidate)
         return self.cluster_usd(candidate) * time_s
 
-    def affords(self, candidate: Candidate) -> bool:
+    def affords(self, candidate: FabricCandidate) -> bool:
         return self.budget_usd is None or self.factors.network_usd(candidate) <= self.budget_usd
 
     def choice(
-        self, frontier: Sequence[Candidate], time_s: Callable[[Candidate], float]
-    ) -> Candidate | None:
+        self, frontier: Sequence[FabricCandidate], time_s: Callable[[FabricCandidate], float]
+    ) -> FabricCandidate | None:
         allowed = [*filter(self.affords, frontier)]
         if self.slowdown is not None:
             most_s = time_s(frontier[-1]) * (1 + self.slowdown)
@@ -74,11 +74,11 @@ class Goal:
 
 
 def price_cases(
-    goal: Goal, chosen: Candidate, candidates: Sequence[Candidate], search: FabricSearch
+    goal: Goal, chosen: FabricCandidate, candidates: Sequence[FabricCandidate], search: FabricSearch
 ) -> Iterator[PriceCase]:
     """Costs are linear in the prices, so what wins in every corner also wins between them."""
 
-    def time_s(candidate: Candidate) -> float:
+    def time_s(candidate: FabricCandidate) -> float:
         return search.timed[candidate].time_s
 
     of_servers = _OFF_BY_HALF if goal.slowdown is None else (1,)  # They cost the same in all.

@@ -12,8 +12,8 @@ from simflow.engine.settings import OnProgress, Settings, tuning_of
 from simflow.errors import CutFabricError
 from simflow.hardware.profiles import is_simai
 from simflow.names import Engine, Family, Policy, Routing
-from simflow.study.design.space import Candidate, Wiring
-from simflow.study.design.work import Timed, Work
+from simflow.study.design.space import FabricCandidate, Wiring
+from simflow.study.design.work import FabricWork, Timed
 from simflow.topology.generate import fabric_of
 from simflow.topology.merging import Merging, merged
 
@@ -21,14 +21,14 @@ LEAST_GAIN = 0.001
 """A dearer fabric must be faster by this much. Less is a tie."""
 FAILED_FRACTION = 0.01
 
-CostOf = Callable[[Candidate], float]
+CostOf = Callable[[FabricCandidate], float]
 
 
 class FabricSearch:
-    def __init__(self, work: Work, is_exhaustive: bool, on_progress: OnProgress) -> None:
+    def __init__(self, work: FabricWork, is_exhaustive: bool, on_progress: OnProgress) -> None:
         self._work, self._on_progress, settings = work, on_progress, work.settings
         self._merged: dict[Hashable, Timed] = {}
-        self.timed: dict[Candidate, Timed] = {}
+        self.timed: dict[FabricCandidate, Timed] = {}
         self._mergings = list(Merging)
         if settings.placement is not Policy.PACKED or settings.across:  # These follow the switches.
             self._mergings = [Merging.BY_TIER]
@@ -36,9 +36,11 @@ class FabricSearch:
         if is_exhaustive or not is_fluid or tuning_of(settings)[0].sharp:
             self._mergings = []
 
-    def frontier(self, candidates: Sequence[Candidate], cost_of: CostOf) -> list[Candidate]:
+    def frontier(
+        self, candidates: Sequence[FabricCandidate], cost_of: CostOf
+    ) -> list[FabricCandidate]:
         """The cheapest first. Of two that cost and take the same, it has the one listed first."""
-        found: list[Candidate] = []
+        found: list[FabricCandidate] = []
         needed_s = inf
         for number, each in enumerate(sorted(candidates, key=lambda each: round(cost_of(each), 2))):
             if each not in self.timed:
@@ -53,7 +55,7 @@ class FabricSearch:
                 needed_s = time_s * (1 - LEAST_GAIN)
         return found
 
-    def failure_loss(self, candidate: Candidate) -> float | None:
+    def failure_loss(self, candidate: FabricCandidate) -> float | None:
         """The share of its speed. None if the failures cut it."""
         failing = self._settings(candidate.routing).replace(fail_fraction=FAILED_FRACTION)
         try:
@@ -69,7 +71,7 @@ class FabricSearch:
                 if merging is not Merging.ABOVE_LEAVES or wiring.tiers == 3:
                     yield self._on_merged(wiring, merging).time_s
 
-    def _simulated(self, candidate: Candidate) -> Timed:
+    def _simulated(self, candidate: FabricCandidate) -> Timed:
         design = candidate.wiring.design
         is_even = (
             design.fills_ports and design.sites.count == 1 and design.family is not Family.DRAGONFLY

@@ -42,7 +42,7 @@ class Wiring(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Candidate:
+class FabricCandidate:
     wiring: Wiring
     routing: Routing
     bill: Bill
@@ -72,7 +72,7 @@ def searched_values(given: Mapping[str, Any] | Iterable[str]) -> dict[str, list[
     return values
 
 
-class Space:
+class FabricSpace:
     """Each option in `fixed` stays, each in `lists` takes those values, and the rest the usual."""
 
     def __init__(
@@ -91,7 +91,7 @@ class Space:
                 Routing.parse(value) if name == "routing" else self._design({name: value})
         self._refusal: InputError | None = None
 
-    def candidates(self, prices: Prices, on_progress: OnProgress) -> list[Candidate]:
+    def candidates(self, prices: Prices, on_progress: OnProgress) -> list[FabricCandidate]:
         """The simpler come first."""
         planned: dict[Hashable, Wiring] = {}
         for below in self._lower_tiers():
@@ -105,7 +105,7 @@ class Space:
             bill = bill_of(fabric, links_of(fabric), prices)
             usual = [Routing.ECMP] * (design.family is not Family.DRAGONFLY) + [Routing.ADAPTIVE]
             routings = dict.fromkeys(map(Routing.parse, self._lists.get("routing", usual)))
-            found += [Candidate(wiring, routing, bill) for routing in routings]
+            found += [FabricCandidate(wiring, routing, bill) for routing in routings]
             on_progress("Pricing fabrics", number / len(planned))
         return found
 

@@ -41,7 +41,7 @@ class Timed(NamedTuple):
     notes: Sequence[str]
 
 
-class Work(NamedTuple):
+class FabricWork(NamedTuple):
     title: str
     hardware: dict[str, Any]
     """The fabric's options that were given."""
@@ -58,7 +58,7 @@ def work_of(
     size: int | str | None,
     settings: Settings,
     options: dict[str, Any],
-) -> Work:
+) -> FabricWork:
     options = {name: value for name, value in options.items() if value is not None}
     of_job = [name for name in options if name not in ("gpus", *FabricOptions.__annotations__)]
     given = {"a workload": workload, "--collective": collective or size is not None}
@@ -71,10 +71,10 @@ def work_of(
     if (gpus := options.pop("gpus", workload and workload.gpus)) is None:
         raise InputError("a design needs the number of GPUs", "Give --gpus N")
     title, run_on = _replay(workload) if workload else _benchmark(collective, size)
-    return Work(title, options, settings, lambda own: design_of(gpus, own), run_on)
+    return FabricWork(title, options, settings, lambda own: design_of(gpus, own), run_on)
 
 
-def _training(settings: Settings, options: dict[str, Any]) -> Work:
+def _training(settings: Settings, options: dict[str, Any]) -> FabricWork:
     inputs = read_job_inputs(None, settings, options)
     if inputs.gpus is None and "dp" not in inputs.request.options:
         raise InputError("a design needs the number of GPUs", "Give --gpus N")
@@ -112,7 +112,7 @@ def _training(settings: Settings, options: dict[str, Any]) -> Work:
     layout = ", ".join(text for text in sizes if not text.endswith(" 1"))
     title = f"a step of {request.model or 'this model'}{f' ({layout})' * bool(layout)}"
     tokens, hardware = job.batch.global_batch * job.batch.seq, dict(inputs.fabric_options)
-    return Work(title, hardware, inputs.settings, design_with, run_on, tokens, request.inputs)
+    return FabricWork(title, hardware, inputs.settings, design_with, run_on, tokens, request.inputs)
 
 
 def _benchmark(name: str | None, size: int | str | None) -> tuple[str, Callable[[Cluster], Timed]]:

@@ -54,7 +54,7 @@ def test_holds_what_the_topology_file_cannot(path, key, value):
     fabric = read_topology(path)
     assert (getattr(fabric, key), fabric.warnings) == (value, ())
     written = tomllib.loads(sidecar_path(path).read_text(encoding="utf-8"))
-    assert written["format_version"] == 2
+    assert written["format_version"] == 3
     assert ("gpu_type" in written) == (key == "gpu_type")
 
 
@@ -133,7 +133,7 @@ def test_a_damaged_one_gives_one_error_or_a_usable_fabric(path):
         ("nvlink_domain = true", "nvlink_domain is 'True'"),
         ('nic_kind = "wifi"', "'wifi'"),
         ("nic_knd = 1", "unknown key 'nic_knd'"),
-        ("format_version = 3", "upgrade simflow"),
+        ("format_version = 4", "upgrade simflow"),
         ('[gpu_type]\nnvlink = 1\nname = "Mine"', "is Mine, but topo.txt has H100"),
     ],
 )
