@@ -15,7 +15,10 @@ _REPORT_S = 0.2
 
 
 def in_threads(
-    work: Callable[[T, Progress], R], pieces: Sequence[T], on_progress: Progress
+    work: Callable[[T, Progress], R],
+    pieces: Sequence[T],
+    on_progress: Progress,
+    most: int = 1 << 16,
 ) -> list[R]:
     """On NUMBA_NUM_THREADS threads. The results, or the first error, are in the pieces' order."""
     done, is_stopped = [0.0] * len(pieces), False
@@ -25,7 +28,7 @@ def in_threads(
             raise CancelledError
         done[index] = fraction
 
-    with ThreadPoolExecutor(numba.config.NUMBA_NUM_THREADS) as pool:
+    with ThreadPoolExecutor(min(numba.config.NUMBA_NUM_THREADS, most)) as pool:
         futures = [pool.submit(work, each, partial(report, i)) for i, each in enumerate(pieces)]
         try:
             for future in futures:

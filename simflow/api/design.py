@@ -90,33 +90,38 @@ def design(
     price = quotes.gpu("usd", plain.gpu_type.name)
     price = price if asked.gpu_usd is None else Price(asked.gpu_usd, is_quoted=True)
     has_aim = price or asked.budget is not None or asked.slowdown is not None
-    unit, gpus_usd = "a token" if work.tokens else "the work", price and price.value * plain.gpus
-    goal = Goal(asked.budget, asked.slowdown if has_aim else USUAL_SLOWDOWN, gpus_usd, unit)
     searcher = FabricSearch(work, exhaustive, on_progress)
-    frontier, timed = searcher.frontier(candidates, goal.factors.network_usd), searcher.timed
+    frontier, timed = searcher.frontier(candidates), searcher.timed
     if not (fastest_s := timed[frontier[-1]].time_s):
         raise InputError("this work takes no time", "Give a larger size, or more GPUs")
-    chosen = goal.choice(frontier, lambda each: timed[each].time_s)
+    unit, gpus_usd = "a token" if work.tokens else "the work", price and price.value * plain.gpus
+    goal = Goal(
+        asked.budget, asked.slowdown if has_aim else USUAL_SLOWDOWN, gpus_usd, unit, fastest_s
+    )
+    chosen = goal.choice(frontier, searcher)
     cases = [*price_cases(goal, chosen, candidates, searcher)] if chosen else []
-    listed = [each for each in timed if each in frontier or _is_beaten(each, frontier, timed)]
-    listed.sort(key=lambda each: (round(each.bill.cost_usd, 2), timed[each].time_s))
+    twins = [each for each in candidates if chosen and each.wiring is chosen.wiring]
+    by_routing_s = {each.routing.value: searcher.time(each).time_s for each in twins}
+    losses = dict(zip(frontier, searcher.failure_losses(frontier), strict=True))
+    listed = [each for each in timed if each in losses or _is_beaten(each, frontier, timed)]
+    listed.sort(key=lambda each: (each.cents, timed[each].time_s))
     usd = {
         each: goal.cluster_usd(each) * timed[each].time_s / _YEAR_S / quotes.years
         for each in listed
     }
-    rows = {}
-    for number, each in enumerate(listed):
-        on_progress("Failing links", number / len(listed))
-        rows[each] = FabricDesign(
+    rows = {
+        each: FabricDesign(
             **_traits(each),
             time_s=timed[each].time_s,
             slowdown=timed[each].time_s / fastest_s - 1,
-            on_frontier=each in frontier,
+            on_frontier=each in losses,
             limit=timed[each].limit,
-            failure_loss=searcher.failure_loss(each) if each in frontier else None,
+            failure_loss=losses.get(each),
             usd_per_million_tokens=1e6 * usd[each] / work.tokens if price and work.tokens else None,
-            relative_cost=usd[each] / least if price and (least := min(usd.values())) else None,
+            relative_cost=usd[each] / min(usd.values()) if price and min(usd.values()) else None,
         )
+        for each in listed
+    }
     shown = chosen or frontier[0]
     notes = [*timed[shown].notes, *shown.bill.notes, *_notes(frontier, chosen, price)]
     return DesignResult(
@@ -129,6 +134,7 @@ def design(
         goal=str(goal),
         measure=goal.measure,
         choice=rows[chosen] if chosen else None,
+        choice_time_s=by_routing_s,
         survives_prices=all(case.holds for case in cases) if chosen else None,
         price_cases=cases,
         gpu_usd=price and price.value,
@@ -158,8 +164,8 @@ def _is_beaten(
     one: FabricCandidate, frontier: list[FabricCandidate], timed: Mapping[FabricCandidate, Timed]
 ) -> bool:
     """As opposed to tied."""
-    own = round(one.bill.cost_usd, 2), timed[one].time_s
-    rivals = ((round(each.bill.cost_usd, 2), timed[each].time_s) for each in frontier)
+    own = one.cents, timed[one].time_s
+    rivals = ((each.cents, timed[each].time_s) for each in frontier)
     return any(rival != own and rival[0] <= own[0] and rival[1] <= own[1] for rival in rivals)
 
 

@@ -96,11 +96,14 @@ def choice_text(result: DesignResult) -> str:
     fastest = [*numbered(result).values()][-1]
     text = f"Choose {name_of(result, choice.options)}, for {result.goal}."
     if choice == fastest:
-        return f"{text} No fabric is faster."
-    return (
-        f"{text} It takes {choice.slowdown:.1%} longer than the fastest, and saves "
-        f"{format_usd(fastest.cost_usd - choice.cost_usd)}."
-    )
+        text += " No fabric is faster."
+    else:
+        saved = format_usd(fastest.cost_usd - choice.cost_usd)
+        text += f" It takes {choice.slowdown:.1%} longer than the fastest, and saves {saved}."
+    for routing, time_s in result.choice_time_s.items():
+        if routing != choice.routing:
+            text += f" With --routing {routing} it takes {time_s / choice.time_s - 1:z.1%} longer."
+    return text
 
 
 def prices_text(result: DesignResult) -> str:

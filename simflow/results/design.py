@@ -69,6 +69,8 @@ class DesignResult(Result):
     measure: str
     choice: FabricDesign | None
     """None if nothing is within the budget."""
+    choice_time_s: dict[str, float]
+    """Under each routing that was searched."""
     survives_prices: bool | None
     """Whether the choice holds in all of `price_cases`."""
     price_cases: list[PriceCase]

@@ -221,7 +221,7 @@ def summary_of(fabric: Fabric, prices: Prices) -> tuple[FabricSummary, list[Defe
         is_working[np.setdiff1d(fabric.healthy.cables.ends, fabric.cables.ends)] = False
     defects, leaves, unaudited = [], [], []
     is_as_designed = fabric.path is None and not isinstance(fabric, DamagedFabric)
-    if fabric.gpus <= MAX_AUDITED_GPUS:
+    if fabric.gpus <= MAX_AUDITED_GPUS and not groups:  # The audit and its picture are of trees.
         rails = rails_of(fabric, links)
         defects = [] if is_as_designed else list(Audit(fabric, links, regions, rails).defects())
         leaves = leaf_rows(fabric, links, regions, rails)

@@ -63,10 +63,12 @@ def test_the_frontier_is_that_of_trying_everything(work):
         {},
         {"sites": 2},
         {"gpu_type": "GH200"},
+        {"budget": "500K"},
+        {"slowdown": "300%"},
         {"settings": Settings(placement="spread")},
         {"settings": Settings(routing="static")},
     ],
-    ids=["plain", "sites", "dragonfly", "spread", "static"],
+    ids=["plain", "sites", "dragonfly", "budget", "slowdown", "spread", "static"],
 )
 def test_bounds_and_merged_switches_change_nothing(given):
     asked = {"gpus": 128, "search": {"switch_ports": [16, 32], "planes": 1}, **given}

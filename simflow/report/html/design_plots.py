@@ -1,6 +1,7 @@
 """Fabrics as points of cost against time."""
 
 from collections.abc import Callable
+from math import inf
 
 from simflow.report.design_text import duration, numbered, shape_text
 from simflow.report.html.plotting import (
@@ -16,6 +17,7 @@ from simflow.results.design import DesignResult, FabricDesign
 from simflow.units import format_usd
 
 _WIDE_SPREAD = 4
+_LABEL_WIDTH = 0.04
 
 
 def time_plot(result: DesignResult) -> Json:
@@ -54,8 +56,13 @@ def _against_cost(
     frontier, chosen = numbered(result), [result.choice] if result.choice else []
     beaten = [each for each in result.designs if not each.on_frontier]
     ring = {"color": VERMILION, "size": 18, "symbol": "circle-open", "line": {"width": 2}}
-    labels = {"mode": "markers+text", "text": [*frontier], "textposition": "bottom left"}
-    heights = [*map(height, result.designs)]
+    heights, costs = [*map(height, result.designs)], [each.cost_usd for each in result.designs]
+    names, labelled_usd = [], -inf
+    for name, each in frontier.items():  # A label is left out where it would cover the last.
+        is_clear = each.cost_usd - labelled_usd > _LABEL_WIDTH * (max(costs) - min(costs))
+        names.append(name * is_clear)
+        labelled_usd = each.cost_usd if is_clear else labelled_usd
+    labels = {"mode": "markers+text", "text": names, "textposition": "bottom left"}
     scale = {"type": "log", "dtick": "D2"} if max(heights) > _WIDE_SPREAD * min(heights) else {}
     return {
         "data": [

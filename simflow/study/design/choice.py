@@ -1,12 +1,13 @@
 """Picks one fabric from the frontier, and tries that choice under other prices."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
+from math import inf
 from typing import NamedTuple
 
 from simflow.results.design import PriceCase
-from simflow.study.design.frontier import LEAST_GAIN, FabricSearch
+from simflow.study.design.frontier import FabricSearch
 from simflow.study.design.space import FabricCandidate
 from simflow.units import format_usd
 
@@ -28,13 +29,14 @@ class PriceFactors(NamedTuple):
 
 @dataclass(frozen=True)
 class Goal:
-    """The first of these that is set decides."""
+    """The first of these three that is set decides."""
 
     budget_usd: float | None
     slowdown: float | None
     gpus_usd: float | None
     unit: str
     """Of the work, such as `a token`."""
+    fastest_s: float
     factors: PriceFactors = PriceFactors()  # noqa: RUF009
 
     def __str__(self) -> str:
@@ -54,45 +56,35 @@ class Goal:
         return (self.gpus_usd or 0) * self.factors.servers + self.factors.network_usd(candidate)
 
     def score(self, candidate: FabricCandidate, time_s: float) -> float:
+        """Less is better, and it never falls with the time. Infinite for one that is ruled out."""
+        network_usd = self.factors.network_usd(candidate)
         if self.budget_usd is not None:
-            return time_s
+            return time_s if network_usd <= self.budget_usd else inf
         if self.slowdown is not None:
-            return self.factors.network_usd(candidate)
+            return network_usd if time_s <= self.fastest_s * (1 + self.slowdown) else inf
         return self.cluster_usd(candidate) * time_s
 
-    def affords(self, candidate: FabricCandidate) -> bool:
-        return self.budget_usd is None or self.factors.network_usd(candidate) <= self.budget_usd
-
     def choice(
-        self, frontier: Sequence[FabricCandidate], time_s: Callable[[FabricCandidate], float]
+        self, frontier: Sequence[FabricCandidate], search: FabricSearch
     ) -> FabricCandidate | None:
-        allowed = [*filter(self.affords, frontier)]
-        if self.slowdown is not None:
-            most_s = time_s(frontier[-1]) * (1 + self.slowdown)
-            allowed = [each for each in allowed if time_s(each) <= most_s]
-        return min(allowed, key=lambda each: self.score(each, time_s(each)), default=None)
+        scores = {each: self.score(each, search.timed[each].time_s) for each in frontier}
+        return min(
+            (each for each in frontier if scores[each] < inf), key=scores.__getitem__, default=None
+        )
 
 
 def price_cases(
     goal: Goal, chosen: FabricCandidate, candidates: Sequence[FabricCandidate], search: FabricSearch
 ) -> Iterator[PriceCase]:
     """Costs are linear in the prices, so what wins in every corner also wins between them."""
-
-    def time_s(candidate: FabricCandidate) -> float:
-        return search.timed[candidate].time_s
-
     of_servers = _OFF_BY_HALF if goal.slowdown is None else (1,)  # They cost the same in all.
     for factors in map(PriceFactors._make, product(_OFF_BY_HALF, _OFF_BY_HALF, of_servers)):
         own = replace(goal, factors=factors)
-        best = own.choice(search.frontier(candidates, factors.network_usd), time_s)
-        regret = None
-        if best and own.affords(chosen):
-            scores = [own.score(each, time_s(each)) for each in (chosen, best)]
-            regret = max(0.0, scores[0] / scores[1] - 1) if scores[1] else 0.0
-        holds = regret is not None and regret <= LEAST_GAIN
+        best = search.best(sorted(candidates, key=factors.network_usd), own.score, chosen)
+        score, least = (own.score(each, search.timed[each].time_s) for each in (chosen, best))
         yield PriceCase(
             **factors._asdict(),
-            holds=holds,
-            regret=regret,
-            best=chosen.options if holds else best.options if best else None,
+            holds=best is chosen and score < inf,
+            regret=None if score == inf else score / least - 1 if least else 0.0,
+            best=best.options if least < inf else None,
         )

@@ -5,6 +5,8 @@ best so far. The bounds assume that merging switches, or spraying, never slows t
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
+from itertools import chain
 from math import inf
 
 from simflow.engine.cluster import Cluster
@@ -16,12 +18,16 @@ from simflow.study.design.space import FabricCandidate, Wiring
 from simflow.study.design.work import FabricWork, Timed
 from simflow.topology.generate import fabric_of
 from simflow.topology.merging import Merging, merged
+from simflow_native.threads import Progress, in_threads
 
 LEAST_GAIN = 0.001
 """A dearer fabric must be faster by this much. Less is a tie."""
 FAILED_FRACTION = 0.01
 
-CostOf = Callable[[FabricCandidate], float]
+_MOST_THREADS = 4  # Each holds a whole simulation.
+
+Score = Callable[[FabricCandidate, float], float]
+"""Of a fabric, if it took that time."""
 
 
 class FabricSearch:
@@ -36,40 +42,64 @@ class FabricSearch:
         if is_exhaustive or not is_fluid or tuning_of(settings)[0].sharp:
             self._mergings = []
 
-    def frontier(
-        self, candidates: Sequence[FabricCandidate], cost_of: CostOf
-    ) -> list[FabricCandidate]:
+    def frontier(self, candidates: Sequence[FabricCandidate]) -> list[FabricCandidate]:
         """The cheapest first. Of two that cost and take the same, it has the one listed first."""
         found: list[FabricCandidate] = []
         needed_s = inf
-        for number, each in enumerate(sorted(candidates, key=lambda each: round(cost_of(each), 2))):
-            if each not in self.timed:
-                if any(bound_s >= needed_s for bound_s in self._bounds_s(each.wiring, needed_s)):
-                    continue
-                self.timed[each] = self._simulated(each)
-                self._on_progress("Simulating fabrics", number / len(candidates))
-            if (time_s := self.timed[each].time_s) < needed_s:
-                if found and round(cost_of(found[-1]), 2) == round(cost_of(each), 2):
+        for number, each in enumerate(sorted(candidates, key=lambda each: each.cents)):
+            self._on_progress("Simulating fabrics", number / len(candidates))
+            if self._beats(each, lambda _, time_s: time_s, needed_s):
+                if found and found[-1].cents == each.cents:
                     found.pop()
                 found.append(each)
-                needed_s = time_s * (1 - LEAST_GAIN)
+                needed_s = self.timed[each].time_s * (1 - LEAST_GAIN)
         return found
 
-    def failure_loss(self, candidate: FabricCandidate) -> float | None:
-        """The share of its speed. None if the failures cut it."""
-        failing = self._settings(candidate.routing).replace(fail_fraction=FAILED_FRACTION)
-        try:
-            timed = self._work.run_on(Cluster(fabric_of(candidate.wiring.design), failing))
-        except CutFabricError:
-            return None
-        return 1 - self.timed[candidate].time_s / timed.time_s if timed.time_s else 0.0
+    def best(
+        self, candidates: Sequence[FabricCandidate], score: Score, holder: FabricCandidate
+    ) -> FabricCandidate:
+        """`holder`, unless another's score is clearly lower."""
+        for each in candidates:
+            if self._beats(each, score, score(holder, self.time(holder).time_s) * (1 - LEAST_GAIN)):
+                holder = each
+        return holder
 
-    def _bounds_s(self, wiring: Wiring, needed_s: float) -> Iterator[float]:
+    def time(self, candidate: FabricCandidate) -> Timed:
+        if candidate not in self.timed:
+            self.timed[candidate] = self._simulated(candidate)
+        return self.timed[candidate]
+
+    def failure_losses(self, frontier: Sequence[FabricCandidate]) -> list[float | None]:
+        """The share of its speed that each loses. None if the failures cut it."""
+
+        def loss(candidate: FabricCandidate, report: Progress) -> float | None:
+            report(0)
+            failing = self._settings(candidate.routing).replace(fail_fraction=FAILED_FRACTION)
+            try:
+                timed = self._work.run_on(Cluster(fabric_of(candidate.wiring.design), failing))
+            except CutFabricError:
+                return None
+            finally:
+                report(1)
+            return 1 - self.timed[candidate].time_s / timed.time_s
+
+        return in_threads(
+            loss, frontier, partial(self._on_progress, "Failing links"), _MOST_THREADS
+        )
+
+    def _beats(self, candidate: FabricCandidate, score: Score, needed: float) -> bool:
+        bounds_s = self._bounds_s(candidate.wiring) if needed < inf else ()
+        if candidate not in self.timed and any(
+            score(candidate, bound_s) >= needed for bound_s in chain([0.0], bounds_s)
+        ):
+            return False
+        return score(candidate, self.time(candidate).time_s) < needed
+
+    def _bounds_s(self, wiring: Wiring) -> Iterator[float]:
         """The loosest first, since more fabrics share it."""
-        if needed_s < inf and wiring.design.family is not Family.DRAGONFLY:
-            for merging in self._mergings:
-                if merging is not Merging.ABOVE_LEAVES or wiring.tiers == 3:
-                    yield self._on_merged(wiring, merging).time_s
+        for merging in self._mergings if wiring.design.family is not Family.DRAGONFLY else ():
+            if merging is not Merging.ABOVE_LEAVES or wiring.tiers == 3:
+                yield self._on_merged(wiring, merging).time_s
 
     def _simulated(self, candidate: FabricCandidate) -> Timed:
         design = candidate.wiring.design

@@ -48,6 +48,10 @@ class FabricCandidate:
     bill: Bill
 
     @property
+    def cents(self) -> int:
+        return round(100 * self.bill.cost_usd)
+
+    @property
     def options(self) -> str:
         given = {"gpus": self.wiring.design.gpus, **self.wiring.options, "routing": self.routing}
         words = ([flag(name)] + [str(value)] * (value is not True) for name, value in given.items())
@@ -92,7 +96,7 @@ class FabricSpace:
         self._refusal: InputError | None = None
 
     def candidates(self, prices: Prices, on_progress: OnProgress) -> list[FabricCandidate]:
-        """The simpler come first."""
+        """The simpler wirings come first, each with its better routings first."""
         planned: dict[Hashable, Wiring] = {}
         for below in self._lower_tiers():
             for own in self._planned(below):
@@ -103,9 +107,13 @@ class FabricSpace:
         for number, wiring in enumerate(planned.values()):
             fabric = fabric_of(design := wiring.design)
             bill = bill_of(fabric, links_of(fabric), prices)
-            usual = [Routing.ECMP] * (design.family is not Family.DRAGONFLY) + [Routing.ADAPTIVE]
+            usual = [Routing.ADAPTIVE] * (wiring.tiers > 1) + [Routing.ECMP]
+            usual = [Routing.ADAPTIVE] if design.family is Family.DRAGONFLY else usual
             routings = dict.fromkeys(map(Routing.parse, self._lists.get("routing", usual)))
-            found += [FabricCandidate(wiring, routing, bill) for routing in routings]
+            found += [
+                FabricCandidate(wiring, routing, bill)
+                for routing in sorted(routings, key=lambda each: not each.sprays)
+            ]
             on_progress("Pricing fabrics", number / len(planned))
         return found
 
