@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from simflow.api.design import design as design
     from simflow.api.flows import run_flows as run_flows
     from simflow.api.plan import plan as plan
+    from simflow.api.replay import replay as replay
+    from simflow.api.replay import trace_workload as trace_workload
     from simflow.api.run import run as run
     from simflow.api.scan import scan as scan
     from simflow.api.share import share as share
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
     from simflow.results.measured import Comparison as Comparison
     from simflow.results.measured import StepCalibration as StepCalibration
     from simflow.results.network import ShareResult as ShareResult
+    from simflow.results.replay import ReplayResult as ReplayResult
     from simflow.results.study import PlanResult as PlanResult
     from simflow.results.study import SweepResult as SweepResult
     from simflow.results.training import TrainResult as TrainResult
@@ -57,6 +60,7 @@ _NAMES_IN = {
     "api.design": "design",
     "api.flows": "run_flows",
     "api.plan": "plan",
+    "api.replay": "replay trace_workload",
     "api.run": "run",
     "api.scan": "scan",
     "api.share": "share",
@@ -70,6 +74,7 @@ _NAMES_IN = {
     "results.design": "DesignResult",
     "results.measured": "Calibration Comparison StepCalibration",
     "results.network": "ShareResult",
+    "results.replay": "ReplayResult",
     "results.study": "PlanResult SweepResult",
     "results.flows": "FlowsResult",
     "results.training": "TrainResult",

@@ -38,6 +38,10 @@ class CutFabricError(InputError):
     """Faults leave GPUs that must talk with no route."""
 
 
+class CycleError(InputError):
+    """Tasks wait for each other."""
+
+
 class NoRunError(InputError):
     """No log holds a measurement, because the runs failed."""
 

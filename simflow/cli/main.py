@@ -20,6 +20,7 @@ from simflow.cli import (
     design,
     flows,
     plan,
+    replay,
     run,
     scan,
     share,
@@ -27,6 +28,7 @@ from simflow.cli import (
     topo,
     train,
     workload,
+    workload_trace,
     workload_train,
 )
 from simflow.cli.help_page import SectionedCommand
@@ -42,6 +44,7 @@ _COMMANDS = (
     topo,
     workload,
     workload_train,
+    workload_trace,
     run,
     bench,
     scan,
@@ -53,6 +56,7 @@ _COMMANDS = (
     plan,
     design,
     share,
+    replay,
 )
 
 
@@ -120,13 +124,13 @@ def _with_each_size_flagged(arguments: list[str]) -> list[str]:
     return flagged
 
 
-def _with_workload_train_joined(arguments: list[str]) -> list[str]:
-    """`workload train` is a command of its own, as its options are not those of a collective."""
+def _with_workload_kind_joined(arguments: list[str]) -> list[str]:
+    """`workload train` and `workload trace` are commands of their own, with other options."""
     if arguments[:1] == ["workload"]:
         for index, (before, word) in enumerate(pairwise(arguments), start=1):
             is_value = before.startswith("-") and "=" not in before and before != "--json"
-            if folded(word) == "train" and not is_value:
-                return ["workload train", *arguments[1:index], *arguments[index + 1 :]]
+            if folded(word) in ("train", "trace") and not is_value:
+                return [f"workload {folded(word)}", *arguments[1:index], *arguments[index + 1 :]]
     return arguments
 
 
@@ -146,7 +150,7 @@ def main() -> None:
     # Ending by an exception removes the outputs that are only partly written.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     escape_unshowable_text()
-    arguments = _with_workload_train_joined(_with_each_size_flagged(sys.argv[1:]))
+    arguments = _with_workload_kind_joined(_with_each_size_flagged(sys.argv[1:]))
     arguments = _with_bare_html_filled(arguments)
     token = COMMAND_LINE.set(shlex.join(["simflow", *sys.argv[1:]]))
     try:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from pydantic import BaseModel
     from rich.progress import Progress
 
-    from simflow import BenchResult, RunResult, Settings, TrainResult
+    from simflow import BenchResult, ReplayResult, RunResult, Settings, TrainResult
     from simflow.results.base import Result
 
 Writer = Callable[[TextIO], None]
@@ -96,7 +96,7 @@ def lines_of(lines: Iterable[str]) -> Writer:
     return lambda file: file.writelines(f"{line}\n" for line in lines)
 
 
-def trace_of(result: "RunResult | TrainResult") -> Writer:
+def trace_of(result: "RunResult | TrainResult | ReplayResult") -> Writer:
     def write(file: TextIO) -> None:
         from simflow.report.trace_file import write_trace
 

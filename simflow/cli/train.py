@@ -1,5 +1,8 @@
 """`simflow train`."""
 
+from pathlib import Path
+from typing import Annotated
+
 import simflow
 from simflow.cli.options.common import (
     HtmlFile,
@@ -8,6 +11,7 @@ from simflow.cli.options.common import (
     SeedCount,
     SimulationFlags,
     TraceFile,
+    option,
 )
 from simflow.cli.options.fabric import FabricFlags
 from simflow.cli.options.job import JobFlags
@@ -30,6 +34,9 @@ def main(
     seeds: SeedCount = None,
     html_file: HtmlFile = None,
     trace_file: TraceFile = None,
+    chakra: Annotated[
+        Path | None, option("DIR", "Write the step as Chakra files, one for each rank.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Predict a training step's time and memory, and with --tokens a whole run.
@@ -45,7 +52,9 @@ def main(
         job_flags.with_fabric(fabric_flags) | run_flags.options,
     )
     with progress() as report:
-        result = simflow.train(fabric, settings, seeds=seeds, on_progress=report, **options)
+        result = simflow.train(
+            fabric, settings, seeds=seeds, chakra=chakra, on_progress=report, **options
+        )
     check_outputs(outputs, result.inputs)
     write_files({html_file: html_of(result), trace_file: trace_of(result)})
     lines = None if as_json else training_text(result) + network_lines(result, settings)

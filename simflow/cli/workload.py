@@ -38,10 +38,10 @@ def main(
     output: OutputFile = None,
     as_json: Json = False,
 ) -> None:
-    """Write a SimAI workload of one collective, or of a training step.
+    """Write a SimAI workload of one collective, a training step or a trace.
 
     A collective is for TP x DP GPUs, with a row for each size. With no size given, the sizes are
-    1 MiB to 1 GiB. For a training step, see `simflow workload train --help`.
+    1 MiB to 1 GiB. For the others, see `simflow workload train --help` and `workload trace`.
     """
     from simflow.workload.simai.generate import default_workload_name
 

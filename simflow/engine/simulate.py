@@ -13,7 +13,7 @@ from simflow.engine.backends.streams import StreamsBackend, without_links
 from simflow.engine.cluster import Cluster
 from simflow.engine.packets.outcome import PacketRun
 from simflow.engine.transfer import Transfer
-from simflow.errors import InputError
+from simflow.errors import CycleError
 from simflow.graph.joining import with_collectives_joined
 from simflow.graph.tasks import Communication, Members, TaskGraph
 from simflow.names import Engine
@@ -83,7 +83,7 @@ def retimed(graph: TaskGraph, time_us: Floats) -> Timeline:
 def _own_timeline(joined: Timeline, worker: Longs) -> Timeline:
     """Each program's task for a collective gets the start and the time of the collective."""
     if len(stuck := np.flatnonzero(~np.isfinite(joined.end_us))):
-        raise InputError(
+        raise CycleError(
             f"task {stuck[0]} never starts, since tasks wait for each other in a cycle"
         )
     if len(worker) == len(joined.end_us):

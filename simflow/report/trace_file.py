@@ -12,11 +12,11 @@ _PASSES = "passes"
 
 
 def write_trace(activity: Activity, file: TextIO) -> None:
-    """A process is a pipeline stage, and a thread one of its lanes."""
+    """A process is a pipeline stage or a rank, and a thread one of its lanes."""
     if activity.span_count > MAX_TRACE_EVENTS:
         raise InputError(
             f"a trace of {activity.span_count:,} ops is over the limit of {MAX_TRACE_EVENTS:,}",
-            "Trace fewer micro-batches or layers",
+            "Trace fewer micro-batches, layers or ranks",
         )
     file.write('{"displayTimeUnit":"ms","traceEvents":[')
     for index, event in enumerate(_events(activity)):
@@ -45,7 +45,7 @@ def _events(activity: Activity) -> Iterator[dict[str, Any]]:
             "ph": "M",
             "name": "process_name",
             "pid": stage + 1,
-            "args": {"name": f"stage {stage}"},
+            "args": {"name": f"{activity.noun} {stage}"},
         }
     for (stage, lane), thread in threads.items():
         yield {

@@ -55,6 +55,8 @@ class Activity:
     passes: Callable[[], Iterator[Pass]]
     spans: Callable[[], Iterator[Span]]
     span_count: int
+    noun: str = "stage"
+    """What a span's `stage` is."""
 
 
 class StageMemory(Result):

@@ -32,6 +32,14 @@ FlowsFile = Annotated[
     Path | None,
     Option("--flows", metavar="CSV", help="Write each connection's bytes, start and finish."),
 ]
+TraceFiles = Annotated[
+    list[Path],
+    Argument(metavar="TRACES...", help="PyTorch's JSON traces or Chakra's .et files, or a folder."),
+]
+GroupsFile = Annotated[
+    Path | None,
+    Option("--groups", metavar="FILE", help="Chakra's groups, if not beside the .et files."),
+]
 HtmlFile = Annotated[
     Path | None, Option("--html", metavar="FILE", help="Write a page of plots that works offline.")
 ]

@@ -8,8 +8,22 @@ from typing import TextIO
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from simflow.report import comparison_text, congestion_text, design_text, study_text, training_text
-from simflow.report.html import congestion_plots, design_plots, fabric_picture, heat_map, plan_plots
+from simflow.report import (
+    comparison_text,
+    congestion_text,
+    design_text,
+    replay_text,
+    study_text,
+    training_text,
+)
+from simflow.report.html import (
+    congestion_plots,
+    design_plots,
+    fabric_picture,
+    heat_map,
+    plan_plots,
+    replay_plots,
+)
 from simflow.report.html.cases import CaseTable, case_plots
 from simflow.report.html.flow_plots import finish_plots
 from simflow.report.html.plotting import time_text, with_micro_sign
@@ -33,6 +47,7 @@ from simflow.results.design import DesignResult
 from simflow.results.flow_summary import FlowSummary
 from simflow.results.measured import Comparison
 from simflow.results.network import ShareResult
+from simflow.results.replay import ReplayResult
 from simflow.results.study import PlanResult, SweepResult
 from simflow.results.training import TrainResult
 from simflow.topology.bill import COPPER_REACH_GPUS
@@ -50,6 +65,7 @@ _TEMPLATES: dict[type[Result | FabricSummary], str] = {
     SweepResult: "sweep.html",
     PlanResult: "plan.html",
     DesignResult: "design.html",
+    ReplayResult: "replay.html",
     ShareResult: "share.html",
     FlowSummary: "flows.html",
     FabricSummary: "fabric.html",
@@ -132,6 +148,8 @@ def _environment() -> Environment:
         finish_plots=finish_plots,
         design_text=design_text,
         design_plots=design_plots,
+        replay_text=replay_text,
+        replay_plots=replay_plots,
         plan_plots=plan_plots,
         comparison=comparison_text,
         breakdown_plot=breakdown_plot,

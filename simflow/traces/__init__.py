@@ -1,0 +1,1 @@
+"""The front end for profiler traces: reads them, matches their ranks, and builds their graph."""

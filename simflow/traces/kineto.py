@@ -1,0 +1,352 @@
+"""Reads the JSON trace that PyTorch's profiler writes for one rank."""
+
+import json
+import math
+import re
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from simflow.errors import InputError, quoted
+from simflow.traces.inference import HostEvents, Launched, SyncKind, program_of
+from simflow.traces.kineto_calls import CallReader, GroupConfig, call_number
+from simflow.traces.rank import Call, OpKind, RankTrace, calls_of, union_us
+from simflow.units import counted
+from simflow_native.jit import Floats, Longs
+
+_NCCL = re.compile(r"nccl\w*Kernel|rccl_main_kernel")
+_OTHER_COMMUNICATION = re.compile(
+    r"all_?reduce|all_?gather|reduce_?scatter|all_?to_?all|cross_device_reduce|deep_?ep|dpsk::ep|nvshmem",
+    re.IGNORECASE,
+)
+_KERNELS, _COPIES = ("kernel", "Kernel"), ("gpu_memcpy", "gpu_memset", "Memcpy", "Memset")
+_RUNTIME = ("cuda_runtime", "cuda_driver", "Runtime")
+_SYNCS = {
+    "StreamSynchronize": SyncKind.STREAM,
+    "DeviceSynchronize": SyncKind.DEVICE,
+    "CtxSynchronize": SyncKind.DEVICE,
+    "EventSynchronize": SyncKind.OTHER,
+    "Free": SyncKind.DEVICE,
+}
+_WAIT = "StreamWaitEvent"
+_API = re.compile(r"^(?:cuda|cu|hip)|_\w+$")
+_MOST_US = 1e17
+
+
+class NoTraceError(InputError):
+    """The file is sound, but of another kind. In a folder it is passed over."""
+
+
+class _Event(msgspec.Struct, gc=False):
+    ph: str = ""
+    cat: str = ""
+    name: str = ""
+    tid: int | str = 0
+    ts: float | str | None = None
+    dur: float | str | None = None
+    args: msgspec.Raw = msgspec.Raw(b"{}")
+
+
+class _Place(msgspec.Struct, gc=False):
+    correlation: int | None = None
+    stream: int | str | None = None
+    device: int = 0
+
+
+class _Distributed(msgspec.Struct):
+    rank: int | None = None
+    world_size: int | None = None
+    pg_config: list[GroupConfig] = []
+    nccl_version: str | None = None
+
+
+class _Device(msgspec.Struct):
+    name: str = ""
+
+
+class _File(msgspec.Struct, rename="camel"):
+    trace_events: list[_Event] | None = None
+    distributed_info: _Distributed | None = None
+    device_properties: list[_Device] = []
+    base_time_nanoseconds: int = 0
+    nodes: msgspec.Raw = msgspec.Raw()
+
+
+_PLACE, _ARGS = msgspec.json.Decoder(_Place), msgspec.json.Decoder(dict[str, Any])
+
+
+def read_kineto(data: bytes, path: str) -> RankTrace:
+    text = data.decode(json.detect_encoding(data), "replace")
+    try:
+        file = msgspec.json.decode(text[text.find("{") : text.rfind("}") + 1], type=_File)
+        if file.trace_events is not None:
+            return _Reader(file, file.trace_events, path).trace()
+    except msgspec.ValidationError as error:
+        raise InputError(f"this trace has a bad value: {error}", "Export it again", path) from None
+    except (msgspec.DecodeError, RecursionError) as error:
+        cause = f"its JSON is cut short or damaged ({error})"
+        raise InputError(cause, "Copy or export it again", path) from None
+    if len(file.nodes):
+        cause = "this is PyTorch's host execution trace, which has no times"
+        raise NoTraceError(cause, "Give the profiler's trace, or a Chakra .et file", path)
+    raise NoTraceError("this JSON has no traceEvents", "Give a trace of PyTorch's profiler", path)
+
+
+class _Reader:
+    def __init__(self, file: _File, events: Sequence[_Event], path: str) -> None:
+        self._file, self._path, self._threads = file, path, defaultdict[int | str, int]()
+        self._threads.default_factory = self._threads.__len__
+        by_category: dict[str, list[_Event]] = defaultdict(list)
+        for event in events:
+            if event.ph == "X":
+                by_category[event.cat].append(event)
+
+        def of(*categories: str) -> list[_Event]:
+            return [event for each in categories for event in by_category[each]]
+
+        self._gpu, self._runtime, self._stated = (
+            of(*_KERNELS, *_COPIES),
+            of(*_RUNTIME),
+            of("cuda_sync"),
+        )
+        if not self._gpu:
+            fix = "Profile with ProfilerActivity.CUDA among the activities"
+            raise InputError("this trace has no GPU work", fix, path)
+        marks = of("user_annotation", "cpu_op", "Operator")
+        self._records = [each for each in marks if each.name == "record_param_comms"]
+        self._annotations = [each for each in marks if each.name.startswith("nccl:")]
+        self._steps = [each for each in marks if each.name.startswith("ProfilerStep#")]
+        self._zero_us = 0
+        self._zero_us = math.floor(self._times_us(self._gpu)[0].min())
+
+    def _times_us(self, events: Sequence[_Event]) -> tuple[Floats, Floats]:
+        """Starts and durations, in whole nanoseconds."""
+        try:
+            start, time = np.array([[e.ts for e in events], [e.dur for e in events]], np.float64)
+        except ValueError:
+            start = time = np.array([np.nan])
+        if not (abs(start) + abs(time) < _MOST_US).all():
+            raise InputError("an event has no valid ts and dur", "Export it again", self._path)
+        return (start - self._zero_us).round(3), time.clip(0)
+
+    def _host_events(
+        self, events: Sequence[_Event], kinds: Sequence[int], zero_us: float
+    ) -> HostEvents:
+        start_us, time_us = self._times_us(events)
+        threads = np.array([self._threads[each.tid] for each in events], np.int64)
+        columns = (
+            start_us - zero_us,
+            start_us + time_us - zero_us,
+            threads,
+            np.array(kinds, np.int32),
+        )
+        return HostEvents._make(column[np.argsort(start_us, kind="stable")] for column in columns)
+
+    def trace(self) -> RankTrace:
+        gpu, info = self._gpu, self._file.distributed_info or _Distributed()
+        start_us, time_us = self._times_us(gpu)
+        names = {name: index for index, name in enumerate(dict.fromkeys(e.name for e in gpu))}
+        name = np.array([names[each.name] for each in gpu], np.int32)
+        is_nccl = np.array([bool(_NCCL.match(each)) for each in names])[name]
+        kind = np.where(is_nccl, OpKind.NCCL, [each.cat in _COPIES for each in gpu]).astype(np.int8)
+        places = [_PLACE.decode(each.args) for each in gpu]
+        if len({places[op].device for op in np.flatnonzero(is_nccl)}) > 1:
+            cause = "this process runs collectives on several GPUs"
+            raise InputError(cause, "Give traces of one process for each GPU", self._path)
+        queues = [
+            (at.device, e.tid if at.stream is None else at.stream)
+            for at, e in zip(places, gpu, strict=True)
+        ]
+        numbers = {queue: index for index, queue in enumerate(dict.fromkeys(queues))}
+        stream = np.array([numbers[each] for each in queues])
+        launches = {_PLACE.decode(each.args).correlation: each for each in self._runtime}
+        launches.pop(None, None)
+        launch = [launches.get(each.correlation) for each in places]
+        order, launch_us, call_us, thread = self._launch_order(start_us, stream, launch)
+        zero_us, is_earlier = launch_us[0], np.bincount(order, minlength=len(gpu)) == 0
+        stream = np.unique(stream[order], return_inverse=True)[1].astype(np.int32)
+        ops = Launched(
+            start_us[order] - zero_us,
+            time_us[order],
+            stream,
+            kind[order],
+            name[order],
+            launch_us - zero_us,
+            call_us,
+            thread,
+        )
+        calls, waits = self._calls(
+            ops, order, zero_us, CallReader(info.rank, info.world_size, info.pg_config)
+        )
+        syncs = self._syncs(
+            [(gpu[op], launch[op]) for op in order[ops.kind == OpKind.COPY]], zero_us
+        )
+        known = self._stated_edges([places[op] for op in order] if self._stated else [])
+        earlier_end_us = (start_us + time_us)[is_earlier].max(initial=-np.inf) - zero_us
+
+        def busy_us(*kinds: OpKind) -> float:
+            return union_us(start_us[own := np.isin(kind, kinds)], (start_us + time_us)[own])
+
+        begun_us, step_us = self._times_us(self._steps)
+        in_step = np.searchsorted(launch_us, begun_us + step_us) - np.searchsorted(
+            launch_us, begun_us
+        )
+        devices = self._file.device_properties
+        return RankTrace(
+            self._path,
+            info.rank,
+            info.world_size,
+            program_of(ops, syncs, waits, known, earlier_end_us),
+            [*names],
+            calls_of(calls),
+            start_us=ops.start_us,
+            origin_ns=self._file.base_time_nanoseconds
+            + 1000 * self._zero_us
+            + round(1000 * zero_us),
+            exposed_us=round(busy_us(OpKind.NCCL, OpKind.COMPUTE) - busy_us(OpKind.COMPUTE), 3),
+            nccl_us=round(float(time_us[is_nccl].sum()), 3),
+            steps=int(np.count_nonzero(in_step)),
+            device=devices[0].name if devices else None,
+            devices=len(devices),
+            nccl_version=info.nccl_version,
+            notes=[*_notes(ops, [*names], any(launch))],
+        )
+
+    def _launch_order(
+        self, start_us: Floats, stream: Longs, launch: Sequence[_Event | None]
+    ) -> tuple[Longs, Floats, Floats, Longs]:
+        """The ops that were launched inside the trace, and their launches' starts, lengths and
+        threads. One whose record is lost was launched with the op before it on its stream."""
+        has_launch, recorded = np.array([*map(bool, launch)]), [each for each in launch if each]
+        launch_us, call_us = np.full(len(launch), start_us.min()), np.zeros(len(launch))
+        thread = np.zeros(len(launch), np.int64)
+        launch_us[has_launch], call_us[has_launch] = self._times_us(recorded)
+        thread[has_launch] = [self._threads[each.tid] for each in recorded]
+        by_stream, kept = np.lexsort((start_us, stream)), []
+        for own in np.split(by_stream, np.flatnonzero(np.diff(stream[by_stream])) + 1):
+            last = np.maximum.accumulate(np.where(has_launch[own], np.arange(len(own)), -1))
+            own, source = (own[last >= 0], own[last[last >= 0]]) if recorded else (own, own)
+            # A stream runs its ops in the order of launch, whatever two threads' clocks say.
+            launch_us[own] = np.minimum.accumulate(launch_us[source][::-1])[::-1]
+            thread[own] = thread[source]
+            kept.append(own)
+        order = np.concatenate(kept)
+        order = order[np.lexsort((start_us[order], launch_us[order]))]
+        return order, launch_us[order], call_us[order], thread[order]
+
+    def _calls(
+        self, ops: Launched, order: Longs, zero_us: float, reader: CallReader
+    ) -> tuple[list[tuple[Call, int, int]], HostEvents]:
+        """With the waits, which are those outside the launch of a collective."""
+        nccl, listed = np.flatnonzero(ops.kind == OpKind.NCCL), []
+        records, annotations = (
+            self._host_events(own, range(len(own)), zero_us)
+            for own in (self._records, self._annotations)
+        )
+        record, annotation = (
+            _enclosing(own, ops.launch_us[nccl], ops.thread[nccl]) for own in (records, annotations)
+        )
+        spare = np.setdiff1d(np.arange(len(records.kind)), record).tolist()
+        spare_args = {each: _ARGS.decode(self._records[records.kind[each]].args) for each in spare}
+        batched = [
+            each
+            for each in spare[::-1]
+            if spare_args[each].get("Collective name") in ("send", "recv")
+        ]
+        streams: dict[int, str] = {}
+        for op, own, marked in zip(
+            nccl.tolist(), record.tolist(), annotation.tolist(), strict=True
+        ):
+            kernel = self._gpu[order[op]]
+            mark = self._annotations[annotations.kind[marked]] if marked >= 0 else _Event()
+            args = _ARGS.decode(self._records[records.kind[own]].args) if own >= 0 else {}
+            args.pop("Input Dims", None)  # Only the annotation's are those of the buffer.
+            parts = [args | _ARGS.decode(mark.args) | _ARGS.decode(kernel.args)]
+            earlier = []
+            while batched and records.start_us[batched[-1]] <= ops.launch_us[op]:
+                earlier.append(spare_args[batched.pop()])
+            if earlier and not {"In msg nelems", "Out msg nelems"} & {
+                key for key, value in parts[0].items() if value
+            }:
+                parts = earlier  # Sends and receives of a batch share the kernel after them.
+            stream = streams.setdefault(ops.stream[op], f"stream {len(streams) + 1}")
+            listed += [
+                (reader.call(each, mark.name, kernel.name, stream), op, call_number(each))
+                for each in parts
+            ]
+        stream_waits = [each for each in self._runtime if each.name.endswith(_WAIT)]
+        found = self._host_events(stream_waits, range(len(stream_waits)), zero_us)
+        is_outside = (_enclosing(records, found.start_us, found.thread) < 0) & (
+            _enclosing(annotations, found.start_us, found.thread) < 0
+        )
+        events = [stream_waits[each] for each in found.kind[is_outside]]
+        events += [
+            self._records[records.kind[each]]
+            for each in spare
+            if spare_args[each].get("Collective name", "wait") == "wait"
+        ]
+        return listed, self._host_events(events, [0] * len(events), zero_us)
+
+    def _syncs(self, copies: Sequence[tuple[_Event, _Event | None]], zero_us: float) -> HostEvents:
+        kinds = {name: _SYNCS.get(_API.sub("", name)) for name in {e.name for e in self._runtime}}
+        found = [(each, kind) for each in self._runtime if (kind := kinds[each.name]) is not None]
+        found += [
+            (launch, SyncKind.STREAM)
+            for copy, launch in copies
+            if launch
+            and "Memcpy" in launch.name
+            and ("-> Pageable" in copy.name or "Async" not in launch.name)
+        ]
+        return self._host_events([each for each, _ in found], [kind for _, kind in found], zero_us)
+
+    def _stated_edges(self, places: Sequence[_Place]) -> Longs:
+        """Those of `enable_cuda_sync_events`. Correlation ids rise with the host's calls."""
+        by_stream: dict[object, list[tuple[int, int]]] = defaultdict(list)
+        for op, place in enumerate(places):
+            by_stream[place.stream].append((place.correlation or 0, op))
+        edges = []
+        for args in (_ARGS.decode(each.args) for each in self._stated):
+            recorded, waited = (
+                args.get("wait_on_cuda_event_record_corr_id"),
+                args.get("correlation"),
+            )
+            one, other = (
+                by_stream[str(args.get(key)).isdecimal() and args[key]]
+                for key in ("wait_on_stream", "stream")
+            )
+            if isinstance(recorded, int) and isinstance(waited, int):
+                before, after = bisect_left(one, (recorded, 0)), bisect_left(other, (waited, 0))
+                edges += (
+                    [(one[before - 1][1], other[after][1])] if before and after < len(other) else []
+                )
+        return np.array(edges, np.int64).reshape(-1, 2).T
+
+
+def _enclosing(events: HostEvents, at_us: Floats, thread: Longs) -> Longs:
+    """For each instant: the latest of the events on its thread, if that has not ended, or -1."""
+    found = np.full(len(at_us), -1)
+    for each in np.unique(thread):
+        own, asked = np.flatnonzero(events.thread == each), np.flatnonzero(thread == each)
+        latest = np.r_[-1, own][np.searchsorted(events.start_us[own], at_us[asked], "right")]
+        found[asked] = np.where(np.r_[events.end_us, 0][latest] >= at_us[asked], latest, -1)
+    return found
+
+
+def _notes(ops: Launched, names: Sequence[str], has_launches: bool) -> Iterator[str]:
+    if not has_launches:
+        yield "The trace has no launches, so the host's part in its gaps cannot be told."
+    counts = np.bincount(ops.name[ops.kind == OpKind.COMPUTE], minlength=len(names))
+    for name, count in zip(names, counts.tolist(), strict=True):
+        if count and (
+            found := re.search(
+                rf"[\w:]*(?:{_OTHER_COMMUNICATION.pattern})[\w:]*", name[:300], re.IGNORECASE
+            )
+        ):
+            yield (
+                f"{quoted(found[0])} ({counted(count, 'kernel')}) seems to communicate without "
+                "NCCL. It counts as compute, so it keeps its time and its waiting on any fabric."
+            )
