@@ -68,9 +68,7 @@ def print_sets(folder: Path) -> bool:
         }
     with (folder / "index.csv").open() as file:
         names = [row["name"] for row in csv.DictReader(file) if row["format"] == "kineto"]
-    print(
-        "| Set | Ranks | Measured ms | Simulated | Free network | Exposed off, us | Late | Shifted |"
-    )
+    print("| Set | Ranks | Span ms | Simulated | Free network | Exposed off | Late | Shifted |")
     print("|---|---|---|---|---|---|---|---|")
     is_met = True
     for name in names:

@@ -17,7 +17,14 @@ from google.protobuf.proto import parse_length_prefixed
 
 from simflow.errors import InputError
 from simflow.names import Collective
-from simflow.traces.chakra_format import COMM_TYPES, EXACT_TIME, NodeType, attributes, message_types
+from simflow.traces.chakra_format import (
+    COMM_TYPES,
+    EXACT_TIME,
+    RING,
+    NodeType,
+    attributes,
+    message_types,
+)
 from simflow.traces.inference import HostEvents, Launched, SyncKind, program_of
 from simflow.traces.rank import Call, OpKind, Program, RankTrace, calls_of
 from simflow.units import MAX_SIZE_BYTES, counted
@@ -122,6 +129,8 @@ class _Reader:
         kind, stream = OpKind.COPY if is_copy else OpKind.COMPUTE, own.get("stream", "compute")
         if own.get("is_cpu_op") and "comm_type" not in own and not (is_pair and "comm_size" in own):
             kind, stream = OpKind.HOST, ("thread", own.get("tid"))
+        elif node.type == NodeType.RECEIVE and RING in own:  # The send stands for both.
+            stream = "node", node.id
         elif is_pair or "comm_type" in own:
             kind, call = OpKind.NCCL, self._call(node, own, is_pair)
             stream = own.get("stream", ("node", node.id) if is_pair else ("group", call.group))
@@ -137,6 +146,10 @@ class _Reader:
     def _call(self, node: Any, own: Mapping[str, Any], is_pair: bool) -> Call:
         group, size = str(own.get("pg_name", own.get("pg_id", ""))), own.get("comm_size")
         size = size if isinstance(size, int) and 0 <= size <= MAX_SIZE_BYTES else None
+        if is_pair and RING in own:
+            ring = str(own[RING])
+            members = self._groups.get(ring)
+            return Call(Collective.SENDRECV, "sendrecv", ring, size, members, is_shift=True)
         if is_pair:
             is_send = node.type == NodeType.SEND
             peer = own.get("comm_dst" if is_send else "comm_src")

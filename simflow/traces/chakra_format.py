@@ -10,6 +10,8 @@ from simflow.names import Collective
 
 EXACT_TIME = "duration_us"
 """simflow's own attribute, since the format's `duration_micros` is a whole number."""
+RING = "ring"
+"""Ours too: the group around which a send and a receive shift data, as one call of the library."""
 COMM_TYPES = {
     0: Collective.ALLREDUCE,
     1: Collective.REDUCE,

@@ -18,7 +18,7 @@ from simflow.errors import InputError
 from simflow.files import StrPath
 from simflow.graph.tasks import NONE
 from simflow.names import Collective, Group
-from simflow.traces.chakra_format import COMM_TYPES, EXACT_TIME, NodeType, message_types
+from simflow.traces.chakra_format import COMM_TYPES, EXACT_TIME, RING, NodeType, message_types
 from simflow.traces.reading import MAX_CALLS, MAX_TRACED_RANKS
 from simflow.training.step import TrainingStep
 from simflow.workload.pipeline import Lane
@@ -102,6 +102,8 @@ def _stages(step: TrainingStep) -> list[list[_Node]]:
 
     for task in range(len(graph)):
         own, deps = stages[stage[task]], [node_of[each] for each in local[task]]
+        if task == graph.first_task[-2]:  # The graph has tied embeddings on the first stage only.
+            own += [node._replace(deps=[]) for node in stages[0] if node.group is Group.EMBEDDING]
         for before, tag in remote[task]:
             values = {"comm_size": message(before), "comm_tag": tag}
             deps.append(len(own))
@@ -175,17 +177,12 @@ def _files(step: TrainingStep, stages: list[list[_Node]]) -> Iterator[tuple[str,
                 elif node.type is not NodeType.COMPUTE:
                     is_send = node.type is NodeType.SEND
                     if node.group:
+                        more[RING] = str(group_of[node.group, rank])
                         ring = listed[group_of[node.group, rank] - 1]
                         peer = ring[(ring.index(rank) + (1 if is_send else -1)) % len(ring)]
                     else:
                         peer = int(by_stage[node.peer_stage, place])
-                    more = dict(
-                        zip(
-                            ("comm_src", "comm_dst"),
-                            (rank, peer)[:: 1 if is_send else -1],
-                            strict=True,
-                        )
-                    )
+                    more["comm_src"], more["comm_dst"] = (rank, peer) if is_send else (peer, rank)
                 parts.append(common.get(at) or encoded(at, node, more))
             yield f"step.{rank}.et", b"".join(parts)
 

@@ -20,8 +20,7 @@ from simflow_native.jit import Floats, Longs
 
 _NCCL = re.compile(r"nccl\w*Kernel|rccl_main_kernel")
 _OTHER_COMMUNICATION = re.compile(
-    r"all_?reduce|all_?gather|reduce_?scatter|all_?to_?all|cross_device_reduce|deep_?ep|dpsk::ep|nvshmem",
-    re.IGNORECASE,
+    r"all_?(?:reduce|gather|to_?all)|reduce_?scatter|cross_device_reduce|deep_?ep|dpsk::ep|nvshmem"
 )
 _KERNELS, _COPIES = ("kernel", "Kernel"), ("gpu_memcpy", "gpu_memset", "Memcpy", "Memset")
 _RUNTIME = ("cuda_runtime", "cuda_driver", "Runtime")
@@ -179,9 +178,9 @@ class _Reader:
             call_us,
             thread,
         )
-        calls, waits = self._calls(
-            ops, order, zero_us, CallReader(info.rank, info.world_size, info.pg_config)
-        )
+        reader = CallReader(info.rank, info.world_size, info.pg_config)
+        kernels = [gpu[op] for op in order[ops.kind == OpKind.NCCL]]
+        calls, waits = self._calls(ops, kernels, zero_us, reader)
         syncs = self._syncs(
             [(gpu[op], launch[op]) for op in order[ops.kind == OpKind.COPY]], zero_us
         )
@@ -239,57 +238,52 @@ class _Reader:
         return order, launch_us[order], call_us[order], thread[order]
 
     def _calls(
-        self, ops: Launched, order: Longs, zero_us: float, reader: CallReader
+        self, ops: Launched, kernels: Sequence[_Event], zero_us: float, reader: CallReader
     ) -> tuple[list[tuple[Call, int, int]], HostEvents]:
-        """With the waits, which are those outside the launch of a collective."""
+        """And the waits. `kernels` are the NCCL kernels among the ops."""
         nccl, listed = np.flatnonzero(ops.kind == OpKind.NCCL), []
-        records, annotations = (
-            self._host_events(own, range(len(own)), zero_us)
-            for own in (self._records, self._annotations)
+        records, marks = (
+            self._numbered(own, zero_us) for own in (self._records, self._annotations)
         )
-        record, annotation = (
-            _enclosing(own, ops.launch_us[nccl], ops.thread[nccl]) for own in (records, annotations)
+        record, mark = (
+            _enclosing(own, ops.launch_us[nccl], ops.thread[nccl]) for own in (records, marks)
         )
-        spare = np.setdiff1d(np.arange(len(records.kind)), record).tolist()
-        spare_args = {each: _ARGS.decode(self._records[records.kind[each]].args) for each in spare}
-        batched = [
-            each
-            for each in spare[::-1]
-            if spare_args[each].get("Collective name") in ("send", "recv")
-        ]
-        streams: dict[int, str] = {}
-        for op, own, marked in zip(
-            nccl.tolist(), record.tolist(), annotation.tolist(), strict=True
-        ):
-            kernel = self._gpu[order[op]]
-            mark = self._annotations[annotations.kind[marked]] if marked >= 0 else _Event()
-            args = _ARGS.decode(self._records[records.kind[own]].args) if own >= 0 else {}
-            args.pop("Input Dims", None)  # Only the annotation's are those of the buffer.
-            parts = [args | _ARGS.decode(mark.args) | _ARGS.decode(kernel.args)]
-            earlier = []
+        record_args = [_ARGS.decode(self._records[each].args) for each in records.kind]
+        spare: dict[object, list[int]] = defaultdict(list)  # Records with no kernel, by name.
+        for each in np.setdiff1d(np.arange(len(record_args)), record).tolist():
+            spare[str(record_args[each].get("Collective name", "wait"))].append(each)
+        batched, streams = sorted(spare["send"] + spare["recv"], reverse=True), dict[int, str]()
+        for op, kernel, own, marked in zip(nccl.tolist(), kernels, record, mark, strict=True):
+            annotation = self._annotations[marks.kind[marked]] if marked >= 0 else _Event()
+            args = (record_args[own] if own >= 0 else {}) | {"Input Dims": None}
+            args |= _ARGS.decode(annotation.args) | _ARGS.decode(kernel.args)
+            batch = []
             while batched and records.start_us[batched[-1]] <= ops.launch_us[op]:
-                earlier.append(spare_args[batched.pop()])
-            if earlier and not {"In msg nelems", "Out msg nelems"} & {
-                key for key, value in parts[0].items() if value
-            }:
-                parts = earlier  # Sends and receives of a batch share the kernel after them.
+                batch.append(record_args[batched.pop()])
+            # The sends and receives of a batch share the kernel after them, which has no size.
+            parts = batch if batch and not args.get("In msg nelems") else [args]
             stream = streams.setdefault(ops.stream[op], f"stream {len(streams) + 1}")
-            listed += [
-                (reader.call(each, mark.name, kernel.name, stream), op, call_number(each))
-                for each in parts
-            ]
-        stream_waits = [each for each in self._runtime if each.name.endswith(_WAIT)]
-        found = self._host_events(stream_waits, range(len(stream_waits)), zero_us)
-        is_outside = (_enclosing(records, found.start_us, found.thread) < 0) & (
-            _enclosing(annotations, found.start_us, found.thread) < 0
+            for each in parts:
+                call = reader.call(each, annotation.name, kernel.name, stream)
+                listed.append((call, op, call_number(each)))
+        waits = [self._records[records.kind[each]] for each in spare["wait"]]
+        waits += self._outside(
+            [e for e in self._runtime if e.name.endswith(_WAIT)], zero_us, records, marks
         )
-        events = [stream_waits[each] for each in found.kind[is_outside]]
-        events += [
-            self._records[records.kind[each]]
-            for each in spare
-            if spare_args[each].get("Collective name", "wait") == "wait"
-        ]
-        return listed, self._host_events(events, [0] * len(events), zero_us)
+        return listed, self._numbered(waits, zero_us)
+
+    def _numbered(self, events: Sequence[_Event], zero_us: float) -> HostEvents:
+        """With each one's index in place of its kind."""
+        return self._host_events(events, range(len(events)), zero_us)
+
+    def _outside(
+        self, events: Sequence[_Event], zero_us: float, *spans: HostEvents
+    ) -> list[_Event]:
+        own = self._numbered(events, zero_us)
+        is_outside = np.all(
+            [_enclosing(each, own.start_us, own.thread) < 0 for each in spans], axis=0
+        )
+        return [events[each] for each in own.kind[is_outside]]
 
     def _syncs(self, copies: Sequence[tuple[_Event, _Event | None]], zero_us: float) -> HostEvents:
         kinds = {name: _SYNCS.get(_API.sub("", name)) for name in {e.name for e in self._runtime}}
@@ -341,12 +335,9 @@ def _notes(ops: Launched, names: Sequence[str], has_launches: bool) -> Iterator[
         yield "The trace has no launches, so the host's part in its gaps cannot be told."
     counts = np.bincount(ops.name[ops.kind == OpKind.COMPUTE], minlength=len(names))
     for name, count in zip(names, counts.tolist(), strict=True):
-        if count and (
-            found := re.search(
-                rf"[\w:]*(?:{_OTHER_COMMUNICATION.pattern})[\w:]*", name[:300], re.IGNORECASE
-            )
-        ):
+        own = re.sub(r"^void |\(anonymous namespace\)::|[<(].*", "", name[:300])
+        if count and _OTHER_COMMUNICATION.search(own.lower()):
             yield (
-                f"{quoted(found[0])} ({counted(count, 'kernel')}) seems to communicate without "
+                f"{quoted(own)} ({counted(count, 'kernel')}) seems to communicate without "
                 "NCCL. It counts as compute, so it keeps its time and its waiting on any fabric."
             )

@@ -40,6 +40,8 @@ class CallKind(NamedTuple):
     pair_bytes: tuple[tuple[int, ...], ...] = ()
     is_assumed: bool = False
     """The members are taken to be all ranks."""
+    is_pair: bool = False
+    """One rank sends, and the other receives."""
 
     @property
     def is_simulated(self) -> bool:
@@ -177,7 +179,7 @@ def _groups(ranks: Sequence[RankTrace], world: int | None) -> Iterator[_Group]:
                 call.group,
                 everyone if call.members == () else call.members,
                 call.group_size,
-                call.collective is Collective.SENDRECV,
+                call.is_pair,
             )
             for call in calls.kinds
         )
@@ -223,7 +225,7 @@ def _signature(call: Call) -> object:
 
 def _lined_up(group: _Group, ranks: Sequence[RankTrace], notes: list[str]) -> list[_Group]:
     """With every rank's places counted alike, or else taken apart."""
-    is_pair = group.turns[0].calls[0].collective is Collective.SENDRECV
+    is_pair = group.turns[0].calls[0].is_pair
     calling, members = {own.rank for own in group.turns}, {*(group.members or ())}
     silent = [each for at, each in enumerate(ranks) if each.rank in members and at not in calling]
     counts = Counter(tuple(map(_signature, own.calls)) for own in group.turns)
@@ -373,8 +375,15 @@ def _kind_of(group: _Group, parts: list[tuple[int, Call]]) -> CallKind:
         and all(len(splits.get(rank, ())) == len(members) for rank in members)
     ):
         pair_bytes = tuple(splits[rank] for rank in members)
-    is_pair = call.collective is Collective.SENDRECV
-    name, label = ("sendrecv", "") if is_pair else (call.name, call.group)
+    name, label = ("sendrecv", "") if call.is_pair else (call.name, call.group)
     return CallKind(
-        call.collective, name, label, call.description, members, size, pair_bytes, group.is_assumed
+        call.collective,
+        name,
+        label,
+        call.description,
+        members,
+        size,
+        pair_bytes,
+        group.is_assumed,
+        call.is_pair,
     )

@@ -49,6 +49,12 @@ class Call(NamedTuple):
     split_bytes: tuple[int, ...] = ()
     """What an uneven all-to-all sends to each member."""
     description: str = ""
+    is_shift: bool = False
+    """A sendrecv in which each member sends to the next."""
+
+    @property
+    def is_pair(self) -> bool:
+        return self.collective is Collective.SENDRECV and not self.is_shift
 
 
 def collective_named(name: str) -> Collective | None:

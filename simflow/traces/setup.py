@@ -105,7 +105,7 @@ def communications_of(
             rows = rows.reshape(1, -1)
         elif kind.pair_bytes:
             pair_bytes = np.array([kind.pair_bytes] * len(rows), np.float64)
-        members = Members(rows, kind.group, one_way=kind.collective is Collective.SENDRECV)
+        members = Members(rows, kind.group, one_way=kind.is_pair)
         # A size of 0 would send nothing, but a call that has a kernel greets its peers.
         size = kind.size_bytes or len(kind.members) * (kind.collective is Collective.ALLTOALL)
         of_kind[index] = len(found)

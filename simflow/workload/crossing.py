@@ -22,12 +22,12 @@ def laid_out(layout: ParallelLayout, gpus: Ints, cluster: Cluster) -> PlacedLayo
     """Each site or pod gets an even part of the dimension. Inside one, ranks keep their order."""
     across = cluster.settings.across
     if across is None or not (zones := _spanned(cluster, gpus)):
-        return PlacedLayout(layout, gpus)
+        return PlacedLayout(layout, gpus, cluster.router.domain)
     place, size = _places(layout, across)
     zone, by_rank = zones[1][gpus], np.empty_like(gpus)
     part = place.astype(np.int64) * len(np.unique(zone)) // size
     by_rank[np.argsort(part, kind="stable")] = gpus[np.argsort(zone, kind="stable")]
-    return PlacedLayout(layout, by_rank)
+    return PlacedLayout(layout, by_rank, cluster.router.domain)
 
 
 def crossing_notes(ranks: PlacedLayout, cluster: Cluster) -> list[str]:

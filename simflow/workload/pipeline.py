@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from simflow.engine.backends.base import Timeline
-from simflow.graph.tasks import NONE, TaskGraph, check_task_count, task_table
+from simflow.graph.tasks import NONE, Communication, TaskGraph, check_task_count, task_table
 from simflow.names import Group
 from simflow.workload.placement import PlacedLayout
 from simflow.workload.simai.layers import GroupCollective
@@ -174,25 +174,41 @@ def pipeline_graph(
     sent = first_task[senders + 1] - 1
     blocking = sent[has_send[passes.block[senders]] & sends_block]
     waits = (issued_by[issued], issued), (sent, first_task[receivers]), (blocking, blocking + 1)
+    part = stage + stages * (rows.lane == Lane.SEND_BACKWARD)
+    communications, index = _communications([*collectives], ranks, stages, rows.communication, part)
     tasks = task_table(
         len(stage),
         program=stage,
         queue=rows.lane,
         duration_us=rows.duration_us,
-        communication=rows.communication,
-        part=stage + stages * (rows.lane == Lane.SEND_BACKWARD),
+        communication=index,
+        part=part,
         tail_us=rows.tail_us,
         newest_first=newest_first and rows.lane == Lane.GRADIENTS,
         label=rows.label,
     )
     return PipelineGraph(
         tasks,
-        [ranks.communication(each, stages) for each in collectives],
+        communications,
         np.hstack([*waits, joined]),
         first_task=first_task,
         issued_by=issued_by,
         joined=joined,
     )
+
+
+def _communications(
+    collectives: list[GroupCollective], ranks: PlacedLayout, stages: int, index: Ints, part: Longs
+) -> tuple[list[Communication], Ints]:
+    """And each task's. Those of the collectives come first, and then those of near sends."""
+    found = [ranks.communication(each, stages) for each in collectives]
+    sends = [at for at, each in enumerate(collectives) if each.group is Group.PP]
+    if not sends or not (is_near := ranks.near_sends(stages)).any():
+        return found, index
+    if_near = np.r_[np.arange(len(found)), NONE].astype(np.int32)
+    if_near[sends] = len(found) + np.arange(len(sends))
+    found += [ranks.communication(collectives[at], stages, near=True) for at in sends]
+    return found, np.where(is_near[part], if_near[index], index)
 
 
 def _issued_by(lane: Ints, stage: Longs) -> Longs:

@@ -20,7 +20,7 @@ from simflow.topology.naming import Namer
 from simflow.units import counted, first_few
 from simflow.workload.groups import ParallelLayout
 from simflow.workload.simai.layers import GroupCollective
-from simflow_native.jit import Floats, Ints, Longs
+from simflow_native.jit import Flags, Floats, Ints, Longs
 
 _MOST_TRIED = 16
 _MOST_NAMED = 3
@@ -41,23 +41,44 @@ class PlacedLayout:
     layout: ParallelLayout
     gpus: NDArray[np.int32]
     """By rank."""
-    _members: dict[tuple[Group, int], Members] = field(default_factory=dict)
+    domain: Ints | None = None
+    """By GPU: its NVLink domain."""
+    _members: dict[tuple[Group, int, bool], Members] = field(default_factory=dict)
 
-    def members(self, group: Group, programs: int) -> Members:
+    def members(self, group: Group, programs: int, near: bool = False) -> Members:
         """For a graph with a program for each stage, or one for all. Each program's groups are a
-        part, and its sends are two: forward, and then backward."""
-        if (group, programs) not in self._members:
-            self._members[group, programs] = Members(
-                self.gpus[self.layout.members(group)],
+        part, and its sends are two: forward, and then backward.
+
+        The library plans one way for all parts, so sends that are `near` have members of their
+        own. In both, a part of the other kind is never run, and holds a copy of one that is.
+        """
+        if (key := (group, programs, near)) not in self._members:
+            gpus = self.gpus[self.layout.members(group)]
+            if group is Group.PP and (is_near := self.near_sends(programs)).any():
+                is_own, by_part = is_near == near, gpus.reshape(len(is_near), -1)
+                gpus = np.where(is_own[:, None], by_part, by_part[is_own.argmax()]).reshape(-1, 2)
+            self._members[key] = Members(
+                gpus,
                 name=group,
                 parts={Group.PP: 2 * programs, Group.EMBEDDING: 1}.get(group, programs),
                 one_way=group is Group.PP,
                 allows_nvls=group is Group.TP,
             )
-        return self._members[group, programs]
+        return self._members[key]
 
-    def communication(self, sent: GroupCollective, programs: int) -> Communication:
-        return Communication(sent.collective, self.members(sent.group, programs), sent.size_bytes)
+    def near_sends(self, programs: int) -> Flags:
+        """Per part of the sends: whether it stays in NVLink domains, while another does not."""
+        if self.domain is None:
+            return np.zeros(2 * programs, np.bool_)
+        ends = self.domain[self.gpus[self.layout.members(Group.PP)]].reshape(2 * programs, -1, 2)
+        is_near: Flags = (ends[..., 0] == ends[..., 1]).all(axis=1)
+        return is_near & ~is_near.all()
+
+    def communication(
+        self, sent: GroupCollective, programs: int, near: bool = False
+    ) -> Communication:
+        members = self.members(sent.group, programs, near)
+        return Communication(sent.collective, members, sent.size_bytes)
 
 
 def place(cluster: Cluster, gpus: int | None = None) -> Placed:

@@ -64,7 +64,7 @@ def test_the_frontier_is_that_of_trying_everything(work):
         {"sites": 2},
         {"gpu_type": "GH200"},
         {"budget": "500K"},
-        {"slowdown": "300%"},
+        {"slowdown": "90%"},
         {"settings": Settings(placement="spread")},
         {"settings": Settings(routing="static")},
     ],

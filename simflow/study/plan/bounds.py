@@ -18,7 +18,7 @@ from simflow.engine.backends.base import Timeline
 from simflow.engine.cluster import Cluster
 from simflow.engine.simulate import BACKENDS, collective_time_us, retimed
 from simflow.graph.tasks import NONE
-from simflow.names import Engine
+from simflow.names import Engine, Group
 from simflow.study.plan.layouts import OF_FAMILIES, Space, Values
 from simflow.topology.faults import healthy
 from simflow.topology.links import Tier
@@ -133,9 +133,16 @@ class MessageTimes:
 
     def _alone_in(self, layout: ParallelLayout, sent: GroupCollective, stages: int) -> MessageTime:
         if (key := (self._identity(layout, sent), sent, stages)) not in self._alone:
-            communication = laid_out(layout, self._gpus, self._cluster).communication(sent, stages)
-            by_part_us = collective_time_us(communication, self._cluster, BACKENDS[Engine.STREAMS])
-            self._alone[key] = MessageTime(float(by_part_us.min()), float(by_part_us.max()))
+            ranks = laid_out(layout, self._gpus, self._cluster)
+
+            def by_part_us(near: bool) -> Floats:
+                communication = ranks.communication(sent, stages, near)
+                return collective_time_us(communication, self._cluster, BACKENDS[Engine.STREAMS])
+
+            least_us = (far_us := by_part_us(near=False)).min()
+            if sent.group is Group.PP and ranks.near_sends(stages).any():
+                least_us = min(least_us, by_part_us(near=True).min())
+            self._alone[key] = MessageTime(float(least_us), float(far_us.max()))
         return self._alone[key]
 
 

@@ -127,11 +127,12 @@ class Peers:
 
 def _shape(kind: CallKind) -> object:
     size = None if kind.collective is Collective.ALLTOALL else kind.size_bytes
-    return kind.collective, len(kind.members or ()), size
+    is_forward = kind.members is not None and kind.members[0] < kind.members[-1]
+    return kind.collective, len(kind.members or ()), size, is_forward
 
 
 def _sender(kind: CallKind) -> int:
-    return kind.members[0] if kind.members and kind.collective is Collective.SENDRECV else -1
+    return kind.members[0] if kind.members and kind.is_pair else -1
 
 
 def _is_on_gpu(program: Program) -> Floats:
@@ -188,7 +189,7 @@ def _leads_us(layout: TraceLayout, timeline: Timeline) -> Floats:
     """Per rank: by how much it reached its collectives after the last of the others. A receiver
     that waits for its sender is how a pipeline works, so sends do not count."""
     job, arrival_us = layout.job, timeline.end_us[layout.arrival]
-    is_send = np.array([each.collective is Collective.SENDRECV for each in job.kinds], np.bool_)
+    is_send = np.array([each.is_pair for each in job.kinds], np.bool_)
     order = np.lexsort((-arrival_us, job.meeting))
     first = job.first_part[(job.parts > 1) & ~is_send[job.kind]]
     lead_us = arrival_us[order[first]] - arrival_us[order[first + 1]]
