@@ -16,7 +16,7 @@ from simflow.hardware.validation import Ratio, Record
 from simflow.names import folded
 from simflow.results.replay import ReplayedRank, ReplayResult
 from simflow.study.replay.replaying import Replayer
-from simflow.study.replay.stragglers import Peers, stragglers_of
+from simflow.study.replay.stragglers import PeerRanks, stragglers_of
 from simflow.study.replay.timelines import activity_of, critical_path, lanes_of
 from simflow.study.replay.transfers import call_rows
 from simflow.topology.fabric import MAX_GPUS, Fabric
@@ -90,7 +90,7 @@ def replay(
     )
     gpus = job.world_size * growth.copies
     hardware = hardware_of(job, gpus, fabric, options, settings, on_progress)
-    cluster, replayer, peers = hardware.cluster, Replayer(job), Peers(job)
+    cluster, replayer, peers = hardware.cluster, Replayer(job), PeerRanks(job)
     placed, layout = place(cluster, gpus), replayer.layout
     typical = {rank: peers.typical(rank) for rank in _chosen(no_straggler, job, peers)}
 
@@ -221,7 +221,7 @@ def _read(
     return job, read.inputs
 
 
-def _chosen(given: int | str | Iterable[int | str], job: MatchedJob, peers: Peers) -> list[int]:
+def _chosen(given: int | str | Iterable[int | str], job: MatchedJob, peers: PeerRanks) -> list[int]:
     listed = [given] if isinstance(given, int | str) else given
     words = [word.strip() for each in listed for word in str(each).split(",")]
     index = {str(job.ranks[rank].rank): [rank] for rank in peers.ranks}
@@ -247,7 +247,7 @@ def _what_ifs(asked: _WhatIfs, typical: list[int | None], job: MatchedJob) -> It
         yield f"kernels {asked.compute_speed:g} times as fast"
 
 
-def _notes(simulation: Simulation, job: MatchedJob, peers: Peers) -> Iterator[str]:
+def _notes(simulation: Simulation, job: MatchedJob, peers: PeerRanks) -> Iterator[str]:
     if not len(job.kind):
         yield "The trace has no NCCL call, so the fabric has no effect."
     elif job.ranks[1:] and len(peers.ranks) < len(job.ranks):

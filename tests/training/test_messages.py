@@ -4,6 +4,7 @@ from math import ceil, comb
 
 import pytest
 
+import simflow
 from simflow.names import Group
 from simflow.workload.groups import ParallelLayout
 from tests.jobs import HIDDEN, LAYERS, SEQ, VOCAB, sent, total_bytes, trained
@@ -196,3 +197,17 @@ def test_groups_follow_megatrons_rank_order(pp_before_dp):
     forward = sorted([line[stage], line[(stage + 1) % pp]] for line in lines for stage in range(pp))
     assert sorted(layout.members(Group.PP)[:72].tolist()) == forward
     assert sorted(layout.members(Group.PP)[72:, ::-1].tolist()) == forward
+
+
+def test_sends_inside_a_server_and_between_servers_are_each_timed_as_if_alone():
+    """Stages of four GPUs: the second one's sends leave the server, and the first one's do not."""
+    job = {"layers": 4, "hidden": 2048, "heads": 16, "seq": 2048, "tp": 4, "global_batch": 1}
+
+    def send_us(gpus, gpus_per_server):
+        fabric = simflow.build_fabric(gpus, gpus_per_server=gpus_per_server, nics_per_server=4)
+        spans = simflow.train(fabric, **job, pp=gpus // 4).activity.spans()
+        return [each.time_us for each in spans if each.lane == "send forward"]
+
+    (near_us,), mixed_us = send_us(8, 8), send_us(16, 8)
+    assert (mixed_us[0], mixed_us[2]) == pytest.approx((near_us, near_us))
+    assert mixed_us[1] > 3 * near_us

@@ -25,13 +25,13 @@ _SLOW_COMPUTE = 1.1
 _LEAST_OWN, _MOSTLY = 0.1, 0.5  # Of its lateness.
 
 
-class Cause(Flag):
+class Delay(Flag):
     GPU = auto()
     HOST = auto()
     START = auto()
 
 
-ANY_CAUSE = Cause.GPU | Cause.HOST | Cause.START
+ANY_DELAY = Delay.GPU | Delay.HOST | Delay.START
 
 
 class Changed(NamedTuple):
@@ -46,7 +46,7 @@ class _Pace(NamedTuple):
     start_us: float
 
 
-class Peers:
+class PeerRanks:
     def __init__(self, job: MatchedJob) -> None:
         self._job, alike = job, defaultdict[bytes, list[int]](list)
         shapes: dict[object, int] = {}
@@ -85,16 +85,16 @@ class Peers:
         own_us, typical_us = (each.gpu_us.sum() for each in self._paces[rank])
         return float(own_us / typical_us) if typical_us else 1.0
 
-    def typical(self, rank: int, causes: Cause = ANY_CAUSE) -> Changed:
+    def typical(self, rank: int, causes: Delay = ANY_DELAY) -> Changed:
         program, origin_us = self._job.ranks[rank].program, float(self._job.origin_us[rank])
         own, typical = self._paces[rank]
-        if Cause.GPU in causes:
+        if Delay.GPU in causes:
             factor = np.minimum(own.gpu_us, typical.gpu_us) / own.gpu_us.clip(1e-9)
             factor = np.where(_is_on_gpu(program), factor[self._stretch(rank)], 1)
             program = program._replace(
                 time_us=program.time_us * factor, lag_us=program.lag_us * factor
             )
-        if Cause.HOST in causes:
+        if Delay.HOST in causes:
             marks_us = [
                 np.r_[0, np.cumsum(each)]
                 for each in (own.host_us, np.minimum(own.host_us, typical.host_us))
@@ -103,7 +103,7 @@ class Peers:
                 np.interp(each, *marks_us) for each in (program.launch_us, program.sync_us)
             )
             program = program._replace(launch_us=launch_us, sync_us=sync_us)
-        if Cause.START in causes:
+        if Delay.START in causes:
             origin_us -= max(own.start_us - typical.start_us, 0)
         return Changed(program, origin_us)
 
@@ -141,7 +141,7 @@ def _is_on_gpu(program: Program) -> Floats:
 
 def stragglers_of(
     layout: TraceLayout,
-    peers: Peers,
+    peers: PeerRanks,
     timeline: Timeline,
     span_us: float,
     changed: Callable[[Mapping[int, Changed]], Timeline],
@@ -157,7 +157,7 @@ def stragglers_of(
     ]
     for rank in late[:_MOST_TRIED]:
 
-        def cures(causes: Cause, rank: int = rank) -> float:
+        def cures(causes: Delay, rank: int = rank) -> float:
             """The share of its lateness."""
             left_us = _leads_us(layout, changed({rank: peers.typical(rank, causes)}))[rank]
             return float(1 - left_us / costs_us[rank]) if costs_us[rank] else 0.0
@@ -173,16 +173,16 @@ def stragglers_of(
     return found[:_MOST_LISTED]
 
 
-def _cause(cures: Callable[[Cause], float], has_slow_compute: bool) -> str | None:
+def _cause(cures: Callable[[Delay], float], has_slow_compute: bool) -> str | None:
     """None if the rank only passes on what it has waited for itself."""
-    if cures(ANY_CAUSE) < _LEAST_OWN:
+    if cures(ANY_DELAY) < _LEAST_OWN:
         return "gpu" if has_slow_compute else None
-    shares = {"gpu": cures(Cause.GPU), "host": cures(Cause.HOST)}
+    shares = {"gpu": cures(Delay.GPU), "host": cures(Delay.HOST)}
     if shares[cause := max(shares, key=shares.__getitem__)] >= _MOSTLY:
         return cause
-    if cures(Cause.START) >= _MOSTLY:
+    if cures(Delay.START) >= _MOSTLY:
         return "start"
-    return "host" if cures(Cause.HOST | Cause.START) >= _MOSTLY else "several"
+    return "host" if cures(Delay.HOST | Delay.START) >= _MOSTLY else "several"
 
 
 def _leads_us(layout: TraceLayout, timeline: Timeline) -> Floats:
