@@ -85,6 +85,7 @@ def replay(
     options = {name: value for name, value in options.items() if value is not None}
     stated = settings.job_gpus or options.get("gpus") or (fabric and fabric.gpus)
     job, inputs = _read(traces, groups, stated or None, on_progress)
+    _check_size("--job-gpus", settings.job_gpus, job, "Drop it; --dp makes the job larger")
     growth, growth_notes = growth_of(
         job, asked.dp, [dp_group] if isinstance(dp_group, str) else dp_group
     )
@@ -95,16 +96,12 @@ def replay(
     typical = {rank: peers.typical(rank) for rank in _chosen(no_straggler, job, peers)}
 
     rebuilt = replayer.with_transfers({}, job.transfer_us)  # It finds a cycle before any routing.
-    speed = np.ones(len(job.ranks))
-    if cluster.gpu_speed is not None:
-        speed = (
-            cluster.gpu_speed[placed.gpus]
-            .reshape(growth.copies, -1)
-            .min(axis=0)[job.rank_numbers()]
-        )
+    by_copy = np.ones(gpus) if cluster.gpu_speed is None else cluster.gpu_speed[placed.gpus]
+    by_copy = by_copy.reshape(growth.copies, -1)
+    speed = by_copy[:, job.rank_numbers()]
     as_traced = communications_of(job, placed.gpus, Growth())
-    simulation = unchanged = replayer.on(cluster, replayer.at_speed({}, speed), *as_traced)
-    changed = replayer.at_speed(typical, speed * asked.compute_speed)
+    simulation = unchanged = replayer.on(cluster, replayer.at_speed({}, speed[0]), *as_traced)
+    changed = replayer.at_speed(typical, speed.min(axis=0) * asked.compute_speed)
     if what_ifs := [*_what_ifs(asked, [job.ranks[rank].rank for rank in typical], job)]:
         simulation = replayer.on(cluster, changed, *communications_of(job, placed.gpus, growth))
     timeline, simulated_us = simulation.timeline, replayer.span_us(simulation.timeline)
@@ -134,6 +131,11 @@ def replay(
     drawn = sorted([*dict.fromkeys([*late, *range(len(job.ranks))])][:_MOST_RANKS_DRAWN])
     notes = [*trace_notes(job), *hardware.notes, *growth_notes, *cluster.fabric.warnings]
     notes += [*placed.notes, *simulation_notes(simulation), *_notes(simulation, job, peers)]
+    if (by_copy != 1).sum() > (speed != 1).sum():
+        notes.append(
+            "A slow GPU's rank is not traced, so its compute is not simulated, and the others do "
+            "not wait for it. Slow a traced rank's GPU to see that."
+        )
     steps = max(each.steps for each in job.ranks)
     return ReplayResult(
         gpus=gpus,
@@ -197,6 +199,7 @@ def trace_workload(
     4
     """
     job, inputs = _read(traces, groups, gpus, ignore_progress)
+    _check_size("--gpus", gpus, job, "Drop it")
     replayer = Replayer(job)
     free = replayer.with_transfers({}, np.zeros(len(job.kind)))
     start_us = free.start_us[replayer.layout.transfers] - replayer.first_us
@@ -219,6 +222,11 @@ def _read(
         cause = "some of its calls have no time, and their sizes, groups or peers are not known"
         raise InputError(cause, "Give all the ranks or --gpus, and --groups", job.ranks[0].path)
     return job, read.inputs
+
+
+def _check_size(flag: str, gpus: int | None, job: MatchedJob, fix: str) -> None:
+    if gpus and gpus != job.world_size:
+        raise InputError(f"{flag} is {gpus:,}, but the traced job has {job.world_size:,}", fix)
 
 
 def _chosen(given: int | str | Iterable[int | str], job: MatchedJob, peers: PeerRanks) -> list[int]:
@@ -258,3 +266,5 @@ def _notes(simulation: Simulation, job: MatchedJob, peers: PeerRanks) -> Iterato
         )
     if any(each.communicator.spans_domains for each in simulation.libraries.values()):
         yield "No measurement checks a replay across servers yet, so neither are its what-ifs."
+    elif simulation.libraries:
+        yield "No call leaves an NVLink domain, so NICs, switches and their faults have no effect."

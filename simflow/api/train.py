@@ -95,6 +95,11 @@ def _write_chakra(setup: TrainingSetup, folder: StrPath) -> list[str]:
             "Under zero bubble one step overlaps the next, which Chakra files cannot hold. The "
             f"step that they have takes {longer:.1%} longer."
         )
+    if step.cluster.gpu_speed is not None:
+        notes.append(
+            "In the Chakra files, all the ranks of a stage are as slow as its slow GPU. To slow "
+            "one rank, write them without --slow-gpu, and give it to `simflow replay`."
+        )
     shares = [
         each.shares[ComputePart.OVERLAP] if isinstance(each, WorkLabel) else 0 for each in labels
     ]

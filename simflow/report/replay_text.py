@@ -30,11 +30,17 @@ _MOST_CALL_ROWS, _MOST_PATH_ROWS = 12, 6
 _CAUSES = {
     "gpu": "its GPU is slow",
     "host": "its host launches late",
+    "idle": "its GPU stands idle, for no cause that the trace shows",
     "start": "it was already late when the trace began",
     "unknown": "no cause can be told, since no other traced rank does the same work",
-    "several": "of its GPU, its host and its start together",
+    "several": "of several things together",
 }
-_PATH_NAMES = {"compute": "compute on", "host": "the host of", "start": "the late start of"}
+_PATH_NAMES = {
+    "compute": "compute on",
+    "host": "the host of",
+    "idle": "idle gaps on",
+    "start": "the late start of",
+}
 
 
 def replay_text(result: ReplayResult) -> list[str]:
@@ -90,11 +96,14 @@ def span_rows(result: ReplayResult) -> list[tuple[str, ...]]:
     ]
 
 
+def _is_whole(result: ReplayResult) -> bool:
+    return all(each.ranks_traced == each.group_size for each in result.collectives)
+
+
 def waiting_text(result: ReplayResult) -> str:
     if result.wait_share is None:
         return "The trace has no measured calls, so it shows no waiting."
-    is_whole = all(each.ranks_traced == each.group_size for each in result.collectives)
-    share = f"{'' if is_whole else 'At least '}{result.wait_share:.0%}"
+    share = f"{'' if _is_whole(result) else 'At least '}{result.wait_share:.0%}"
     text = f"{share} of NCCL's time is waiting for a late rank, and not the network."
     if result.without_stragglers_us is None:
         return f"{text} Which rank cannot be told from these files."
@@ -105,8 +114,9 @@ def waiting_text(result: ReplayResult) -> str:
 
 
 def late_rows(result: ReplayResult) -> Iterator[tuple[str, ...]]:
+    bound = "" if _is_whole(result) else "at most "
     for each in result.stragglers:
-        gain = "?" if each.gain_us is None else format_time(each.gain_us)
+        gain = "?" if each.gain_us is None else bound + format_time(each.gain_us)
         yield str(each.rank), format_time(each.cost_us), gain, _cause_text(each)
 
 

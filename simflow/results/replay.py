@@ -28,8 +28,9 @@ class Straggler(Result):
     cost_us: float
     """How long all the others of its groups waited for it alone, summed over the calls."""
     gain_us: float | None
-    """What the span would gain if it alone were no slower than its peers. None if it has none."""
-    cause: Literal["gpu", "host", "start", "several", "unknown"]
+    """What the span would gain if it alone were no slower than its peers. None if it has none.
+    With ranks missing, an upper bound."""
+    cause: Literal["gpu", "host", "idle", "start", "several", "unknown"]
     compute_ratio: float | None
     """Its GPU's working time over that of a typical peer."""
 
@@ -69,7 +70,7 @@ class AlikeCalls(Result):
 
 
 class CriticalStep(Result):
-    kind: Literal["compute", "host", "transfer", "start"]
+    kind: Literal["compute", "host", "idle", "transfer", "start"]
     rank: int | None
     """None for a transfer, and then `name` is its collective."""
     name: str

@@ -43,11 +43,12 @@ def check_folder(folder: StrPath) -> None:
     """It will be replaced, so it must hold nothing but an earlier step."""
     path = Path(folder)
     try:
-        if path.exists() and not all(_OWN_FILES.fullmatch(each.name) for each in path.iterdir()):
-            raise InputError("this folder holds other files", "Name a new or empty folder", folder)
+        names = [each.name for each in path.iterdir()] if path.exists() else []
     except (OSError, ValueError) as error:
         cause = f"cannot use it as a folder: {getattr(error, 'strerror', error)}"
         raise InputError(cause, "Name a new or empty folder", folder) from None
+    if not all(map(_OWN_FILES.fullmatch, names)):
+        raise InputError("this folder holds other files", "Name a new or empty folder", folder)
 
 
 def write_chakra(step: TrainingStep, folder: StrPath) -> None:

@@ -15,7 +15,7 @@ import numpy as np
 from simflow.engine.backends.base import Timeline
 from simflow.graph.tasks import NONE, Communication, TaskGraph, check_task_count, task_table
 from simflow.traces.matching import MatchedJob, per_part
-from simflow.traces.rank import OpKind, Program
+from simflow.traces.rank import LONG_LAG_US, OpKind, Program
 from simflow_native.jit import Floats, Ints, Longs
 
 
@@ -115,6 +115,8 @@ class RankTimes(NamedTuple):
     """Both per task of the rank."""
     host_us: Floats
     """Per run: the part of its launched path that is the host's."""
+    idle_us: Floats
+    """Per path, the queued ones first: its long lags."""
 
 
 def times_of(program: Program, runs: Runs, origin_us: float) -> RankTimes:
@@ -130,7 +132,12 @@ def times_of(program: Program, runs: Runs, origin_us: float) -> RankTimes:
     duration_us[4 * runs.count :][: runs.syncs] = np.diff(program.sync_us, prepend=0).clip(0)
     held_us = program.held_until_us[program.stream[runs.order[runs.first]]]
     release_us[: runs.count], release_us[-1] = (origin_us + held_us).clip(0), max(origin_us, 0)
-    return RankTimes(duration_us, release_us, host_us)
+    long_us = (program.lag_us * (program.lag_us > LONG_LAG_US))[runs.order]
+    before_us, launched_us = np.r_[0, np.cumsum(long_us)], np.zeros(runs.count)
+    launched_us[run[at_worst]] = before_us[at_worst]
+    ends_us = before_us[np.r_[runs.first[1:], len(run)]]
+    idle_us = np.r_[ends_us - before_us[runs.first], ends_us - launched_us]
+    return RankTimes(duration_us, release_us, host_us, idle_us)
 
 
 @dataclass(frozen=True, eq=False)

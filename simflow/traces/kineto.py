@@ -33,7 +33,8 @@ _SYNCS = {
 }
 _WAIT = "StreamWaitEvent"
 _API = re.compile(r"^(?:cuda|cu|hip)|_\w+$")
-_MOST_US = 1e17
+_BEGINNING = re.compile(r'(\[\s*)?\{\s*"')  # Of an object, or of a bare list of events.
+_MOST_US, _MOST_SPAN_US, _MOST_EARLY_US = 1e17, 3.6e9, 1e6
 
 
 class NoTraceError(InputError):
@@ -81,7 +82,7 @@ _PLACE, _ARGS = msgspec.json.Decoder(_Place), msgspec.json.Decoder(dict[str, Any
 def read_kineto(data: bytes, path: str) -> RankTrace:
     text = data.decode(json.detect_encoding(data), "replace")
     try:
-        file = msgspec.json.decode(text[text.find("{") : text.rfind("}") + 1], type=_File)
+        file = _decoded(text)
         if file.trace_events is not None:
             return _Reader(file, file.trace_events, path).trace()
     except msgspec.ValidationError as error:
@@ -93,6 +94,16 @@ def read_kineto(data: bytes, path: str) -> RankTrace:
         cause = "this is PyTorch's host execution trace, which has no times"
         raise NoTraceError(cause, "Give the profiler's trace, or a Chakra .et file", path)
     raise NoTraceError("this JSON has no traceEvents", "Give a trace of PyTorch's profiler", path)
+
+
+def _decoded(text: str) -> _File:
+    """Without any lines of a log around it."""
+    found = _BEGINNING.search(text)
+    if found and found[1]:
+        listed = text[found.start() : text.rfind("]") + 1]
+        return _File(msgspec.json.decode(listed, type=list[_Event]) or None)
+    start = found.start() if found else text.find("{")
+    return msgspec.json.decode(text[start : text.rfind("}") + 1], type=_File)
 
 
 class _Reader:
@@ -114,7 +125,8 @@ class _Reader:
         )
         if not self._gpu:
             fix = "Profile with ProfilerActivity.CUDA among the activities"
-            raise InputError("this trace has no GPU work", fix, path)
+            error = InputError if file.distributed_info or self._runtime else NoTraceError
+            raise error("this trace has no GPU work", fix, path)
         marks = of("user_annotation", "cpu_op", "Operator")
         self._records = [each for each in marks if each.name == "record_param_comms"]
         self._annotations = [each for each in marks if each.name.startswith("nccl:")]
@@ -166,6 +178,14 @@ class _Reader:
         launches.pop(None, None)
         launch = [launches.get(each.correlation) for each in places]
         order, launch_us, call_us, thread = self._launch_order(start_us, stream, launch)
+        is_bad = (abs(start_us - np.median(start_us)) > _MOST_SPAN_US) | (is_nccl & (time_us == 0))
+        launched = [op for op, each in enumerate(launch) if each]
+        began_us = self._times_us([each for each in launch if each])[0]
+        is_bad[launched] |= began_us - start_us[launched] > _MOST_EARLY_US
+        if is_bad.any():
+            bad = gpu[is_bad.argmax()]
+            cause = f"{quoted(bad.name)} has ts {bad.ts} and dur {bad.dur}, which cannot be right"
+            raise InputError(cause, "Trace again, or leave this rank out", self._path)
         zero_us, is_earlier = launch_us[0], np.bincount(order, minlength=len(gpu)) == 0
         stream = np.unique(stream[order], return_inverse=True)[1].astype(np.int32)
         ops = Launched(

@@ -353,10 +353,12 @@ def _checked(
         for own in group.turns
     ]
     odd = group.turns[int(np.abs(ends_us - np.median(ends_us, axis=0)).sum(axis=1).argmax())]
+    fewest = min(group.turns, key=lambda own: len(own.op))
+    odd = fewest if len(fewest.op) < len(odd.op) else odd
     notes.append(
         f"{ranks[odd.rank].path}: in {apart:,} of {counted(count, 'call')}, its kernel and the "
         "other ranks' do not overlap in time. They are of different runs or groups, or the trace "
-        "was thinned, so those calls are not matched across ranks."
+        "lost some, so those calls are not matched across ranks."
     )
     return _taken_apart(group)
 

@@ -80,6 +80,10 @@ def calls_of(listed: Sequence[tuple[Call, int, int]]) -> Calls:
     return Calls([*kinds], kind.astype(np.int32), op, number)
 
 
+LONG_LAG_US = 50
+"""An op that could run begins sooner than this, unless something unseen holds the GPU."""
+
+
 class Program(NamedTuple):
     """A rank's GPU work, in the order of its launch, with all measured waiting taken out.
 

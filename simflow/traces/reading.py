@@ -56,12 +56,14 @@ def read_traces(
         cause = f"{len(files):,} files are over the limit of {MAX_TRACED_RANKS:,} ranks"
         raise InputError(cause, "Give some of the ranks")
     chakra = [file for file in files if _CHAKRA.search(file)]
+    if groups and not chakra:
+        raise InputError("--groups is for Chakra's .et files, and none was given", "Drop it")
     if chakra and groups is None:
         beside = [
             str(each) for each in Path(chakra[0]).parent.iterdir() if _GROUP_FILE.search(each.name)
         ]
         groups = beside[0] if len(beside) == 1 else None
-    members = _read_groups(groups) if groups and chakra else {}
+    members = _read_groups(groups) if groups else {}
     ranks: list[RankTrace] = []
     ops = calls = 0
     other = InputError("no trace was given", _FORMATS)

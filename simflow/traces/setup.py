@@ -16,7 +16,7 @@ from simflow.topology.fabric import MAX_GPUS, Fabric
 from simflow.topology.generate import describe_design, fabric_of
 from simflow.topology.options import FabricOptions, design_of
 from simflow.traces.matching import CallKind, MatchedJob
-from simflow.traces.rank import OpKind
+from simflow.traces.rank import LONG_LAG_US, OpKind
 from simflow.units import counted, first_few, format_time
 from simflow_native.jit import Ints
 
@@ -24,8 +24,9 @@ _DATA_PARALLEL = re.compile(
     r"data_parallel|(?<![a-z])[fh]?s?dp(?![a-z])|replicate|shard", re.IGNORECASE
 )
 _OF_GRADIENTS = (Collective.ALLREDUCE, Collective.REDUCESCATTER)
-_MOST_BLOCKING = 0.9
-_LONG_LAG_US, _NOTED_IDLE = 50, 0.02
+MOST_BLOCKING = 0.5
+"""Of a data-parallel group's calls. Compute waits for more of a tensor-parallel group's."""
+_NOTED_IDLE = 0.02
 
 
 class Growth(NamedTuple):
@@ -38,7 +39,8 @@ class Growth(NamedTuple):
 
 class TracedHardware(NamedTuple):
     cluster: Cluster
-    knows_gpu: bool
+    gpu_doubt: str
+    """Why the fabric's GPU cannot judge the measured transfers, if it cannot."""
     knows_network: bool
     notes: list[str]
 
@@ -77,17 +79,20 @@ def hardware_of(
             notes.append(
                 f"A trace does not name its network, so this is {describe_design(design)}."
             )
+    doubt = "" if knows_gpu else "the GPU is not known"
     if traced and traced.name not in fabric.gpu_type.name:
+        doubt = "the fabric's GPU is not the trace's"
         notes.append(
-            f"The trace is from {traced.name}s. The {fabric.gpu_type.name} changes only the "
-            "collectives; compute keeps its time unless you give --compute-speed."
+            f"The trace is from {traced.name}s, but the fabric has {fabric.gpu_type.name}s "
+            "(--gpu-type). That changes only the collectives; compute keeps its time unless you "
+            "give --compute-speed."
         )
     if settings.across:
         notes.append("A trace's ranks keep their order, so --across has no effect.")
     version = re.match(r"2\.\d{1,3}\b", first.nccl_version or "")
     if version and not settings.nccl_version:
         settings = settings.replace(nccl_version=version[0])
-    return TracedHardware(Cluster(fabric, settings, on_progress), knows_gpu, knows_network, notes)
+    return TracedHardware(Cluster(fabric, settings, on_progress), doubt, knows_network, notes)
 
 
 def communications_of(
@@ -150,7 +155,7 @@ def _data_parallel(job: MatchedJob, kinds: list[CallKind], named: Sequence[str])
         raise InputError("the trace does not say which of its groups are data-parallel", fix)
     if (
         blocking_share(job, [each for each in kinds if each.collective in _OF_GRADIENTS])
-        > _MOST_BLOCKING
+        > MOST_BLOCKING
     ):
         cause = "the trace's only group may be tensor-parallel, since compute waits for each call"
         raise InputError(cause, fix)
@@ -176,8 +181,8 @@ def trace_notes(job: MatchedJob) -> Iterator[str]:
     if (traced := len(job.ranks)) < job.world_size:
         yield (
             f"Only {traced:,} of {job.world_size:,} ranks are traced. So who else is late cannot "
-            "be known, a transfer is only an upper bound, and the simulation has neither the waits "
-            "for missing ranks nor the traffic of groups that have no traced rank."
+            "be known, transfers and gains are upper bounds, and the simulation has neither the "
+            "waits for missing ranks nor the traffic of groups that have no traced rank."
         )
     calls = np.bincount(job.kind, minlength=len(job.kinds))
     causes: dict[str, Callable[[CallKind], bool]] = {
@@ -194,7 +199,7 @@ def trace_notes(job: MatchedJob) -> Iterator[str]:
                 f"{cause}. There the measured transfer stands in, whatever the fabric."
             )
     idle_us = max(
-        each.program.lag_us[each.program.lag_us > _LONG_LAG_US].sum() for each in job.ranks
+        each.program.lag_us[each.program.lag_us > LONG_LAG_US].sum() for each in job.ranks
     )
     if idle_us > _NOTED_IDLE * max(each.program.time_us.sum() for each in job.ranks):
         yield (

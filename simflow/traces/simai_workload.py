@@ -8,7 +8,7 @@ import numpy as np
 from simflow.errors import InputError
 from simflow.names import Collective, Group
 from simflow.traces.matching import CallKind, MatchedJob
-from simflow.traces.setup import blocking_share, trace_notes
+from simflow.traces.setup import MOST_BLOCKING, blocking_share, trace_notes
 from simflow.units import counted
 from simflow.workload.simai.file import MAX_ROWS
 from simflow.workload.simai.layers import GroupCollective, RowPhase, Workload, WorkloadRow
@@ -56,7 +56,7 @@ def workload_of_trace(
     lost = [
         f"every rank runs the calls of rank {job.ranks[0].rank}, with the job's compute, host time "
         "and stragglers as fixed times between them",
-        *["TP collectives all block"] * (tp > 1),
+        *["TP collectives all block, even those that the host's time hid"] * (tp > 1),
         *["nothing waits for a DP collective until the end"] * (tp < job.world_size),
         *(f"{counted(count, f'{name} call')} left out" for name, count in left_out.items()),
     ]
@@ -80,7 +80,7 @@ def _tensor_ranks(job: MatchedJob, kinds: Sequence[CallKind]) -> int:
             job.world_size % len(members) == 0
             and _group_of(own[0], len(members), job.world_size) is Group.TP
         )
-        if fits and (len(members) < job.world_size or blocking_share(job, own) > 0.5):
+        if fits and (len(members) < job.world_size or blocking_share(job, own) > MOST_BLOCKING):
             return len(members)
     return 1
 

@@ -43,14 +43,14 @@ def test_the_files_keep_a_layout_across_sites_and_name_their_dp_groups(tmp_path)
 def test_overlap_is_noted_and_only_an_earlier_step_is_replaced(cli):
     line = "train --model llama3-8b --seq 2048 --global-batch 16 --zero 3 --dp-overlap --chakra out"
     assert "A replay keeps that" in cli(f"{line} --gpus 16").err
-    assert cli(f"{line} --gpus 2").code == 0
+    assert "as slow as its slow GPU" in cli(f"{line} --gpus 2 --slow-gpu 1=0.5").err
     assert sorted(each.name for each in Path("out").iterdir()) == [
         "groups.json",
         "step.0.et",
         "step.1.et",
     ]
     Path("out/mine.txt").touch()
-    assert "holds other files" in cli(f"{line} --gpus 4").err
+    assert cli(f"{line} --gpus 4").err.endswith("other files. Name a new or empty folder.\n")
     assert (len([*Path("out").iterdir()]), len([*Path().iterdir()])) == (4, 1)
 
 

@@ -30,6 +30,7 @@ def text(cli):
         lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
         lambda text: text.encode("utf-16"),
         lambda text: f"$ cat trace.json\n{text}\n$ ".encode(),
+        lambda text: f"[INFO] saving {{rank}}\n{text}\ndone".encode(),
         lambda text: text.encode().replace(b"gemm", b"ge\xffmm"),
     ],
 )
@@ -38,6 +39,29 @@ def test_any_way_of_saving_gives_the_same_result(cli, text, saved):
     ONE.write_bytes(saved(text))
     Path("run/notes.json").write_text("{}")
     assert cli("replay run --json").json == clean
+
+
+def test_a_bare_list_of_events_and_an_earlier_output_in_the_folder(cli):
+    clean = simflow.replay(write(Path("whole"), EVENTS)).simulated_us
+    Path("run").mkdir()
+    for rank, events in enumerate(EVENTS):
+        Path(f"run/{rank}.json").write_text(json.dumps(events))
+    for _ in range(2):
+        assert cli("replay run --json").json["simulated_us"] == pytest.approx(clean)
+        cli("replay whole --trace run/simulated.json")
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("replay run --groups groups.json", "--groups is for Chakra"),
+        ("replay run --gpus 8 --job-gpus 4", "the traced job has 2"),
+        ("workload trace run --gpus 64", "the traced job has 2"),
+    ],
+)
+def test_an_option_that_the_trace_contradicts_is_refused(cli, text, line, words):
+    outcome = cli(line)
+    assert (outcome.code, words in outcome.err) == (2, True)
 
 
 def changed(text, **header):
@@ -54,6 +78,8 @@ def changed(text, **header):
         (lambda text: b"SQLite format 3\0", "Nsight"),
         (lambda text: b'{"schema": "1.0.1", "nodes": []}', "host execution trace"),
         (lambda text: changed(text, traceEvents=[]), "no GPU work"),
+        (lambda text: text.replace('"dur": 50', '"dur": -5, "_": 5').encode(), "cannot be right"),
+        (lambda text: text.replace("6000000000005.0", "0").encode(), "cannot be right"),
         (lambda text: changed(text, traceEvents=7), "bad value"),
         (lambda text: text.replace('"dur": 50', '"dur": "x", "_": 5').encode(), "no valid ts"),
         (

@@ -121,6 +121,31 @@ def test_a_slow_gpu_is_a_fault_like_any_other(tmp_path):
     assert max(found.critical_path, key=lambda step: step.time_us).rank == 3
 
 
+def test_a_slow_gpu_of_a_new_replica_or_of_a_missing_rank(tmp_path):
+    write(tmp_path, events_of(data_parallel), ranks=range(8))
+    usual, new, missing = (
+        simflow.replay(tmp_path, None, Settings(slow_gpu=slow), dp=32)
+        for slow in ({}, {19: 0.5}, {9: 0.5})
+    )
+    assert new.unchanged_us == pytest.approx(usual.unchanged_us)
+    assert new.simulated_us > 1.7 * usual.simulated_us
+    noted = [any("rank is not traced" in note for note in e.warnings) for e in (new, missing)]
+    assert noted == [False, True]
+
+
+def test_gaps_with_no_cause_are_not_called_a_slow_gpu(tmp_path):
+    """Rank 1's second kernel begins 700 us after it could, as when a GPU is shared."""
+    call = ("call", "allreduce", MIB, (0, 1))
+    programs = [[("kernel", 10, MAIN), ("kernel", own_us, MAIN), call] for own_us in (100, 800)]
+    events = run(programs, lambda *_: 50)
+    late = [e for e in events[1] if e["cat"] == "kernel"][1]
+    late["ts"], late["dur"] = late["ts"] + 700, 100
+    found = simflow.replay(write(tmp_path, events))
+    assert [(e.rank, e.cause, e.compute_ratio) for e in found.stragglers] == [(1, "idle", 1)]
+    idle_us = sum(step.time_us for step in found.critical_path if step.kind == "idle")
+    assert idle_us == pytest.approx(700, abs=2)
+
+
 def test_waiting_transfer_and_exposed_time_by_hand(tmp_path):
     """Rank 1 arrives 600 us late. Rank 0's call lasts 700, and 250 of that is beside a kernel."""
     call = ("call", "allreduce", MIB, (0, 1))
@@ -145,6 +170,7 @@ def test_waiting_transfer_and_exposed_time_by_hand(tmp_path):
         (5, {}, None, "unknown"),
         (5, {"nic": 400}, [0, 1], "unknown"),
         (1, {"nic": 25}, None, "faster"),
+        (5, {"nic": 400, "gpu_type": "B200"}, None, "unknown"),
     ],
 )
 def test_a_transfer_is_called_slow_only_if_nothing_else_explains_it(

@@ -22,6 +22,7 @@ _COLOURS = {
     "waiting": PALETTE[1],
     "transfer": GREEN,
     "host": PURPLE,
+    "idle": "#c9ced6",
     "start": GREY,
 }
 # A rank's row has its compute above, and its collectives below.

@@ -29,9 +29,11 @@ class Delay(Flag):
     GPU = auto()
     HOST = auto()
     START = auto()
+    IDLE = auto()
+    """The GPU has work that could run, and does not begin it."""
 
 
-ANY_DELAY = Delay.GPU | Delay.HOST | Delay.START
+ANY_DELAY = Delay.GPU | Delay.HOST | Delay.START | Delay.IDLE
 
 
 class Changed(NamedTuple):
@@ -41,8 +43,9 @@ class Changed(NamedTuple):
 
 class _Pace(NamedTuple):
     gpu_us: Floats
+    idle_us: Floats
     host_us: Floats
-    """Both for each stretch between two calls."""
+    """All for each stretch between two calls."""
     start_us: float
 
 
@@ -88,12 +91,15 @@ class PeerRanks:
     def typical(self, rank: int, causes: Delay = ANY_DELAY) -> Changed:
         program, origin_us = self._job.ranks[rank].program, float(self._job.origin_us[rank])
         own, typical = self._paces[rank]
+
+        def share(own_us: Floats, typical_us: Floats) -> Floats:
+            kept = np.minimum(own_us, typical_us) / own_us.clip(1e-9)
+            return np.where(_is_on_gpu(program), kept[self._stretch(rank)], 1)
+
         if Delay.GPU in causes:
-            factor = np.minimum(own.gpu_us, typical.gpu_us) / own.gpu_us.clip(1e-9)
-            factor = np.where(_is_on_gpu(program), factor[self._stretch(rank)], 1)
-            program = program._replace(
-                time_us=program.time_us * factor, lag_us=program.lag_us * factor
-            )
+            program = program._replace(time_us=program.time_us * share(own.gpu_us, typical.gpu_us))
+        if Delay.IDLE in causes:
+            program = program._replace(lag_us=program.lag_us * share(own.idle_us, typical.idle_us))
         if Delay.HOST in causes:
             marks_us = [
                 np.r_[0, np.cumsum(each)]
@@ -116,10 +122,14 @@ class PeerRanks:
     def _pace(self, rank: int) -> _Pace:
         trace, calls = self._job.ranks[rank], self._calls[rank]
         program, first_us = trace.program, 0 if trace.start_us is None else trace.start_us.min()
-        busy_us = (program.time_us + program.lag_us) * _is_on_gpu(program)
+        gpu_us, idle_us = (
+            np.bincount(self._stretch(rank), each * _is_on_gpu(program), len(calls) + 1)
+            for each in (program.time_us, program.lag_us)
+        )
         marks_us = np.maximum.accumulate(program.launch_us)[np.r_[calls, -1]]
         return _Pace(
-            np.bincount(self._stretch(rank), busy_us, len(calls) + 1).astype(np.float64),
+            gpu_us.astype(np.float64),
+            idle_us.astype(np.float64),
             np.diff(marks_us, prepend=0),
             float(self._job.origin_us[rank] + first_us),
         )
@@ -177,7 +187,7 @@ def _cause(cures: Callable[[Delay], float], has_slow_compute: bool) -> str | Non
     """None if the rank only passes on what it has waited for itself."""
     if cures(ANY_DELAY) < _LEAST_OWN:
         return "gpu" if has_slow_compute else None
-    shares = {"gpu": cures(Delay.GPU), "host": cures(Delay.HOST)}
+    shares = {"gpu": cures(Delay.GPU), "host": cures(Delay.HOST), "idle": cures(Delay.IDLE)}
     if shares[cause := max(shares, key=shares.__getitem__)] >= _MOSTLY:
         return cause
     if cures(Delay.START) >= _MOSTLY:

@@ -40,8 +40,10 @@ def critical_path(
                 or job.ranks[rank].program.kind[runs.order[runs.first[run]]] == OpKind.HOST
             )
             pieces.append((("host" if is_host else "compute", numbers[rank], ""), end_us))
-            if role == Role.LAUNCHED:
-                pieces.append((("host", numbers[rank], ""), start_us + times[rank].host_us[run]))
+            if role != Role.HOST:  # A run's gaps are gathered before its work.
+                launched_us = start_us + times[rank].host_us[run] * (role == Role.LAUNCHED)
+                pieces.append((("idle", numbers[rank], ""), launched_us + times[rank].idle_us[own]))
+                pieces.append((("host", numbers[rank], ""), launched_us))
         earlier = before[by_after[first_edge[task] : first_edge[task + 1]]]
         if not len(earlier) or timeline.end_us[earlier].max() < start_us * (1 - 1e-9):
             pieces.append((("start", numbers[rank] if rank >= 0 else None, ""), start_us))

@@ -43,8 +43,8 @@ def _expectation(
     time_us = float(collective_time_us(sent, cluster, BACKENDS[Engine.STREAMS])[0])
     if not time_us:
         return _Expectation(time_us, doubt="it sends nothing")
-    if not hardware.knows_gpu:
-        return _Expectation(time_us, doubt="the GPU is not known")
+    if hardware.gpu_doubt:
+        return _Expectation(time_us, doubt=hardware.gpu_doubt)
     size = np.array([sent.size_bytes])
     curve = Curve(cluster, sent.members, sent.collective, size, np.ones(1)).on_streams()
     spans = curve.library.communicator.spans_domains
