@@ -70,7 +70,9 @@ def _changed_plans(library: Library, ops: Sequence[OpResult], profile: Profile) 
         (size, collective), (own, other) = max(changed.items())
         cause, channels = "this NVLink speed", max(library.paths.channels, usual.paths.channels)
         if library.paths.nics != usual.paths.nics:
-            cause = f"{counted(library.paths.nics, 'NIC')} in a server"
+            is_rack = library.communicator.router.fabric.nvlink_domain
+            where = "an NVLink domain" if is_rack else "a server"
+            cause = f"{counted(library.paths.nics, 'NIC')} in {where}"
         yield (
             f"With {cause}, NCCL chooses otherwise at {counted(len(changed), 'size')}: for "
             f"{collective} at {format_size(size)}, {own} in place of {other}. NCCL's choice can "

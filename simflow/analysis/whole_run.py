@@ -21,7 +21,7 @@ _GPUS_OF_A_RATE = 8 * 1000
 _USUAL_FAILURE_RATE, _USUAL_RESTART_S = 3.8, 600
 _STORAGE_GBS_A_GPU, _MOST_STORAGE_GBS = 0.15, 2000
 _WEIGHT_BYTES, _MASTER_BYTES = 2, 4
-_MOST_EXPONENT = 50
+_MOST_EXPONENT = 10
 _LOW_GOODPUT = 0.5
 _SOURCES = {
     "failure_rate": "Llama 3 on H100s; Meta's A100 clusters had 2.3 and 6.5",
@@ -65,8 +65,8 @@ class Outlook:
         size_bytes = round(step.parameters * (_WEIGHT_BYTES + stored))
         write_s = size_bytes / 1e9 / storage_gbs
         write_s = write_s if given.checkpoint_s is None else given.checkpoint_s
-        interval_s = given.checkpoint_interval_s or best_interval_s(mtbf_s, write_s)
-        interval_s = min(max(interval_s, step_s), steps * step_s)
+        wanted_s = given.checkpoint_interval_s or best_interval_s(mtbf_s, write_s)
+        interval_s = min(max(wanted_s, step_s), steps * step_s)
         share = goodput(mtbf_s, restart_s, write_s, interval_s)
         total_s = steps * step_s / share
         price = self._prices.gpu("hour_usd", step.gpu_type)
@@ -78,7 +78,9 @@ class Outlook:
             "restart_s": f"{restart_s:,g} s to restart",
             "storage_speed": given.checkpoint_s is None and f"{storage_gbs:,.4g} GB/s to storage",
             "checkpoint_s": f"{write_s:,.4g} s to write {format_size(size_bytes)}",
-            "checkpoint_interval_s": f"a checkpoint every {interval_s:,.0f} s",
+            "checkpoint_interval_s": f"a checkpoint every {interval_s:,.0f} s"
+            + " (one step)" * (interval_s > wanted_s)
+            + " (the whole run)" * (interval_s < wanted_s),
             "gpu_hour_usd": "no price"
             if hour_usd is None
             else f"{format_usd(hour_usd)} a GPU-hour",
@@ -119,7 +121,10 @@ class Outlook:
             "this size restart in parts or from memory, which is not modelled: try a lower "
             "--restart-s and --checkpoint-s."
         ]
-        return run, notes * (share < _LOW_GOODPUT)
+        notes *= share < _LOW_GOODPUT
+        if given.gpu_hour_usd is None:
+            notes += self._prices.gpu_notes("hour_usd", step.gpu_type)
+        return run, notes
 
 
 def take_outlook(options: dict[str, Any]) -> Outlook | None:
@@ -143,9 +148,9 @@ def goodput(mtbf_s: float, restart_s: float, write_s: float, interval_s: float) 
         return interval_s / (interval_s + write_s)
     if (restart_s + write_s + interval_s) / mtbf_s > _MOST_EXPONENT:
         raise InputError(
-            f"the run would never end, with a failure every {mtbf_s:,.3g} s and "
+            f"the run would hardly ever end, with a failure every {mtbf_s:,.3g} s and "
             f"{restart_s + write_s + interval_s:,.0f} s from a failure to the next checkpoint",
-            "Lower --failure-rate, --restart-s or the checkpoints' times",
+            "Give rarer failures (--failure-rate or --mtbf-h), or a faster restart or checkpoint",
         )
     tries = math.exp(restart_s / mtbf_s) * math.expm1((interval_s + write_s) / mtbf_s)
     return interval_s / (mtbf_s * tries)

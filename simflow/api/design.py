@@ -124,6 +124,9 @@ def design(
     }
     shown = chosen or frontier[0]
     notes = [*timed[shown].notes, *shown.bill.notes, *_notes(frontier, chosen, price)]
+    notes += quotes.gpu_notes("usd", plain.gpu_type.name) if asked.gpu_usd is None else []
+    if price and (settings.job_gpus or plain.gpus) < plain.gpus:
+        notes.append(f"The work is charged for all {plain.gpus:,} GPUs, the idle ones too.")
     return DesignResult(
         work=work.title,
         gpus=plain.gpus,

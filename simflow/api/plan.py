@@ -79,9 +79,13 @@ def plan(
 
     if days is None:
         return ranked({}, top, questions, on_progress)
-    if outlook is None or not 0 < days <= MAX_DAYS:
-        cause = "--days needs the size of the run" if outlook is None else f"--days is {days:g}"
-        raise InputError(cause, f"Give --tokens N, and above 0 and at most {MAX_DAYS:,} days")
+    if outlook is None:
+        raise InputError("--days needs the size of the run", "Give --tokens N")
+    if not 0 < days <= MAX_DAYS:
+        raise InputError(f"--days is {days:g}", f"Give above 0, and at most {MAX_DAYS:,}")
+    if settings and not fabric and settings.replace(fail_fraction=0).has_faults:
+        cause = "--days builds a fabric for each count of GPUs, so a fault cannot name a part"
+        raise InputError(cause, "Drop the fault, or give the fabric with --topo")
     if settings and settings.job_gpus:
         raise InputError("--days chooses the job's GPUs", "Drop --job-gpus")
 

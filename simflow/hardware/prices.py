@@ -116,6 +116,12 @@ class Prices:
                     return Price(getattr(table, key), listed is self.quotes)
         return None
 
+    def gpu_notes(self, key: str, gpu_type: str) -> list[str]:
+        price = self.gpu(key, gpu_type)
+        if not self.quotes.gpu or (price and price.is_quoted):
+            return []
+        return [f"No GPU quote of --prices applies: it has no {key} under [gpu.{gpu_type}]."]
+
     @property
     def years(self) -> float:
         return self.quotes.years or built_in_prices().years or 0

@@ -8,6 +8,7 @@ from simflow.results.design import DesignResult, FabricDesign, PriceCase
 from simflow.units import counted, format_seconds, format_time, format_usd
 
 PRICE_HEADER = (">switches", ">optics, cables", ">GPUs, NICs", "the choice", "the best")
+_OPTIONS_KEY = "Options that build each. For the same time, add the others that you gave here:"
 
 
 def design_text(result: DesignResult) -> list[str]:
@@ -15,7 +16,7 @@ def design_text(result: DesignResult) -> list[str]:
     lines = [*wrapped(search_summary(result)), ""]
     lines += table(frontier_header(result), rows)
     lines += [*wrapped(key_text(result)), "", *wrapped(choice_text(result))]
-    lines += [*wrapped(prices_text(result)), "", "Options that build each, for any command:"]
+    lines += [*wrapped(prices_text(result)), "", _OPTIONS_KEY]
     for name, design in numbered(result).items():
         lines += command_lines(printable(design.options), f"{name}: ")
     return lines
@@ -37,7 +38,8 @@ def frontier_header(result: DesignResult) -> list[str]:
     first = result.designs[0]
     work = ">$/M tokens" if first.usd_per_million_tokens is not None else ">work's cost"
     header = [" ", "fabric", ">switches", ">cost", ">kW", ">time", ">1% failed"]
-    return [*header, *[work] * (first.relative_cost is not None), "limited by"]
+    is_priced = (first.usd_per_million_tokens, first.relative_cost) != (None, None)
+    return [*header, *[work] * is_priced, "limited by"]
 
 
 def frontier_rows(result: DesignResult) -> list[list[str]]:
@@ -79,7 +81,7 @@ def shape_text(design: FabricDesign) -> str:
 
 def key_text(result: DesignResult) -> str:
     text = "Cost and power are the network's. 1% failed is the change in speed with that share of "
-    text += "the links between switches down, for one --seed."
+    text += "the links between switches down, and at least one, for one --seed."
     if result.gpu_usd is None:
         return text
     of_tokens = result.designs[0].usd_per_million_tokens is not None
@@ -92,7 +94,7 @@ def key_text(result: DesignResult) -> str:
 
 def choice_text(result: DesignResult) -> str:
     if (choice := result.choice) is None:
-        return f"No design is {result.goal}."
+        return "No design is within the budget."
     fastest = [*numbered(result).values()][-1]
     text = f"Choose {name_of(result, choice.options)}, for {result.goal}."
     if choice == fastest:

@@ -100,7 +100,10 @@ def plan_text(result: PlanResult) -> list[str]:
 
 def deadline_text(result: PlanResult, deadline: Deadline) -> str:
     if deadline.gpus:
-        return f"{deadline.gpus:,} GPUs are the fewest found that finish in {deadline.days:g} days."
+        return (
+            f"{deadline.gpus:,} GPUs are the fewest found, in whole servers, that finish in "
+            f"{deadline.days:g} days."
+        )
     return (
         f"No count that was tried finishes in {deadline.days:g} days; {result.gpus:,} GPUs come "
         "nearest. A larger --global-batch lets more GPUs help, if --gpus allows them."

@@ -81,6 +81,10 @@ def bill_of(fabric: Fabric, links: Links, prices: Prices) -> Bill:
     def total(*names: str) -> int:
         return sum(line.count for line in lines if line.part in names or line.key in names)
 
+    unused = []
+    if prices.quotes.link and lines and not any(item.is_quoted for item in items):
+        tables = " and ".join(dict.fromkeys(f"[link.{line.gbps:g}]" for line in lines))
+        unused.append(f"No price of --prices applies: this fabric's parts are under {tables}.")
     return Bill(
         switches=total("switches"),
         nics=total("NICs"),
@@ -91,7 +95,7 @@ def bill_of(fabric: Fabric, links: Links, prices: Prices) -> Bill:
         cost_usd=sum(item.cost_usd for item in items),
         power_kw=sum(item.power_kw for item in items),
         items=items,
-        notes=list(_notes(fabric, items, sorted(scaled))),
+        notes=[*unused, *_notes(fabric, items, sorted(scaled))],
     )
 
 

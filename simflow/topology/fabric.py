@@ -100,6 +100,8 @@ class PartSizes:
     ports_per_nic: int
     switches_if_filled: int | None = None
     """Set where `--fill-ports` needs fewer."""
+    has_planes: bool = False
+    """From `--planes`. A fabric that SimAI can make, dual-ToR too, gets no sidecar for its bill."""
 
 
 @dataclass(frozen=True, eq=False)

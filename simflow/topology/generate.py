@@ -327,7 +327,9 @@ def fabric_of(design: Design) -> Fabric:
         with suppress(InputError):  # Even bundles may need larger switches.
             filled = plan_network(replace(same, fills_ports=True), servers)[0]
             fewer = int(copies * filled.switches) if filled.switches < network.switches else None
-    return replace(fabric, parts=PartSizes(network.switch_ports, design.shape.leaf_sets, fewer))
+    shape = design.shape
+    parts = PartSizes(network.switch_ports, shape.leaf_sets, fewer, shape.split > 1)
+    return replace(fabric, parts=parts)
 
 
 def servers_of(design: Design) -> Servers:

@@ -90,7 +90,10 @@ def test_a_plan_finds_the_fewest_gpus_for_a_deadline(cli):
             else []
         )
         assert all(plan.run.days > 5 for plan in plans)
-    assert "are the fewest found that finish in 5 days" in Path("plan.html").read_text()
+    assert (
+        "are the fewest found, in whole servers, that finish in 5 days"
+        in Path("plan.html").read_text()
+    )
 
 
 def test_a_deadline_that_cannot_be_met_says_so(cli):
@@ -106,8 +109,9 @@ def test_a_deadline_that_cannot_be_met_says_so(cli):
         ("train --restart-s 5", "Add --tokens"),
         ("train --tokens 1T --restart-s -1", "--restart-s is"),
         ("train --tokens 1T --mtbf-h 1 --failure-rate 2", "Drop one"),
-        ("train --tokens 1T --mtbf-h 0.001", "would never end"),
+        ("train --tokens 1T --mtbf-h 0.001", "would hardly ever end"),
         ("plan --days 5", "Give --tokens"),
+        ("plan --tokens 1T --days 5 --fail-gpu 100", "cannot name a part"),
         ("plan --tokens 1T --days nan", "--days is nan"),
     ],
 )
@@ -115,3 +119,20 @@ def test_bad_requests(cli, line, words):
     outcome = cli(f"{line} {FLAGS} --gpus 16 --tp 4")
     assert (outcome.code, outcome.out) == (2, "")
     assert words in outcome.err
+
+
+def test_a_deadline_out_of_reach_gives_the_fastest_count_even_if_it_is_smaller():
+    """The batch of 64 divides badly on 56 GPUs, which is the only count that might have done."""
+    found = simflow.plan(**JOB, tokens="100B", days=0.01, gpus=56, top=1)
+    days = {
+        gpus: simflow.plan(**JOB, tokens="100B", gpus=gpus, top=1).plans[0].run.days
+        for gpus in (32, 48, 56)
+    }
+    assert (found.deadline.gpus, found.gpus) == (None, min(days, key=days.get)) != (None, 56)
+
+
+def test_a_changed_interval_and_an_unused_quote_are_named(cli):
+    Path("quotes.toml").write_text("format_version = 1\n[gpu.H1000]\nhour_usd = 1\n")
+    step = simflow.train(**STEP, tokens="1T", checkpoint_interval_s=0.1, prices="quotes.toml")
+    assert any(each.value.endswith("(one step)") for each in step.run.assumptions)
+    assert "no hour_usd under [gpu.H100]" in step.warnings[-1]

@@ -98,7 +98,8 @@ def test_the_options_rebuild_each_design(cli):
         assert all(bill[key] == each[key] for key in ("switches", "cost_usd", "power_kw"))
         time_s = cli(f"train {work} {each['options']} --json").json["step_time_s"]
         assert each["time_s"] == pytest.approx(time_s)
-        failing = cli(f"train {work} {each['options']} --fail-fraction 1% --json")
+        fraction = max(0.01, 1 / max(1, bill["cables"] - bill["nics"]))
+        failing = cli(f"train {work} {each['options']} --fail-fraction {fraction} --json")
         if each["failure_loss"] is None:
             assert "the fabric is cut" in failing.err
         else:
@@ -190,3 +191,17 @@ def test_bad_requests(cli, line, words):
     outcome = cli("design " + line.replace("{bench}", "--collective allreduce --size 1G"))
     assert (outcome.code, outcome.out) == (2, "")
     assert words in outcome.err
+
+
+def test_a_fabric_of_few_links_still_loses_one():
+    found = simflow.design(collective="alltoall", size="256M", gpus=256, switch_ports=64, planes=1)
+    assert (found.designs[0].oversubscription, found.designs[0].failure_loss > 0.05) == (7, True)
+
+
+def test_prices_of_nothing(cli):
+    parts = "".join(
+        f"{key}_usd = 0\n" for key in ("switch", "nic", "optic", "twin_optic", "copper")
+    )
+    Path("free.toml").write_text(f"format_version = 1\n[link.400]\nswitch_ports = 64\n{parts}")
+    job = "--model llama3-8b --tp 4 --zero 1 --seq 4096 --global-batch 64 --gpus 64"
+    assert "$/M tokens" in cli(f"design {job} --prices free.toml --gpu-usd 0").out

@@ -217,3 +217,15 @@ def test_a_sweep_has_the_bill_and_plots_it(tmp_path, quotes):
     assert "Speed against the network" in Path(result.html).read_text()
     quotes("[link.any]\nnic_usd = 1")
     assert simflow.sweep(matrix, tmp_path / "out").resumed == 0
+
+
+def test_a_written_fabric_with_planes_keeps_its_bill(tmp_path):
+    fabric = simflow.build_fabric(256, fill_ports=True, planes=4)
+    simflow.write_topology(fabric, tmp_path / "net")
+    read = simflow.read_topology(tmp_path / "net")
+    assert simflow.summarize(read).bill == simflow.summarize(fabric).bill
+
+
+def test_quotes_that_apply_to_nothing_are_named(quotes):
+    notes = filled(256, quotes("[link.100]\nnic_usd = 5"), planes=4).bill.notes
+    assert "parts are under [link.400]" in notes[0]

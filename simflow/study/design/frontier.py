@@ -16,6 +16,7 @@ from simflow.hardware.profiles import is_simai
 from simflow.names import Engine, Family, Policy, Routing
 from simflow.study.design.space import FabricCandidate, Wiring
 from simflow.study.design.work import FabricWork, Timed
+from simflow.topology.fabric import NodeKind
 from simflow.topology.generate import fabric_of
 from simflow.topology.merging import Merging, merged
 from simflow_native.threads import Progress, in_threads
@@ -74,9 +75,12 @@ class FabricSearch:
 
         def loss(candidate: FabricCandidate, report: Progress) -> float | None:
             report(0)
-            failing = self._settings(candidate.routing).replace(fail_fraction=FAILED_FRACTION)
+            fabric = fabric_of(candidate.wiring.design)
+            links = (fabric.node_kind == NodeKind.SWITCH)[fabric.cables.ends].all(axis=1).sum()
+            fraction = max(FAILED_FRACTION, 1 / links if links else 0)
+            failing = self._settings(candidate.routing).replace(fail_fraction=fraction)
             try:
-                timed = self._work.run_on(Cluster(fabric_of(candidate.wiring.design), failing))
+                timed = self._work.run_on(Cluster(fabric, failing))
             except CutFabricError:
                 return None
             finally:

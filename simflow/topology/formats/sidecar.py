@@ -14,7 +14,7 @@ from simflow.files import STDIN, StrPath, atomic_write
 from simflow.hardware.gpus import GpuType, find_gpu_type
 from simflow.hardware.validation import Record, SpeedGbps, TomlFile
 from simflow.names import Intra, NicKind, folded
-from simflow.topology.fabric import MAX_GPUS, MAX_NODES, Cables, Fabric, Names, NodeKind
+from simflow.topology.fabric import MAX_GPUS, MAX_NODES, Cables, Fabric, Names, NodeKind, PartSizes
 
 SIDECAR_FORMAT_VERSION = 3
 MAX_SIDECAR_MIB = 64
@@ -44,6 +44,8 @@ class Sidecar(Record):
     nvlink_domain: _Count | None = None
     pcie_gbps: SpeedGbps | None = None
     switches_per_group: _Count | None = None
+    ports_per_nic: _Count | None = None
+    switch_ports: _Count | None = None
     gpu_type: GpuType | None = None
     names: SidecarNames | None = None
 
@@ -56,6 +58,7 @@ _COMMENTS = {
     "nvlink_domain": "NVLink joins each run of this many GPUs, across servers.",
     "pcie_gbps": "A GPU's PCIe link carries only this much of its NICs' line rate.",
     "switches_per_group": "This is a dragonfly. Each run of this many network switches is a group.",
+    "ports_per_nic": "For the bill: a NIC is split into this many links, as is a switch's port.",
 }
 
 
@@ -112,6 +115,7 @@ def _misfit(sidecar: Sidecar, fabric: Fabric, name: str) -> tuple[str, str] | No
 
 def apply_sidecar(sidecar: Sidecar, fabric: Fabric) -> Fabric:
     gpu_type = sidecar.gpu_type or fabric.gpu_type
+    sizes = sidecar.switch_ports, sidecar.ports_per_nic
     return dataclasses.replace(
         fabric,
         gpu_type=gpu_type,
@@ -121,6 +125,7 @@ def apply_sidecar(sidecar: Sidecar, fabric: Fabric) -> Fabric:
         nvlink_domain=sidecar.nvlink_domain,
         pcie_gbps=sidecar.pcie_gbps,
         switches_per_group=sidecar.switches_per_group,
+        parts=PartSizes(sizes[0], sizes[1] or 1, has_planes=True) if any(sizes) else None,
         names=Names(**sidecar.names.model_dump(exclude={"ports"})) if sidecar.names else None,
         cables=_with_ports(fabric.cables, sidecar.names),
     )
@@ -153,6 +158,7 @@ def _names_of(fabric: Fabric) -> SidecarNames | None:
 
 def sidecar_of(fabric: Fabric) -> Sidecar:
     in_catalogue = find_gpu_type(fabric.gpu_type.name) == fabric.gpu_type
+    split = fabric.parts if fabric.parts and fabric.parts.has_planes else None
     return Sidecar(
         gpus=fabric.gpus,
         gpus_per_server=int(fabric.gpus_per_server),
@@ -162,6 +168,8 @@ def sidecar_of(fabric: Fabric) -> Sidecar:
         nvlink_domain=fabric.nvlink_domain,
         pcie_gbps=fabric.pcie_gbps,
         switches_per_group=fabric.switches_per_group,
+        ports_per_nic=split.ports_per_nic if split else None,
+        switch_ports=split.switch_ports if split else None,
         gpu_type=None if in_catalogue else fabric.gpu_type,
         names=_names_of(fabric),
     )

@@ -7,6 +7,7 @@ import dataclasses
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import chain, islice
 from typing import NamedTuple, TextIO
@@ -412,12 +413,13 @@ def write_spelt_topology(
     """`write_topology`, with the caller's spelling of the GPU type and of the links."""
     nvswitches = np.flatnonzero(fabric.node_kind == NodeKind.NVSWITCH).tolist()
     switches = np.flatnonzero(fabric.node_kind == NodeKind.SWITCH).tolist()
-    sidecar = sidecar_of(fabric)
+    is_stream = os.path.exists(path) and not os.path.isfile(path)  # noqa: PTH110, PTH113
+    sidecar = sidecar_of(replace(fabric, parts=None) if is_stream else fabric)  # Only for the bill.
     alone = implied_fabric(
         fabric.node_kind, fabric.cables, fabric.gpus_per_server, fabric.gpu_type.name
     )
     needs_sidecar = sidecar != sidecar_of(alone)
-    if needs_sidecar and os.path.exists(path) and not os.path.isfile(path):  # noqa: PTH110, PTH113
+    if needs_sidecar and is_stream:
         cause = "this topology needs a sidecar file beside it, and this is not a regular file"
         raise InputError(cause, "Give a file name", path)
     with restored_on_error(sidecar_path(path)), atomic_write(path) as file:
