@@ -67,7 +67,7 @@ _WHOSE_TIME = {0: "rank 0's", 2: "the fastest rank's", 3: "the slowest rank's"}
 _FLAG_WITH_VALUE = re.compile(r"(--\w++(?==)|-[A-Za-z])=?(\d++)")
 _PROGRAM = re.compile(r"(?<!\w)[a-z_]{1,30}_perf\w{0,20}(?![\w.])")
 _ASSIGNMENT = re.compile(
-    r"""(?<![\w$])(NCCL_\w++)=("[^"]*+"|'[^']*+'|(?:(?!,\w++=)[^\s;"'\\])*+)"""
+    r"""(?<![\w$])(NCCL_\w++)=("[^"]*+"|'[^']*+'|(?>(?:(?!,\w++=)[^\s;"'\\])*))"""
 )
 _LAUNCH = re.compile(r"(?:^|\s)(?:-x|-e|--env|--export|-genv)\b|\b(?:mpirun|mpiexec|srun|env)\s")
 _LAUNCHER = re.compile(r"\b(mpirun|mpiexec|srun)\b")

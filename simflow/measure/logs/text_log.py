@@ -51,7 +51,7 @@ _ROW_START = re.compile(
     re.ASCII,
 )
 _CELL = re.compile(rf"{_NUMBER_PATTERN}%?|N/A|{_REDUCTION_PATTERN}", re.ASCII)
-_PLAIN_CELLS = re.compile(rf"(?: ++(?:{_CELL.pattern})(?!\S))++ *+", re.ASCII)
+_PLAIN_CELLS = re.compile(rf"(?>(?: ++(?:{_CELL.pattern})(?!\S))+) *+", re.ASCII)
 _REDUCTION = re.compile(_REDUCTION_PATTERN)
 _TIMESTAMP = re.compile(r"(?:\d{4}-\d\d-\d\d[ T])?(?<!\d)\d\d:\d\d:\d\d(?:[.,]\d{1,9})?Z?")
 _LAUNCHER_TAG = re.compile(r"(?:\[[^\[\]]{0,200}+\]|<std(?:out|err)>|\([^()]{0,200}+\)):?")

@@ -11,7 +11,9 @@ from simflow.training.launch.shell.state import MARK, State, is_known, unset
 
 _ESCAPES = {"n": "\n", "t": "\t", "\\": "\\", '"': '"'}
 _SUBSTITUTE = re.compile(
-    r"[\s;]*+s([/|#@,:%!~])((?:\\.|(?!\1).)++)\1((?:\\.|(?!\1).)*+)\1(g?)[ \t]*+(?:[;\n]\s*+|\Z)"
+    # Atomic groups, since Python before 3.11.5 misreads a possessive repeat of a lookahead.
+    r"[\s;]*+s([/|#@,:%!~])((?>(?:\\.|(?!\1).)+))\1((?>(?:\\.|(?!\1).)*))"
+    r"\1(g?)[ \t]*+(?:[;\n]\s*+|\Z)"
 )
 # Characters that stand for themselves or for any one, then perhaps the rest of the line.
 _PLAIN_PATTERN = re.compile(r"(\^?)((?:\\[/|#@,:$.*\[\]]|[^\\*\[\0$]|\$(?=.))*?)(\.\*)?(\$?)")
