@@ -22,9 +22,11 @@ test: lint
 	@$(MAKE) --no-print-directory test-kernels
 
 # As plain Python, where coverage can see the kernels and an index out of range is an error.
+# Packets are slow that way, so only their smallest tests run.
 test-kernels: $(VENV)/installed-dev
 	NUMBA_DISABLE_JIT=1 "$(BIN)/pytest" -n 2 -W ignore::RuntimeWarning --cov=simflow_native \
 		--cov-report=term-missing --cov-fail-under=90 tests/native tests/routing tests/engine \
+		-k 'not (packets and (test_simulate or test_dragonfly))' \
 		tests/collectives/test_ring.py tests/simai/test_simulator.py::test_a_ring_by_hand \
 		$(addprefix tests/packets/test_bare_flows.py::test_,$(PACKET_TESTS))
 
