@@ -103,6 +103,8 @@ def _is_whole(result: ReplayResult) -> bool:
 def waiting_text(result: ReplayResult) -> str:
     if result.wait_share is None:
         return "The trace has no measured calls, so it shows no waiting."
+    if not (result.wait_share or _is_whole(result)):
+        return "How much of NCCL's time is waiting cannot be told from these files."
     share = f"{'' if _is_whole(result) else 'At least '}{result.wait_share:.0%}"
     text = f"{share} of NCCL's time is waiting for a late rank, and not the network."
     if result.without_stragglers_us is None:

@@ -167,7 +167,7 @@ def _speed_against_memory(points: _Points, cases: list[int]) -> tuple[str, Json]
     traces[2]["line"]["shape"] = "hv"
     memory, memories_gb = _axis("peak memory of a GPU (GiB)"), [points.x[i] for i in cases]
     if max(memories_gb) > 20 * min(memories_gb):
-        memory |= {"type": "log", "dtick": "D2"}
+        memory |= {"type": "log", "dtick": "D2", "tickformat": ",~g"}
     return "Speed against memory", _figure(traces, memory, _axis("model TFLOP/s per GPU"))
 
 

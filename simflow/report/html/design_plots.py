@@ -63,7 +63,11 @@ def _against_cost(
         names.append(name * is_clear)
         labelled_usd = each.cost_usd if is_clear else labelled_usd
     labels = {"mode": "markers+text", "text": names, "textposition": "bottom left"}
-    scale = {"type": "log", "dtick": "D2"} if max(heights) > _WIDE_SPREAD * min(heights) else {}
+    scale = (
+        {"type": "log", "dtick": "D2", "tickformat": ",~g"}
+        if max(heights) > _WIDE_SPREAD * min(heights)
+        else {}
+    )
     return {
         "data": [
             trace("beaten", beaten, {"color": GREY, "size": 6, "opacity": 0.5}),
