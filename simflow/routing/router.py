@@ -54,14 +54,6 @@ def connect(
     return Connections._make(column.ravel() for column in columns)
 
 
-def earlier_flows(source: Ints, destination: Ints) -> Ints:
-    """For each flow: how many before it join the same two GPUs."""
-    pair = source.astype(np.int64) << 32 | destination
-    order, earlier = np.argsort(pair, kind="stable"), np.empty(len(pair), np.int32)
-    earlier[order] = np.arange(len(pair)) - np.searchsorted(pair[order], pair[order])
-    return earlier
-
-
 @dataclass(frozen=True, eq=False)
 class Router:
     """Shortest paths over a fabric, or a dragonfly's minimal routes and detours.

@@ -32,6 +32,14 @@ def ranges(first: NDArray[np.integer], count: NDArray[np.integer]) -> Longs:
     return numbers
 
 
+def earlier_flows(source: Ints, destination: Ints) -> Ints:
+    """For each flow: how many before it join the same two GPUs."""
+    pair = source.astype(np.int64) << 32 | destination
+    order, earlier = np.argsort(pair, kind="stable"), np.empty(len(pair), np.int32)
+    earlier[order] = np.arange(len(pair)) - np.searchsorted(pair[order], pair[order])
+    return earlier
+
+
 def tails(graph: Graph) -> Ints:
     """The node that each of the graph's links leaves."""
     return np.arange(len(graph.row), dtype=np.int32).repeat(np.diff(graph.first_link))

@@ -8,7 +8,7 @@ still deals its destinations in turn over their shortest paths, as OpenSM's minh
 
 import numpy as np
 
-from simflow.routing.routes import tails
+from simflow.routing.routes import earlier_flows, tails
 from simflow.topology.connectivity import components
 from simflow_native.distances import Graph
 from simflow_native.jit import Flags, Ints, Longs, Records, records
@@ -21,9 +21,7 @@ _MOST_TIERS = 8  # A switch that is farther from every leaf deals as a leaf does
 def static_routes(graph: Graph, nics: Ints, head: Ints) -> StaticRoutes:
     """`nics` are links, and link l leads to node head[l]."""
     nics, tail = np.unique(nics), tails(graph)
-    pair = tail.astype(np.int64) << 32 | graph.neighbour
-    by_pair, cable = np.argsort(pair, kind="stable"), np.empty(len(pair), np.int64)
-    cable[by_pair] = np.arange(len(pair)) - np.searchsorted(pair[by_pair], pair[by_pair])
+    cable = earlier_flows(tail, graph.neighbour)
     lower, upper = tail[cable == 0], graph.neighbour[cable == 0]
     switches = _in_tiers(lower, upper, np.bincount(head[nics], minlength=len(graph.row)))
     tier = switches["tier"]

@@ -12,7 +12,7 @@ from simflow.errors import InputError, quoted
 from simflow.files import check_outputs
 from simflow.hardware.congestion import WRITTEN_KEYS
 from simflow.names import Algorithm
-from simflow.routing.router import earlier_flows
+from simflow.routing.routes import earlier_flows
 from simflow.topology.formats.conf import Conf
 from simflow_native.jit import Floats, Longs
 

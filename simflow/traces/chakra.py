@@ -26,7 +26,7 @@ from simflow.traces.chakra_format import (
     message_types,
 )
 from simflow.traces.inference import HostEvents, Launched, SyncKind, program_of
-from simflow.traces.rank import Call, OpKind, Program, RankTrace, calls_of
+from simflow.traces.rank import BARRIER_BYTES, Call, OpKind, Program, RankTrace, calls_of
 from simflow.units import MAX_SIZE_BYTES, counted
 
 Groups = Mapping[str, tuple[int, ...]]
@@ -34,7 +34,7 @@ Groups = Mapping[str, tuple[int, ...]]
 
 _GROUP = re.compile(r'"pg_name":\s*"?([\w-]+)"?[^{}]*?"ranks":\s*\[([\d,\s]*)\]([^{}]*)')
 _GROUP_SIZE = re.compile(r'"group_size":\s*(\d{1,7})\b')
-_BARRIER, _BARRIER_BYTES = 9, 4
+_BARRIER = 9
 _MOST_US = 1e13
 
 
@@ -162,7 +162,7 @@ class _Reader:
             collective,
             collective or f"comm_type {own['comm_type']}",
             group,
-            _BARRIER_BYTES if own["comm_type"] == _BARRIER else size,
+            BARRIER_BYTES if own["comm_type"] == _BARRIER else size,
             self._groups.get(group, None if group else ()),
             is_shard=collective is Collective.ALLGATHER,
             description=str(own.get("pg_desc", "")),

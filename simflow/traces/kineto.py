@@ -14,9 +14,9 @@ import numpy as np
 from simflow.errors import InputError, quoted
 from simflow.traces.inference import HostEvents, Launched, SyncKind, program_of
 from simflow.traces.kineto_calls import CallReader, GroupConfig, call_number
-from simflow.traces.rank import Call, OpKind, RankTrace, calls_of, union_us
+from simflow.traces.rank import Call, OpKind, RankTrace, calls_of, indices_by, union_us
 from simflow.units import counted
-from simflow_native.jit import Floats, Longs
+from simflow_native.jit import Flags, Floats, Longs
 
 _NCCL = re.compile(r"nccl\w*Kernel|rccl_main_kernel")
 _OTHER_COMMUNICATION = re.compile(
@@ -177,15 +177,9 @@ class _Reader:
         launches = {_PLACE.decode(each.args).correlation: each for each in self._runtime}
         launches.pop(None, None)
         launch = [launches.get(each.correlation) for each in places]
-        order, launch_us, call_us, thread = self._launch_order(start_us, stream, launch)
-        is_bad = (abs(start_us - np.median(start_us)) > _MOST_SPAN_US) | (is_nccl & (time_us == 0))
-        launched = [op for op, each in enumerate(launch) if each]
-        began_us = self._times_us([each for each in launch if each])[0]
-        is_bad[launched] |= began_us - start_us[launched] > _MOST_EARLY_US
-        if is_bad.any():
-            bad = gpu[is_bad.argmax()]
-            cause = f"{quoted(bad.name)} has ts {bad.ts} and dur {bad.dur}, which cannot be right"
-            raise InputError(cause, "Trace again, or leave this rank out", self._path)
+        has_launch, launch_us, call_us, thread = self._launches(launch, start_us.min())
+        self._check_times(start_us, launch_us, is_nccl & (time_us == 0))
+        order, launch_us, thread = _launch_order(start_us, stream, has_launch, launch_us, thread)
         zero_us, is_earlier = launch_us[0], np.bincount(order, minlength=len(gpu)) == 0
         stream = np.unique(stream[order], return_inverse=True)[1].astype(np.int32)
         ops = Launched(
@@ -195,7 +189,7 @@ class _Reader:
             kind[order],
             name[order],
             launch_us - zero_us,
-            call_us,
+            call_us[order],
             thread,
         )
         reader = CallReader(info.rank, info.world_size, info.pg_config)
@@ -235,27 +229,24 @@ class _Reader:
             notes=[*_notes(ops, [*names], any(launch))],
         )
 
-    def _launch_order(
-        self, start_us: Floats, stream: Longs, launch: Sequence[_Event | None]
-    ) -> tuple[Longs, Floats, Floats, Longs]:
-        """The ops that were launched inside the trace, and their launches' starts, lengths and
-        threads. One whose record is lost was launched with the op before it on its stream."""
+    def _launches(
+        self, launch: Sequence[_Event | None], first_us: float
+    ) -> tuple[Flags, Floats, Floats, Longs]:
+        """Per op: whether its launch is recorded, and that launch's start, length and thread."""
         has_launch, recorded = np.array([*map(bool, launch)]), [each for each in launch if each]
-        launch_us, call_us = np.full(len(launch), start_us.min()), np.zeros(len(launch))
+        launch_us, call_us = np.full(len(launch), first_us), np.zeros(len(launch))
         thread = np.zeros(len(launch), np.int64)
         launch_us[has_launch], call_us[has_launch] = self._times_us(recorded)
         thread[has_launch] = [self._threads[each.tid] for each in recorded]
-        by_stream, kept = np.lexsort((start_us, stream)), []
-        for own in np.split(by_stream, np.flatnonzero(np.diff(stream[by_stream])) + 1):
-            last = np.maximum.accumulate(np.where(has_launch[own], np.arange(len(own)), -1))
-            own, source = (own[last >= 0], own[last[last >= 0]]) if recorded else (own, own)
-            # A stream runs its ops in the order of launch, whatever two threads' clocks say.
-            launch_us[own] = np.minimum.accumulate(launch_us[source][::-1])[::-1]
-            thread[own] = thread[source]
-            kept.append(own)
-        order = np.concatenate(kept)
-        order = order[np.lexsort((start_us[order], launch_us[order]))]
-        return order, launch_us[order], call_us[order], thread[order]
+        return has_launch, launch_us, call_us, thread
+
+    def _check_times(self, start_us: Floats, launch_us: Floats, is_empty_call: Flags) -> None:
+        is_bad = (abs(start_us - np.median(start_us)) > _MOST_SPAN_US) | is_empty_call
+        is_bad |= launch_us - start_us > _MOST_EARLY_US
+        if is_bad.any():
+            bad = self._gpu[is_bad.argmax()]
+            cause = f"{quoted(bad.name)} has ts {bad.ts} and dur {bad.dur}, which cannot be right"
+            raise InputError(cause, "Trace again, or leave this rank out", self._path)
 
     def _calls(
         self, ops: Launched, kernels: Sequence[_Event], zero_us: float, reader: CallReader
@@ -338,6 +329,26 @@ class _Reader:
                     [(one[before - 1][1], other[after][1])] if before and after < len(other) else []
                 )
         return np.array(edges, np.int64).reshape(-1, 2).T
+
+
+def _launch_order(
+    start_us: Floats, stream: Longs, has_launch: Flags, launch_us: Floats, thread: Longs
+) -> tuple[Longs, Floats, Longs]:
+    """The ops that were launched inside the trace, and their launches' starts and threads. One
+    whose record is lost was launched with the op before it on its stream."""
+    by_start, kept = np.argsort(start_us, kind="stable"), []
+    launch_us, thread, has_any = launch_us.copy(), thread.copy(), has_launch.any()
+    for of_stream in indices_by(stream[by_start], stream.max() + 1):
+        own = by_start[of_stream]
+        last = np.maximum.accumulate(np.where(has_launch[own], np.arange(len(own)), -1))
+        own, source = (own[last >= 0], own[last[last >= 0]]) if has_any else (own, own)
+        # A stream runs its ops in the order of launch, whatever two threads' clocks say.
+        launch_us[own] = np.minimum.accumulate(launch_us[source][::-1])[::-1]
+        thread[own] = thread[source]
+        kept.append(own)
+    order = np.concatenate(kept)
+    order = order[np.lexsort((start_us[order], launch_us[order]))]
+    return order, launch_us[order], thread[order]
 
 
 def _enclosing(events: HostEvents, at_us: Floats, thread: Longs) -> Longs:

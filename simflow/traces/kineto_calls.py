@@ -8,11 +8,10 @@ from typing import Any
 import msgspec
 
 from simflow.names import Collective, folded
-from simflow.traces.rank import Call, collective_named
+from simflow.traces.rank import BARRIER_BYTES, Call, collective_named
 
 Args = Mapping[str, Any]
 
-_BARRIER_BYTES = 4
 _PEERS = re.compile(r"(send|recv) (\d+)(?:->|<-)(\d+)")
 # The first that is part of a type's name. Both `BFloat16` and `c10::Half` occur.
 _ELEMENT_BYTES = {
@@ -47,7 +46,7 @@ class CallReader:
         is_shard = not (element and any(counts))
         size_bytes = _input_bytes(args) if is_shard else element * max(each or 0 for each in counts)
         if "barrier" in name:
-            size_bytes = _BARRIER_BYTES
+            size_bytes = BARRIER_BYTES
         splits = _numbers(args.get("In split size")) if collective is Collective.ALLTOALL else []
         if splits and sum(splits) and counts[0]:  # They count rows of the first dimension.
             splits = [each * counts[0] * element // sum(splits) for each in splits]

@@ -10,7 +10,7 @@ import numpy as np
 
 from simflow.errors import InputError
 from simflow.names import Collective
-from simflow.traces.rank import Call, RankTrace
+from simflow.traces.rank import Call, RankTrace, indices_by
 from simflow.traces.reading import Traces
 from simflow.units import counted, first_few, format_time
 from simflow_native.jit import Flags, Floats, Ints, Longs
@@ -102,10 +102,8 @@ class MatchedJob:
 
 
 def per_part(per_rank: Sequence[Floats] | Sequence[Longs], rank: Longs, op: Longs) -> Floats:
-    values, order = np.empty(len(rank)), np.argsort(rank, kind="stable")
-    for index, own in enumerate(
-        np.split(order, np.searchsorted(rank[order], range(1, len(per_rank))))
-    ):
+    values = np.empty(len(rank))
+    for index, own in enumerate(indices_by(rank, len(per_rank))):
         values[own] = per_rank[index][op[own]]
     return values
 
@@ -186,10 +184,7 @@ def _groups(ranks: Sequence[RankTrace], world: int | None) -> Iterator[_Group]:
         group = np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int64)[
             calls.kind
         ]
-        order = np.argsort(group, kind="stable")
-        for key, own in zip(
-            numbers, np.split(order, np.flatnonzero(np.diff(group[order])) + 1), strict=False
-        ):
+        for key, own in zip(numbers, indices_by(group, len(numbers)), strict=False):
             if key[1] and not (
                 each.rank in key[1]
                 and 0 <= min(key[1]) <= max(key[1]) < (world or np.inf)

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from simflow.names import Collective, folded
-from simflow_native.jit import Floats, Ints, Longs
+from simflow_native.jit import Flags, Floats, Ints, Longs
 
+BARRIER_BYTES = 4
 _COLLECTIVES = {
     "allreduce": Collective.ALLREDUCE,
     "barrier": Collective.ALLREDUCE,
@@ -108,6 +109,11 @@ class Program(NamedTuple):
     held_until_us: Floats
     """Per stream: the end of the work that was queued before the trace began."""
 
+    @property
+    def is_gpu_work(self) -> Flags:
+        """Per op: a kernel or a copy, and no call."""
+        return np.isin(self.kind, (OpKind.COMPUTE, OpKind.COPY))
+
 
 @dataclass(eq=False)
 class RankTrace:
@@ -129,6 +135,12 @@ class RankTrace:
     devices: int = 0
     nccl_version: str | None = None
     notes: list[str] = field(default_factory=list)
+
+
+def indices_by(key: Longs, count: int) -> list[Longs]:
+    """For each value below `count`: the indices that have it, in rising order."""
+    order = np.argsort(key, kind="stable")
+    return np.split(order, np.searchsorted(key[order], range(1, count)))
 
 
 def union_us(start_us: Floats, end_us: Floats) -> float:

@@ -6,15 +6,19 @@ from collections.abc import Sequence
 import numpy as np
 
 from simflow.errors import InputError
-from simflow.names import Collective, Group
+from simflow.names import Group
 from simflow.traces.matching import CallKind, MatchedJob
 from simflow.traces.setup import MOST_BLOCKING, blocking_share, trace_notes
 from simflow.units import counted
 from simflow.workload.simai.file import MAX_ROWS
-from simflow.workload.simai.layers import GroupCollective, RowPhase, Workload, WorkloadRow
+from simflow.workload.simai.layers import (
+    HELD_COLLECTIVES,
+    GroupCollective,
+    RowPhase,
+    Workload,
+    WorkloadRow,
+)
 from simflow_native.jit import Floats
-
-_HELD = set(Collective) - {Collective.BROADCAST, Collective.REDUCE, Collective.SENDRECV}
 
 
 def workload_of_trace(
@@ -31,7 +35,7 @@ def workload_of_trace(
     left_out = Counter[str]()
     for kind, at_us in zip(kinds, start_us[meetings].clip(0).tolist(), strict=True):
         group = _group_of(kind, tp, job.world_size)
-        if group is None or kind.collective not in _HELD or not kind.size_bytes:
+        if group is None or kind.collective not in HELD_COLLECTIVES or not kind.size_bytes:
             left_out[kind.collective or kind.name] += 1
             continue
         assert kind.collective is not None
@@ -73,7 +77,7 @@ def workload_of_trace(
 
 def _tensor_ranks(job: MatchedJob, kinds: Sequence[CallKind]) -> int:
     """The size of the busiest group of neighbours whose calls mostly block, or 1."""
-    held = [each for each in kinds if each.collective in _HELD and each.members]
+    held = [each for each in kinds if each.collective in HELD_COLLECTIVES and each.members]
     for members, _ in Counter(each.members or () for each in held).most_common():
         own = [each for each in held if each.members == members]
         fits = (

@@ -12,9 +12,13 @@ from simflow.training.pipeline.chunks import Chunks, Slot
 from simflow.training.pipeline.data_parallel import Around, DataParallelActions
 from simflow.training.pipeline.passes import redone_actions
 from simflow.workload.simai.file import MAX_ROWS
-from simflow.workload.simai.layers import GroupCollective, RowPhase, Workload, WorkloadRow
-
-_HELD_COLLECTIVES = set(Collective) - {Collective.BROADCAST, Collective.REDUCE, Collective.SENDRECV}
+from simflow.workload.simai.layers import (
+    HELD_COLLECTIVES,
+    GroupCollective,
+    RowPhase,
+    Workload,
+    WorkloadRow,
+)
 
 
 def workload_of(chunks: Chunks, warnings: Sequence[str], inputs: Sequence[str]) -> Workload:
@@ -159,7 +163,7 @@ class _Rows:
         group = self._groups.get(each.group)
         if each.group is Group.TP_EP and 1 in (layout.ep, layout.size(Group.EXPERT_TP)):
             group = self._groups.get(Group.EP if layout.ep > 1 else Group.EXPERT_TP)
-        if group is None or each.collective not in _HELD_COLLECTIVES:
+        if group is None or each.collective not in HELD_COLLECTIVES:
             self.lost[f"each {each.collective} over {each.group.upper()} is left out"] = None
             return None
         if isinstance(action, Start):

@@ -16,7 +16,7 @@ from simflow.errors import InputError
 from simflow.graph.tasks import NONE, TaskGraph
 from simflow.hardware.congestion import Congestion
 from simflow.names import Engine
-from simflow.routing.router import earlier_flows
+from simflow.routing.routes import earlier_flows
 from simflow_native.connections import Connections, Routes
 
 MAX_CROSSINGS = 3_000_000_000

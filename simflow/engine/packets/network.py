@@ -12,8 +12,8 @@ from simflow.errors import InputError, located
 from simflow.graph.tasks import NONE
 from simflow.hardware.congestion import Congestion, at_speed
 from simflow.names import CongestionControl
-from simflow.routing.router import connect, earlier_flows
-from simflow.routing.routes import starts
+from simflow.routing.router import connect
+from simflow.routing.routes import earlier_flows, starts
 from simflow.topology.links import Tier
 from simflow.units import format_speed
 from simflow_native.connections import Routes

@@ -28,8 +28,8 @@ from simflow.engine.transfer import FlowTransfer
 from simflow.graph.tasks import NONE
 from simflow.hardware.congestion import Congestion, lacks_speed
 from simflow.names import Routing
-from simflow.routing.router import connect, earlier_flows
-from simflow.routing.routes import joined
+from simflow.routing.router import connect
+from simflow.routing.routes import earlier_flows, joined
 from simflow.topology.links import describe_link
 from simflow.topology.naming import Namer
 from simflow.units import first_few, format_size, format_speed, format_time

@@ -16,7 +16,7 @@ from simflow.names import Collective
 from simflow.results.replay import Straggler
 from simflow.traces.graph import TraceLayout
 from simflow.traces.matching import CallKind, MatchedJob
-from simflow.traces.rank import OpKind, Program
+from simflow.traces.rank import Program, indices_by
 from simflow_native.jit import Floats, Longs
 
 _MOST_TRIED, _MOST_LISTED = 12, 8
@@ -57,12 +57,11 @@ class PeerRanks:
             [shapes.setdefault(_shape(each), len(shapes)) for each in job.kinds], np.int64
         )
         senders = np.array([_sender(each) for each in job.kinds], np.int64)
-        is_shared = job.parts[job.meeting] > 1
-        order = np.flatnonzero(is_shared)[np.lexsort((job.op[is_shared], job.rank[is_shared]))]
+        shared = np.flatnonzero(job.parts[job.meeting] > 1)
+        shared = shared[np.argsort(job.op[shared], kind="stable")]
         self._calls: list[Longs] = []
-        for rank, own in enumerate(
-            np.split(order, np.searchsorted(job.rank[order], range(1, len(job.ranks))))
-        ):
+        for rank, among_shared in enumerate(indices_by(job.rank[shared], len(job.ranks))):
+            own = shared[among_shared]
             self._calls.append(job.op[own])
             if len(own):
                 kind = job.kind[job.meeting[own]]
@@ -94,7 +93,7 @@ class PeerRanks:
 
         def share(own_us: Floats, typical_us: Floats) -> Floats:
             kept = np.minimum(own_us, typical_us) / own_us.clip(1e-9)
-            return np.where(_is_on_gpu(program), kept[self._stretch(rank)], 1)
+            return np.where(program.is_gpu_work, kept[self._stretch(rank)], 1)
 
         if Delay.GPU in causes:
             program = program._replace(time_us=program.time_us * share(own.gpu_us, typical.gpu_us))
@@ -123,7 +122,7 @@ class PeerRanks:
         trace, calls = self._job.ranks[rank], self._calls[rank]
         program, first_us = trace.program, 0 if trace.start_us is None else trace.start_us.min()
         gpu_us, idle_us = (
-            np.bincount(self._stretch(rank), each * _is_on_gpu(program), len(calls) + 1)
+            np.bincount(self._stretch(rank), each * program.is_gpu_work, len(calls) + 1)
             for each in (program.time_us, program.lag_us)
         )
         marks_us = np.maximum.accumulate(program.launch_us)[np.r_[calls, -1]]
@@ -143,10 +142,6 @@ def _shape(kind: CallKind) -> object:
 
 def _sender(kind: CallKind) -> int:
     return kind.members[0] if kind.members and kind.is_pair else -1
-
-
-def _is_on_gpu(program: Program) -> Floats:
-    return np.isin(program.kind, (OpKind.COMPUTE, OpKind.COPY)).astype(np.float64)
 
 
 def stragglers_of(

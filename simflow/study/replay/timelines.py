@@ -89,10 +89,7 @@ def lanes_of(
                 "measured": (began_us, began_us + trace.program.time_us, job.transfer_us)
             } | views
         for view, (start_us, end_us, transfer_us) in views.items():
-            works, calls = (
-                np.isin(trace.program.kind, (OpKind.COMPUTE, OpKind.COPY)),
-                job.op[is_own],
-            )
+            works, calls = trace.program.is_gpu_work, job.op[is_own]
             sent_us = np.maximum(end_us[calls] - transfer_us[job.meeting[is_own]], start_us[calls])
             bars = {
                 "compute": (start_us[works], end_us[works]),

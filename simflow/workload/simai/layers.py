@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from simflow.errors import InputError
 from simflow.names import Collective, Group, Phase, folded, unknown_name
 
+HELD_COLLECTIVES = set(Collective) - {Collective.BROADCAST, Collective.REDUCE, Collective.SENDRECV}
+"""Those that a row of the format can hold."""
 ROW_GROUPS = (Group.TP, Group.DP, Group.EP, Group.DP_EP)
 """The groups that a row can name. Pipeline sends follow from the header instead."""
 
